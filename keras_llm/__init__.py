@@ -1,0 +1,75 @@
+"""Open language models in Keras 3, with transformers' numbers on JAX, Torch and TensorFlow."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from keras_llm import _startup
+
+if TYPE_CHECKING:
+    from keras_llm import layers
+    from keras_llm.models import (
+        GPT2,
+        CausalLM,
+        DeepSeekV3,
+        Gemma,
+        Gemma2,
+        Gemma3,
+        Gemma4,
+        Llama,
+        Ministral3,
+        Mistral,
+        Mixtral,
+        Qwen2,
+        Qwen3,
+        Qwen3_5,
+        Qwen3MoE,
+        SmolLM3,
+        from_pretrained,
+    )
+    from keras_llm.text import Tokenizer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GPT2",
+    "CausalLM",
+    "DeepSeekV3",
+    "Gemma",
+    "Gemma2",
+    "Gemma3",
+    "Gemma4",
+    "Llama",
+    "Ministral3",
+    "Mistral",
+    "Mixtral",
+    "Qwen2",
+    "Qwen3",
+    "Qwen3MoE",
+    "Qwen3_5",
+    "SmolLM3",
+    "Tokenizer",
+    "from_pretrained",
+    "layers",
+]
+
+_HOMES = {"Tokenizer": "keras_llm.text"}
+
+
+def __getattr__(name: str) -> Any:
+    # Keras and its backend take seconds to import, so they wait until a name needs them.
+    if name == "layers":
+        return importlib.import_module("keras_llm.layers")
+    if name in __all__:
+        return getattr(importlib.import_module(_HOMES.get(name, "keras_llm.models")), name)
+    raise AttributeError(f"module 'keras_llm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+_startup.prepare_keras(
+    [name for name in __all__ if name[0].isupper() and name not in (*_HOMES, "CausalLM")]
+)

@@ -1,0 +1,3 @@
+from keras_llm.cli import main
+
+main()

@@ -1,0 +1,98 @@
+"""What has to happen around `import keras`, whenever it comes, without causing it.
+
+Before it, a backend must be named that is installed. After it, `keras.saving.load_model` must
+find our classes, although their modules may not have been imported.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+BACKENDS = ("jax", "torch", "tensorflow")
+LAYERS = (
+    "DecoderBlock",
+    "GatedDeltaNet",
+    "GatedMLP",
+    "GroupedQueryAttention",
+    "LatentAttention",
+    "LayerNorm",
+    "MLP",
+    "MixtureOfExperts",
+    "RMSNorm",
+    "RotaryEmbedding",
+)
+
+
+def prepare_keras(models: list[str]) -> None:
+    hook = _KerasHook(
+        [_Deferred("keras_llm.models", name) for name in models]
+        + [_Deferred("keras_llm.layers", name) for name in LAYERS]
+    )
+    if keras := sys.modules.get("keras"):
+        hook.register(keras)
+    else:
+        sys.meta_path.insert(0, hook)
+
+
+def is_installed(backend: str) -> bool:
+    try:
+        return importlib.util.find_spec(backend) is not None
+    except ImportError:
+        return False
+
+
+def choose_backend() -> str:
+    """KERAS_BACKEND; else keras.json's backend, if it is installed; else the first that is."""
+    if named := os.environ.get("KERAS_BACKEND"):
+        return named
+    # Keras writes "tensorflow" into keras.json on its first import, installed or not.
+    settings = Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser() / "keras.json"
+    preferred = []
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        preferred = [json.loads(settings.read_bytes())["backend"]]
+    return next(filter(is_installed, [*preferred, *BACKENDS]), BACKENDS[0])
+
+
+@dataclass(frozen=True)
+class _Deferred:
+    """Stands for a class in Keras' registry until importing its module puts the class there."""
+
+    module: str
+    name: str
+
+    def from_config(self, config: dict[str, Any]) -> Any:
+        return getattr(importlib.import_module(self.module), self.name).from_config(config)
+
+
+@dataclass(frozen=True)
+class _KerasHook:
+    classes: list[_Deferred]
+
+    def register(self, keras: ModuleType) -> None:
+        for deferred in self.classes:
+            keras.saving.get_custom_objects().setdefault(f"keras_llm>{deferred.name}", deferred)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name) if name == "keras" else None
+        if spec is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def exec_module(keras: ModuleType) -> None:
+            os.environ["KERAS_BACKEND"] = choose_backend()
+            execute(keras)
+            sys.meta_path.remove(self)
+            self.register(keras)
+
+        spec.loader.exec_module = exec_module
+        return spec

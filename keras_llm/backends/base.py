@@ -1,0 +1,75 @@
+"""The few things that `keras.ops` cannot say, or cannot say fast."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+from keras import ops
+
+Tensor: TypeAlias = Any
+Tree: TypeAlias = Any  # tensors nested in lists, tuples and dicts
+# (state, *inputs) -> (new state, output)
+Step: TypeAlias = Callable[..., tuple[Tree, Tensor]]
+
+
+class Backend(ABC):
+    # Fused kernels, where a backend has them. The layers hold the formulas that they replace.
+    fused_attention: Callable[..., Tensor] | None = None
+    fused_rms_norm: Callable[..., Tensor] | None = None
+    # Whether its CPU kernels multiply anything but float32 at full speed.
+    narrow_types_on_cpu = False
+
+    @abstractmethod
+    def device(self) -> str:
+        """`"cpu"`, `"gpu"`, `"tpu"` or the backend's own name for another kind."""
+
+    @abstractmethod
+    def compile(self, step: Step, variables: Sequence[keras.Variable]) -> Step:
+        """Make `step` fast, once for each set of shapes, and without gradients.
+
+        The result reads the current values of `variables` on every call. It takes NumPy arrays or
+        tensors as inputs, and a state made of `buffer`s, which it consumes and returns.
+        """
+
+    def buffer(self, tensor: Tensor) -> Tensor:
+        """Turn a tensor that nothing else refers to into state for a compiled step."""
+        return tensor
+
+    @abstractmethod
+    def write(self, cache: Tensor, slots: Tensor, new: Tensor) -> Tensor:
+        """Put `new` [B, H, T, D] into `cache` [B, H, S, D] from `slots` [B] on, without a copy."""
+
+    def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
+        """Set a variable with as few copies as the backend allows. `value` is given away."""
+        variable.assign(value.astype(variable.dtype, copy=False))
+
+    def lay_out(self, kernel: keras.Variable) -> None:  # noqa: B027
+        """Give a fresh kernel its fastest order in memory. This may shuffle its values."""
+
+    def grouped_matmul(self, rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
+        """Multiply each of `rows` [N, in] by its own of `kernels` [E, out, in].
+
+        `groups` [N] is sorted and names each row's kernel. Each group is padded to whole tiles,
+        and each tile meets one kernel: shapes are static, and the work is at most twice N rows'.
+        """
+        count, experts = ops.shape(rows)[0], kernels.shape[0]
+        # Only TensorFlow has sizes that are unknown while tracing.
+        larger, smaller = (max, min) if isinstance(count, int) else (ops.maximum, ops.minimum)
+        tile = larger(count // experts, 1)
+        tiles = (count + smaller(count, experts) * (tile - 1)) // tile
+
+        ids = ops.arange(experts, dtype="int32")
+        sizes = ops.sum(ops.cast(ops.equal(groups[:, None], ids), "int32"), axis=0)
+        padding = -sizes % tile
+        slots = ops.arange(count, dtype="int32") + ops.take(ops.cumsum(padding) - padding, groups)
+        tile_starts = ops.arange(tiles, dtype="int32")[:, None] * tile
+        owners = ops.sum(ops.cast(tile_starts >= ops.cumsum(sizes + padding)[:-1], "int32"), axis=1)
+
+        padded = ops.scatter(slots[:, None], rows, (tiles * tile, rows.shape[-1]))
+        padded = ops.reshape(padded, (tiles, tile, rows.shape[-1]))
+        products = ops.einsum("nti,noi->nto", padded, ops.take(kernels, owners, axis=0))
+        return ops.take(ops.reshape(products, (-1, kernels.shape[1])), slots, axis=0)

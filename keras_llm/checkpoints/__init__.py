@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints: finding them, and moving tensors between them and Keras."""

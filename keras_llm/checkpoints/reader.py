@@ -1,0 +1,161 @@
+"""Checks a checkpoint against its config, then reads it weight by weight. No Keras is imported."""
+
+from __future__ import annotations
+
+import math
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from keras_llm.checkpoints.source import Source
+from keras_llm.checkpoints.table import HEAD, Link, weight_table
+from keras_llm.checkpoints.tensors import (
+    DTYPES,
+    SCALE_SUFFIX,
+    Stored,
+    dequantize,
+    find_tensors,
+    fp8_block,
+)
+from keras_llm.families import ModelConfig, read_config
+from keras_llm.parameters import Weight
+
+_PREFIX = re.compile(r"^((model|language_model|transformer)\.)+")
+_OTHER_MODALITY = re.compile(
+    r"(vision_tower|vision_model|visual|multi_modal_projector|audio_tower|embed_(vision|audio))\."
+)
+# RoPE tables follow from the config, and activations are never quantised here.
+_ALWAYS_SPARE = r".*rotary_emb\.inv_freq$|.*\.activation_scale$"
+
+
+class Checkpoint:
+    """A checkpoint whose tensors are all there, all used and of the right shapes.
+
+    Attributes:
+        config: Its config, untied if the checkpoint has a head of its own.
+    """
+
+    def __init__(self, source: Source, config: ModelConfig) -> None:
+        self.name, self.config, self._block = source.name, config, fp8_block(config)
+        found = find_tensors(source)
+        self._tensors = {_PREFIX.sub("", name): tensor for name, tensor in found.items()}
+        if len(self._tensors) < len(found):
+            twin = next(t.name for t in found.values() if t not in self._tensors.values())
+            raise ValueError(f"{self.name} holds {twin} twice, under different prefixes.")
+        self._table = self._check()
+        if config.architecture.tied and HEAD in self._tensors and not self._head_is_embedding():
+            warnings.warn(
+                f"{self.name}: tie_word_embeddings is true, but {HEAD} differs from the "
+                "embedding. They stay apart, as in transformers.",
+                stacklevel=2,
+            )
+            self.config = read_config(config.fields | {"tie_word_embeddings": False})
+            self._table = self._check()
+        if skipped := sum(bool(_OTHER_MODALITY.match(name)) for name in self._tensors):
+            warnings.warn(
+                f"{self.name} is multimodal. Only its text model is loaded: {skipped} vision and "
+                "audio tensors are skipped.",
+                stacklevel=2,
+            )
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        """The dtype in which each weight is stored, by its path. FP8 counts as bfloat16."""
+        names = {"F64": "float32", "F32": "float32", "F16": "float16"}
+        return {
+            weight.path: names.get(self._tensors[links[0].name].dtype, "bfloat16")
+            for weight, links in self._table
+        }
+
+    @property
+    def dtype(self) -> str:
+        """The dtype that holds most of the parameters."""
+        sizes: Counter[str] = Counter()
+        for (weight, _), dtype in zip(self._table, self.dtypes.values(), strict=True):
+            sizes[dtype] += math.prod(weight.shape)
+        return sizes.most_common(1)[0][0]
+
+    def __iter__(self) -> Iterator[tuple[Weight, list[Link]]]:
+        return iter(self._table)
+
+    def read(self, weight: Weight, links: list[Link], dtype: str) -> np.ndarray:
+        value = np.empty(weight.shape, dtype)
+        for link in links:
+            link.view(value)[...] = self._read_tensor(link.name)
+        return value
+
+    def _read_tensor(self, name: str) -> np.ndarray:
+        tensor, scales = self._tensors[name], self._tensors.get(name + SCALE_SUFFIX)
+        if scales is None:
+            return tensor.read()
+        return dequantize(tensor.read(), scales.read(), self._block if scales.shape[1:] else None)
+
+    def _head_is_embedding(self) -> bool:
+        embedding = self._table[0][1][0]
+        self._check_tensor(Link(HEAD, embedding.shape))
+        return np.array_equal(self._read_tensor(HEAD), self._read_tensor(embedding.name))
+
+    def _check(self) -> list[tuple[Weight, list[Link]]]:
+        architecture, names = self.config.architecture, self.config.family.tensors
+        table, used = [], {HEAD}
+        for weight, links in weight_table(architecture, names, self._tensors):
+            for link in links:
+                self._check_tensor(link)
+                used |= {link.name, link.name + SCALE_SUFFIX}
+            table.append((weight, links))
+        patterns = [
+            _ALWAYS_SPARE,
+            _OTHER_MODALITY.pattern,
+            *names.spare(architecture, self._tensors),
+        ]
+        spare = re.compile("|".join(patterns))
+        unused = [
+            t for name, t in self._tensors.items() if name not in used and not spare.match(name)
+        ]
+        if unused:
+            more = f" and {len(unused) - 1} more tensors" if unused[1:] else ""
+            raise ValueError(
+                f"{unused[0].file} holds {unused[0].name}{more}, for which config.json has no "
+                "place. Check that the config belongs to these weights (num_hidden_layers, biases)."
+            )
+        return table
+
+    def _check_tensor(self, link: Link) -> None:
+        tensor = self._tensors.get(link.name)
+        if tensor is None:
+            prefix = "" if link.name == HEAD else self.config.family.tensors.prefix
+            hint = " (tie_word_embeddings is false)" if link.name == HEAD else ""
+            raise ValueError(
+                f"{self.name} is missing the tensor {prefix}{link.name}, which config.json calls "
+                f"for{hint}."
+            )
+        if tensor.shape != link.shape:
+            raise ValueError(
+                f"{tensor.name} in {tensor.file} has the shape {list(tensor.shape)}, but "
+                f"config.json calls for {list(link.shape)}."
+            )
+        scales = self._tensors.get(link.name + SCALE_SUFFIX)
+        for stored in filter(None, (tensor, scales)):
+            if stored.dtype not in DTYPES:
+                raise ValueError(
+                    f"{stored.name} in {stored.file} has the dtype {stored.dtype}, which is not "
+                    "supported. Load an unquantised or FP8 checkpoint."
+                )
+        if scales:
+            self._check_scales(tensor, scales)
+        elif tensor.dtype.startswith("F8"):
+            raise ValueError(f"{self.name} is missing the tensor {tensor.name}{SCALE_SUFFIX}.")
+
+    def _check_scales(self, tensor: Stored, scales: Stored) -> None:
+        allowed: list[tuple[int, ...]] = [(), (1,)]
+        if self._block and len(tensor.shape) >= 2:
+            blocks = (math.ceil(n / b) for n, b in zip(tensor.shape[-2:], self._block, strict=True))
+            allowed.append((*tensor.shape[:-2], *blocks))
+        if scales.shape not in allowed:
+            raise ValueError(
+                f"{scales.name} in {scales.file} has the shape {list(scales.shape)}, but "
+                f"weight_block_size calls for {list(allowed[-1])}."
+            )

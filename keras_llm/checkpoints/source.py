@@ -1,0 +1,159 @@
+"""A checkpoint's files, in a folder or on the Hub. Nothing here imports Keras."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from keras_llm.families import ModelConfig, read_config
+from keras_llm.files import read_json
+
+_ORIGINAL = "Load the original safetensors checkpoint that it was made from."
+_PICKLE = (
+    "pickle weights, which can run code when they are read. Load it once with transformers and "
+    "call save_pretrained, which writes safetensors."
+)
+OTHER_FORMATS = {
+    ".gguf": f"GGUF weights, which are llama.cpp's format. {_ORIGINAL}",
+    ".npz": f"MLX weights. {_ORIGINAL}",
+    **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt", ".pkl"), _PICKLE),
+}
+
+
+class Source:
+    """A folder, or one commit of a Hub repository whose files are downloaded on demand."""
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        revision: str | None = None,
+        token: str | bool | None = None,
+    ) -> None:
+        self.name, self.revision, self.token = os.fspath(name), revision, token
+        path = Path(name).expanduser()
+        self.on_hub = isinstance(name, str) and not path.exists() and _could_be_hub_id(name)
+        if self.on_hub:
+            import huggingface_hub  # slow to import, and not needed for a folder
+
+            with self._hub_errors():
+                config = huggingface_hub.hf_hub_download(
+                    self.name, "config.json", revision=revision, token=token
+                )
+            path = Path(config).parent
+        elif not path.exists():
+            raise FileNotFoundError(
+                f"{self.name} does not exist. Give a checkpoint's folder or a Hub id such as "
+                "HuggingFaceTB/SmolLM2-135M-Instruct."
+            )
+        elif path.is_file():
+            self.refuse_other_formats([path.name])
+            raise ValueError(f"{path} is a file. Give the folder that holds config.json.")
+        self.folder = path
+        if not (path / "config.json").is_file():
+            self.refuse_other_formats(self.file_names())
+            raise FileNotFoundError(f"{path} has no config.json.")
+
+    def config(self) -> ModelConfig:
+        return read_config_file(self.folder / "config.json")
+
+    def fetch(self, names: Sequence[str], required: bool = False) -> None:
+        """Make sure that `folder` has those of the files that the repository has."""
+        absent = [name for name in names if not (self.folder / name).is_file()]
+        if not self.on_hub or not absent:
+            return
+        import huggingface_hub
+
+        listed = self._listing
+        for name in absent:
+            if required if listed is None else name in listed:
+                with self._hub_errors():
+                    huggingface_hub.hf_hub_download(
+                        self.name, name, revision=self.folder.name, token=self.token
+                    )
+
+    def file_names(self) -> list[str]:
+        return (self.on_hub and self._listing) or [path.name for path in self.folder.iterdir()]
+
+    @functools.cached_property
+    def _listing(self) -> list[str] | None:
+        """The repository's files, or None without a connection: then the cache is all there is."""
+        from huggingface_hub import errors, list_repo_files
+
+        try:
+            return list_repo_files(self.name, revision=self.folder.name, token=self.token)
+        except (errors.OfflineModeIsEnabled, errors.HTTPError):
+            return None
+
+    def refuse_other_formats(self, names: Sequence[str]) -> None:
+        for name in sorted(names):
+            if (problem := OTHER_FORMATS.get(Path(name).suffix)) and name != "training_args.bin":
+                raise ValueError(f"{self.name} has no safetensors: {name} holds {problem}")
+
+    @contextmanager
+    def _hub_errors(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        login = "run `hf auth login` or set HF_TOKEN"
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            raise PermissionError(
+                f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
+                f"then {login}."
+            ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise FileNotFoundError(
+                f"{self.name} is neither a folder nor a model on the Hugging Face Hub. Check the "
+                f"spelling; if it is private, {login}."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise FileNotFoundError(
+                f"{self.name} has no revision {self.revision!r}. Give a branch, tag or commit."
+            ) from error
+        except errors.RemoteEntryNotFoundError as error:
+            raise FileNotFoundError(
+                f"{self.name} has no config.json. If it holds GGUF files or an adapter, load the "
+                "original safetensors checkpoint instead."
+            ) from error
+        except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
+            response = getattr(error, "response", None) or getattr(
+                error.__cause__, "response", None
+            )
+            if response is not None and response.status_code in (401, 403):
+                raise PermissionError(
+                    f"The Hub refused access to {self.name} (HTTP {response.status_code}). Check "
+                    f"the spelling; if the model is gated or private, {login}."
+                ) from error
+            raise ConnectionError(
+                f"{self.name} is not in the local cache, and the Hub cannot be reached. Check the "
+                "connection and that HF_HUB_OFFLINE is unset, or give a folder."
+            ) from error
+
+
+def read_config_file(path: Path) -> ModelConfig:
+    fields = read_json(path)
+    try:
+        config = read_config(fields)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    if config.unknown:
+        warnings.warn(
+            f"{path}: {config.family.name} has no field {', '.join(config.unknown)}. "
+            "It is ignored, as transformers ignores it.",
+            stacklevel=2,
+        )
+    return config
+
+
+def _could_be_hub_id(name: str) -> bool:
+    from huggingface_hub import errors, utils
+
+    try:
+        utils.validate_repo_id(name)
+    except errors.HFValidationError:
+        return False
+    return True

@@ -1,0 +1,130 @@
+"""Reads the tensors of a safetensors checkpoint, one at a time. Nothing here imports Keras."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from keras_llm.checkpoints.source import Source
+from keras_llm.families import ModelConfig
+from keras_llm.families.config import Config
+from keras_llm.files import read_json, refuse_lfs_pointer
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SCALE_SUFFIX = "_scale_inv"
+DTYPES: dict[str, Any] = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where a tensor lies. `dtype` is safetensors' name for it."""
+
+    name: str
+    file: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self) -> np.ndarray:
+        # safetensors' own NumPy reader knows no float8.
+        flat = np.fromfile(self.file, DTYPES[self.dtype], math.prod(self.shape), offset=self.offset)
+        return flat.reshape(self.shape)
+
+
+def fp8_block(config: ModelConfig) -> tuple[int, ...] | None:
+    """The rows and columns that share one FP8 scale. Every other quantisation is refused."""
+    fields = Config(config.fields, {})
+    settings = fields.section("quantization_config") or fields.section("quantization")
+    method = str(settings.get("quant_method", "MLX"))
+    if settings and method != "fp8":
+        raise ValueError(
+            f"quantization_config says that this checkpoint is quantised with {method.upper()}, "
+            "which is not supported. Load the original safetensors checkpoint, or its FP8 one; "
+            'model.quantize("int8") or "int4" then shrinks it.'
+        )
+    block = settings.get("weight_block_size")
+    if block is None:
+        return None
+    if not isinstance(block, list) or [type(n) is int and n > 0 for n in block] != [True, True]:
+        Config(settings, {}, "quantization_config.").refuse("weight_block_size", "two sizes")
+    return tuple(block)
+
+
+def dequantize(weight: np.ndarray, scales: np.ndarray, block: tuple[int, ...] | None) -> np.ndarray:
+    values, scales = weight.astype("float32"), scales.astype("float32")
+    if block is None:
+        return values * scales
+    rows, columns = block
+    for index in range(scales.shape[-2]):
+        band = np.repeat(scales[..., index, None, :], columns, axis=-1)[..., : values.shape[-1]]
+        values[..., index * rows : (index + 1) * rows, :] *= band
+    return values
+
+
+def find_tensors(source: Source) -> dict[str, Stored]:
+    """Download the weights if need be, and read and check the header of each file."""
+    source.fetch([INDEX])
+    if (source.folder / INDEX).is_file():
+        names = _shard_names(source.folder / INDEX)
+        source.fetch(names, required=True)
+    else:
+        names = [SINGLE]
+        source.fetch(names, required=True)
+        if not (source.folder / SINGLE).is_file():
+            source.refuse_other_formats(source.file_names())
+            raise FileNotFoundError(
+                f"{source.name} has no weights: neither {SINGLE} nor {INDEX}."
+            )
+    tensors: dict[str, Stored] = {}
+    for name in names:
+        for tensor in _read_header(source.folder / name):
+            if tensor.name in tensors:
+                raise ValueError(
+                    f"{tensor.name} is in both {tensors[tensor.name].file} and {name}."
+                )
+            tensors[tensor.name] = tensor
+    return tensors
+
+
+def _shard_names(index: Path) -> list[str]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(v, str) for v in shards.values()):
+        raise ValueError(f"{index} needs a weight_map from tensor names to file names.")
+    names = sorted(set(shards.values()))
+    for name in names:
+        if PurePath(name).anchor or ".." in PurePath(name).parts:
+            raise ValueError(f"{index} names {name}, which is outside the checkpoint's folder.")
+    return names
+
+
+def _read_header(path: Path) -> list[Stored]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing, but {INDEX} lists it. Download it again.")
+    refuse_lfs_pointer(path)
+    try:
+        with safetensors.safe_open(path, "numpy"):  # checks every offset against the file's size
+            pass
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged ({error}). Download it again.") from error
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
+    return [
+        Stored(name, path, start + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"])
+        for name, entry in header.items()
+    ]

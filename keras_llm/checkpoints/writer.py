@@ -1,0 +1,56 @@
+"""Writes weights as sharded safetensors, holding one shard at a time. No Keras is imported."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import safetensors
+from safetensors.numpy import save_file
+
+from keras_llm.checkpoints.table import HEAD, weight_table
+from keras_llm.checkpoints.tensors import INDEX, SINGLE
+from keras_llm.families import ModelConfig
+from keras_llm.files import write_json
+from keras_llm.parameters import Weight
+
+WEIGHT_FILES = (SINGLE, INDEX, "model-*-of-*.safetensors")
+
+
+def write_tensors(
+    folder: Path, config: ModelConfig, read: Callable[[Weight], np.ndarray], shard_bytes: int
+) -> None:
+    names = config.family.tensors
+    shards: list[list[str]] = []
+    held: dict[str, np.ndarray] = {}
+    size = total = 0
+
+    def flush() -> None:
+        try:
+            save_file(held, folder / str(len(shards)), metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"The weights could not be written: {error}") from error
+        shards.append(list(held))
+        held.clear()
+
+    for weight, links in weight_table(config.architecture, names):
+        value = read(weight)
+        for link in links:
+            tensor = np.ascontiguousarray(link.view(value))
+            if held and size + tensor.nbytes > shard_bytes:
+                flush()
+                size = 0
+            held[link.name if link.name == HEAD else names.prefix + link.name] = tensor
+            size, total = size + tensor.nbytes, total + tensor.nbytes
+    flush()
+
+    if len(shards) == 1:
+        (folder / "0").rename(folder / SINGLE)
+        return
+    weight_map: dict[str, str] = {}
+    for index, shard in enumerate(shards):
+        file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
+        (folder / str(index)).rename(folder / file)
+        weight_map |= dict.fromkeys(shard, file)
+    write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})

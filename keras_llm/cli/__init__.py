@@ -1,0 +1,34 @@
+"""The `keras-llm` command. Results go to stdout, and everything else to stderr."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+import warnings
+
+import typer
+
+from keras_llm.cli import checkpoints, text
+from keras_llm.cli.common import USER_ERRORS, note
+
+app = typer.Typer(
+    help="Run, convert and check open language models on JAX, Torch or TensorFlow.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (text.generate, text.chat, checkpoints.convert, checkpoints.verify):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal may lack a character that a model has
+    try:
+        app(prog_name="keras-llm")
+    except USER_ERRORS as error:
+        note(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,57 @@
+"""What the commands share. Keras is imported only once a model is needed."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from keras_llm import _startup
+
+if TYPE_CHECKING:
+    from keras_llm.models import CausalLM
+
+USER_ERRORS = (ValueError, TypeError, OSError, ImportError, FloatingPointError)
+
+SourceName = Annotated[
+    str, typer.Argument(metavar="SOURCE", help="A Hub id, a Hugging Face folder or a .keras file.")
+]
+Backend = Annotated[
+    Literal["jax", "torch", "tensorflow"] | None,
+    typer.Option(help="The default is KERAS_BACKEND, then keras.json, then one that is installed."),
+]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
+Token = Annotated[
+    str | None, typer.Option(help="A Hub access token. The default is HF_TOKEN or your login.")
+]
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def use_backend(name: str | None) -> None:
+    name = name or _startup.choose_backend()
+    if name not in _startup.BACKENDS:
+        raise ValueError(f"KERAS_BACKEND is {name!r}. Use one of {', '.join(_startup.BACKENDS)}.")
+    if not _startup.is_installed(name):
+        raise ImportError(f"The {name} backend is not installed. Run `pip install {name}`.")
+    os.environ["KERAS_BACKEND"] = name
+
+
+def load_model(
+    source: str, backend: str | None, dtype: str, revision: str | None, token: str | None = None
+) -> CausalLM:
+    use_backend(backend)
+    import keras
+
+    from keras_llm import backends, models
+
+    model = models.from_pretrained(source, dtype, revision, token=token)
+    note(
+        f"{type(model).__name__}, {model.count_params():,} parameters in {model.dtype_policy.name}, "
+        f"on {keras.config.backend()} ({backends.backend.device()})"
+    )
+    return model

@@ -1,0 +1,174 @@
+"""`keras-llm generate` and `keras-llm chat`."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from keras_llm.cli.common import Backend, Revision, SourceName, Token, load_model, note
+from keras_llm.generation import options as generation_options
+
+if TYPE_CHECKING:
+    from keras_llm.models import CausalLM
+
+
+def _option(text: str, *names: str) -> Any:
+    return typer.Option(
+        *names, help=text, rich_help_panel="Generation (defaults: the checkpoint's)"
+    )
+
+
+MaxNewTokens = Annotated[int | None, _option("The most tokens to add.")]
+Temperature = Annotated[float | None, _option("Divides the logits. 0 is greedy.")]
+TopK = Annotated[int | None, _option("Sample among this many tokens. 0 allows all.")]
+TopP = Annotated[
+    float | None, _option("Sample among the fewest tokens that reach this probability.")
+]
+MinP = Annotated[float | None, _option("Drop tokens less likely than this share of the likeliest.")]
+Penalty = Annotated[float | None, _option("Above 1, makes repeated tokens less likely.")]
+Seed = Annotated[int | None, _option("Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, _option("A string that ends the text. Can be repeated.")]
+StopIds = Annotated[
+    str | None, _option("Ids that end the text, such as 2,13. '' never stops early.")
+]
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16"],
+    typer.Option(help="auto is float32 on a CPU, and the checkpoint's dtype elsewhere."),
+]
+Quantize = Annotated[Literal["int8", "int4"] | None, typer.Option(help="Quantise after loading.")]
+
+
+def generate(
+    context: typer.Context,
+    source: SourceName,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: Penalty = None,
+    seed: Seed = None,
+    stop: Stop = None,
+    stop_token_ids: StopIds = None,
+    dtype: Dtype = "auto",
+    quantize: Quantize = None,
+    backend: Backend = None,
+    revision: Revision = None,
+    token: Token = None,
+) -> None:
+    """Continue a text, and print the continuation as it comes."""
+    options = _generation_options(context.params)
+    _print_stream(_model(context.params).stream(prompt, **options), [])
+
+
+def chat(
+    context: typer.Context,
+    source: SourceName,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    template_variable: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="For the chat template: enable_thinking=false."),
+    ] = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: Penalty = None,
+    seed: Seed = None,
+    stop: Stop = None,
+    stop_token_ids: StopIds = None,
+    dtype: Dtype = "auto",
+    quantize: Quantize = None,
+    backend: Backend = None,
+    revision: Revision = None,
+    token: Token = None,
+) -> None:
+    """Talk with a model. Ctrl-C stops a reply, /new starts over, and Ctrl-D or /exit leaves."""
+    options = _generation_options(context.params) | dict(map(_variable, template_variable or []))
+    model = _model(context.params)
+    opening = [{"role": "system", "content": system}] if system else []
+    model.stream([*opening, {"role": "user", "content": "Hi"}], **options)  # checks, runs nothing
+    messages = opening
+    for line in _user_lines():
+        if line == "/new":
+            messages = opening
+            continue
+        asked = [*messages, {"role": "user", "content": line}]
+        reply: list[str] = []
+        try:
+            _print_stream(model.stream(asked, **options), reply)
+        except KeyboardInterrupt:
+            note("[stopped]")
+        except ValueError as error:
+            if not sys.stdin.isatty():
+                raise
+            note(f"error: {error} /new starts over.")
+            continue
+        messages = [*asked, {"role": "assistant", "content": "".join(reply)}]
+
+
+def _user_lines() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # gives input() line editing and history
+        note("Ctrl-C stops a reply, /new starts over, and Ctrl-D or /exit leaves.")
+    while True:
+        try:
+            line = input("> " if interactive and sys.stdout.isatty() else "").strip("\ufeff \t\r")
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            note("\nCtrl-D or /exit leaves.")
+            continue
+        if line == "/exit":
+            return
+        if line:
+            yield line
+
+
+def _print_stream(pieces: Iterator[str], printed: list[str]) -> None:
+    try:
+        for piece in pieces:
+            printed.append(piece)
+            print(piece, end="", flush=True)
+    finally:
+        print(flush=True)
+
+
+def _model(params: dict[str, Any]) -> CausalLM:
+    model = load_model(*(params[k] for k in ("source", "backend", "dtype", "revision", "token")))
+    if params["quantize"]:
+        model.quantize(params["quantize"], verbose=False)
+    return model
+
+
+def _generation_options(params: dict[str, Any]) -> dict[str, Any]:
+    options = {name: params[name] for name in generation_options.NAMES}
+    options["stop"] = options["stop"] or None
+    if (listed := options["stop_token_ids"]) is not None:
+        words = listed.strip("[]").replace(",", " ").split()
+        options["stop_token_ids"] = [int(word) if word.isdecimal() else word for word in words]
+    # A mistake shows now, and not after a download.
+    generation_options.resolve(options, {}, end_ids=[], vocab_size=sys.maxsize, default_length=1)
+    return options
+
+
+def _variable(assignment: str) -> tuple[str, Any]:
+    name, equals, value = assignment.partition("=")
+    if not equals:
+        raise ValueError(f"--template-variable takes NAME=VALUE, not {assignment!r}.")
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except json.JSONDecodeError:
+        return name, value

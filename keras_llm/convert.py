@@ -1,0 +1,33 @@
+"""Converts between Hugging Face checkpoints and Keras' files."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from keras_llm.models import CausalLM, loading
+
+
+def convert(
+    source: str,
+    output: Path,
+    dtype: str | None = None,
+    revision: str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """The name of `output` chooses its format. Without a `dtype`, no value changes."""
+    occupied = output.exists() and (output.is_file() or any(output.iterdir()))
+    if occupied and not overwrite:
+        raise FileExistsError(f"{output} exists. Choose another name, or pass --overwrite.")
+    if output.suffix in (".safetensors", ".gguf", ".onnx", ".bin", ".pt", ".h5", ".json"):
+        if not output.name.endswith((".weights.h5", ".weights.json")):
+            raise ValueError(
+                f"{output.name} is not a format to convert to. Give NAME.keras, NAME.weights.h5, "
+                "NAME.weights.json, or a folder for Hugging Face's format."
+            )
+    model = loading.load(CausalLM._class_for, source, dtype or loading.AS_STORED, revision)
+    if output.suffix == ".keras":
+        model.save(output)
+    elif output.suffix in (".h5", ".json"):
+        model.save_weights(output, max_shard_size=2.0 if output.suffix == ".json" else None)
+    else:
+        model.save_pretrained(output, dtype=dtype)

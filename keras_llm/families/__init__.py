@@ -1,0 +1,117 @@
+"""From a config.json to its family and `Architecture`. Nothing here imports Keras."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from keras_llm.architecture import Architecture
+from keras_llm.families import (
+    deepseek_v3,
+    gemma,
+    gemma2,
+    gemma3,
+    gemma4,
+    gpt2,
+    llama,
+    ministral3,
+    mistral,
+    mixtral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    smollm3,
+)
+from keras_llm.families.config import Config
+from keras_llm.families.family import Family
+
+FAMILIES = {
+    family.model_type: family
+    for family in (
+        gpt2.FAMILY,
+        llama.FAMILY,
+        smollm3.FAMILY,
+        mistral.FAMILY,
+        mistral.ALTERNATING,
+        mixtral.FAMILY,
+        ministral3.FAMILY,
+        qwen2.FAMILY,
+        qwen3.FAMILY,
+        qwen3_moe.FAMILY,
+        qwen3_5.FAMILY,
+        qwen3_5_moe.FAMILY,
+        gemma.FAMILY,
+        gemma2.FAMILY,
+        gemma3.FAMILY,
+        gemma4.FAMILY,
+        deepseek_v3.FAMILY,
+    )
+}
+
+# Fields that describe the file, the tokens, the training run or another head: not the logits.
+_NOT_ARCHITECTURE = re.compile(
+    r"_.*|.*_token_id|.*_version|summary_.*|unsloth_.*|mtp_.*|output_.*|model_type|architectures"
+    r"|auto_map|(torch_)?dtype|quantization(_config)?|transformers\.js_config|is_llama_config"
+    r"|use_cache|cache_implementation|return_dict|pretraining_tp|gradient_checkpointing"
+    r"|tokenizer_class|task_specific_params|id2label|label2id|problem_type|chunk_size_feed_forward"
+    r"|router_aux_loss_coef|num_nextn_predict_layers|num_mtp_layers"
+    r"|do_sample|temperature|top_k|top_p|repetition_penalty"
+)
+# What a multimodal config says at its top level about the text model too.
+_OUTER_FIELDS = re.compile(
+    r"tie_word_embeddings|(bos|eos|pad)_token_id|(torch_)?dtype|quantization(_config)?"
+)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """A config that has been read.
+
+    Attributes:
+        family: Whose it is.
+        fields: The text model's fields, as they were given.
+        architecture: The dials that they set.
+        unknown: Fields that the family does not have.
+    """
+
+    family: Family
+    fields: dict[str, Any]
+    architecture: Architecture
+    unknown: tuple[str, ...]
+
+    def get(self, name: str) -> Any:
+        return self.fields.get(name, self.family.defaults.get(name))
+
+
+def read_config(fields: Mapping[str, Any]) -> ModelConfig:
+    """Read a config.json's content; of a multimodal one, the text model."""
+    fields = _text_fields(fields)
+    model_type = fields.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        problem = "is missing" if model_type is None else f"{model_type!r} is not supported"
+        raise ValueError(f"model_type {problem}. The supported ones are {', '.join(FAMILIES)}.")
+    family = FAMILIES[model_type]
+    config = Config(fields, family.defaults)
+    config.choice("is_causal", [True, None])
+    config.choice("is_encoder_decoder", [False, None])
+    architecture = family.read(config)
+    if "per_layer_config" in config.unread():
+        config.choice("per_layer_config", [None, {}])
+    unknown = tuple(name for name in config.unread() if not _NOT_ARCHITECTURE.fullmatch(name))
+    return ModelConfig(family, fields, architecture, unknown)
+
+
+def _text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    model_type = fields.get("model_type")
+    inner = [f for f in FAMILIES.values() if f.wrapper and f.wrapper == model_type]
+    if not inner:
+        return dict(fields)
+    text = Config(fields, {}).section("text_config")
+    if not text:
+        raise ValueError(f"text_config is missing, and model_type {model_type!r} needs it.")
+    outer = {k: v for k, v in fields.items() if _OUTER_FIELDS.fullmatch(k) and v is not None}
+    return {"model_type": inner[0].model_type, **inner[0].wrapper_defaults, **text, **outer}

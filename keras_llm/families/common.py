@@ -1,0 +1,126 @@
+"""The fields that most families spell alike. Keyword arguments set or override dials."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from keras_llm.architecture import (
+    Activation,
+    Architecture,
+    Attention,
+    Block,
+    Experts,
+    GatedFeedForward,
+    Norm,
+)
+from keras_llm.families.config import MAX_CONTEXT, MAX_EXPERTS, Config
+from keras_llm.families.rope import read_rope, rope_settings
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+DEFAULTS = {
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10_000.0,
+    "rope_parameters": None,
+    "tie_word_embeddings": False,
+    "initializer_range": 0.02,
+}
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+def activation(config: Config, name: str = "hidden_act") -> Activation:
+    return _ACTIVATIONS[config.choice(name, _ACTIVATIONS)]
+
+
+def norm(config: Config, **dials: Any) -> Norm:
+    return Norm(config.number("rms_norm_eps", zero=True), **dials)
+
+
+def head_dim(config: Config) -> int:
+    if explicit := config.optional_count("head_dim"):
+        return explicit
+    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    if hidden % heads:
+        config.refuse("hidden_size", f"a multiple of num_attention_heads ({heads})")
+    return hidden // heads
+
+
+def attention(config: Config, **dials: Any) -> Attention:
+    heads = config.count("num_attention_heads")
+    read = {
+        "num_heads": heads,
+        "num_kv_heads": config.optional_count("num_key_value_heads") or heads,
+        "head_dim": head_dim(config),
+        "dropout": config.rate("attention_dropout"),
+    }
+    if "rope" not in dials:
+        dials["rope"] = read_rope(rope_settings(config))
+    return Attention(**read | dials)
+
+
+def attention_bias(config: Config) -> dict[str, bool]:
+    return dict.fromkeys(("qkv_bias", "output_bias"), config.flag("attention_bias"))
+
+
+def window(config: Config) -> int | None:
+    return config.optional_count("sliding_window", most=MAX_CONTEXT)
+
+
+def windows(config: Config, size: int | None, sliding: Iterable[bool]) -> list[int | None]:
+    """Each layer's window. `layer_types`, where given, overrules the family's `sliding` pattern."""
+    if types := config.per_layer("layer_types", (FULL, SLIDING)):
+        sliding = [kind == SLIDING for kind in types]
+        if any(sliding) and size is None:
+            raise ValueError("layer_types has sliding layers, but sliding_window is null or off.")
+    return [size if slides else None for slides in sliding]
+
+
+def mlp(config: Config, **dials: Any) -> GatedFeedForward:
+    if "activation" not in dials:
+        dials["activation"] = activation(config)
+    return GatedFeedForward(config.count("intermediate_size"), **dials)
+
+
+def experts(config: Config, count: str, width: str, **dials: Any) -> Experts:
+    return Experts(
+        num_experts=config.count(count, most=MAX_EXPERTS),
+        top_k=config.count("num_experts_per_tok"),
+        width=config.count(width),
+        activation=activation(config),
+        **dials,
+    )
+
+
+def decoder(config: Config, blocks: Iterable[Block], **dials: Any) -> Architecture:
+    blocks = tuple(blocks)
+    context = config.count("max_position_embeddings", most=MAX_CONTEXT)
+    for block in blocks:
+        # Qwen's instructions turn YaRN on without raising max_position_embeddings.
+        rope = getattr(block.attention, "rope", None)
+        if rope and rope.kind == "yarn":
+            context = min(max(context, int(rope.original_context * rope.factor)), MAX_CONTEXT)
+    if "norm" not in dials:
+        dials["norm"] = norm(config)
+    return Architecture(
+        vocab_size=config.count("vocab_size"),
+        hidden_size=config.count("hidden_size"),
+        context=context,
+        blocks=blocks,
+        tied=config.flag("tie_word_embeddings"),
+        initializer_range=config.number("initializer_range", zero=True),
+        **dials,
+    )

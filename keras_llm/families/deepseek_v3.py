@@ -1,0 +1,86 @@
+"""DeepSeek-V3 and R1: latent attention, and sigmoid-routed experts in groups beside shared ones."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from keras_llm.architecture import Architecture, Block, Latent
+from keras_llm.families import common
+from keras_llm.families.config import Config
+from keras_llm.families.family import Family, TensorNames
+from keras_llm.families.rope import read_rope, rope_settings, yarn_magnitude
+
+DEFAULTS = common.DEFAULTS | {
+    "vocab_size": 129_280,
+    "hidden_size": 7168,
+    "intermediate_size": 18_432,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "max_position_embeddings": 4096,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "rope_interleave": True,
+    "first_k_dense_replace": 3,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "eos_token_id": 1,
+    **dict.fromkeys(("head_dim", "qk_head_dim", "ep_size")),  # derived, or about serving
+}
+
+
+def _attention(config: Config) -> Latent:
+    heads = config.count("num_attention_heads")
+    config.choice("num_key_value_heads", [heads, None])
+    settings = rope_settings(config)
+    rope = replace(read_rope(settings), interleaved=config.flag("rope_interleave"))
+    content, turned = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
+    strength = settings.optional_number("mscale_all_dim", zero=True) or 0.0
+    return Latent(
+        num_heads=heads,
+        kv_rank=config.count("kv_lora_rank"),
+        content_dim=content,
+        rope_dim=turned,
+        value_dim=config.count("v_head_dim"),
+        query_rank=config.optional_count("q_lora_rank"),
+        rope=rope,
+        scale=(content + turned) ** -0.5 * yarn_magnitude(rope.factor, strength) ** 2,
+        bias=config.flag("attention_bias"),
+        dropout=config.rate("attention_dropout"),
+    )
+
+
+def read(config: Config) -> Architecture:
+    config.choice("scoring_func", ["sigmoid", None])
+    config.choice("topk_method", ["noaux_tc", None])
+    config.choice("moe_layer_freq", [1, None])
+    experts = common.experts(
+        config,
+        config.spelling("num_local_experts", "n_routed_experts"),
+        "moe_intermediate_size",
+        scoring="sigmoid",
+        normalize=config.flag("norm_topk_prob"),
+        scale=config.number("routed_scaling_factor"),
+        groups=(config.count("topk_group"), config.count("n_group")),
+        shared_width=config.count("n_shared_experts") * config.count("moe_intermediate_size"),
+    )
+    attention, dense = _attention(config), config.count("first_k_dense_replace", least=0)
+    blocks = [Block(attention, common.mlp(config) if i < dense else experts) for i in config.layers]
+    return common.decoder(config, blocks)
+
+
+def _prediction_layers(architecture: Architecture, names: Collection[str]) -> list[str]:
+    """Multi-token prediction is stored as further layers, each marked by an eh_proj."""
+    marked = [name.split(".")[1] for name in names if name.endswith(".eh_proj.weight")]
+    return [rf"layers\.{index}\." for index in marked if index.isdigit()]
+
+
+TENSORS = TensorNames(spare=_prediction_layers)
+FAMILY = Family("DeepSeekV3", "deepseek_v3", "DeepseekV3ForCausalLM", DEFAULTS, read, TENSORS)

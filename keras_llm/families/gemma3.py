@@ -1,0 +1,54 @@
+"""Gemma 3: Gemma 2 with QK-Norm for the attention cap, and five local layers to a global one."""
+
+from keras_llm.architecture import Architecture, Rope
+from keras_llm.families import common, gemma, gemma2
+from keras_llm.families.config import MAX_CONTEXT, Config
+from keras_llm.families.family import Family, TensorNames
+from keras_llm.families.rope import read_rope, rope_settings
+
+DEFAULTS = gemma2.DEFAULTS | {
+    "vocab_size": 262_208,
+    "max_position_embeddings": 131_072,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 10_000.0,
+    "sliding_window_pattern": 6,
+    "attn_logit_softcapping": None,  # transformers stores it and never applies it
+    "final_logit_softcapping": None,
+}
+
+
+def _ropes(config: Config) -> tuple[Rope, Rope]:
+    """The RoPE of the local layers, and that of the global ones, which alone is scaled."""
+    by_type = Config(config.section("rope_parameters"), {}, "rope_parameters.")
+    local, full = by_type.section(common.SLIDING), by_type.section(common.FULL)
+    if by_type.unread():
+        config.refuse("rope_parameters", f"keyed by {common.SLIDING} and {common.FULL}")
+    return (
+        read_rope(rope_settings(config, local, theta="rope_local_base_freq")),
+        read_rope(rope_settings(config, full | config.section("rope_scaling"))),
+    )
+
+
+def read(config: Config) -> Architecture:
+    local, full = _ropes(config)
+    period = config.count("sliding_window_pattern")
+    size = config.count("sliding_window", most=MAX_CONTEXT)
+    norm = common.norm(config, scale="one_plus_weight")
+    blocks = [
+        gemma2.block(config, window=window, rope=local if window else full, qk_norm=norm)
+        for window in common.windows(config, size, [(i + 1) % period > 0 for i in config.layers])
+    ]
+    cap = config.optional_number("final_logit_softcapping")
+    return gemma.decoder(config, blocks, logit_soft_cap=cap)
+
+
+FAMILY = Family(
+    "Gemma3",
+    "gemma3_text",
+    "Gemma3ForCausalLM",
+    DEFAULTS,
+    read,
+    TensorNames({}),
+    wrapper="gemma3",
+    overflows_float16=True,
+)

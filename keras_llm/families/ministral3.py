@@ -1,0 +1,47 @@
+"""Ministral 3: Mistral with YaRN, and queries that grow with their position."""
+
+from keras_llm.architecture import Architecture, Block
+from keras_llm.families import common, mistral
+from keras_llm.families.config import Config
+from keras_llm.families.family import Family
+from keras_llm.families.rope import read_rope, rope_settings
+
+DEFAULTS = mistral.DEFAULTS | {
+    "vocab_size": 131_072,
+    "num_hidden_layers": 34,
+    "head_dim": 128,
+    "max_position_embeddings": 262_144,
+    "rms_norm_eps": 1e-5,
+    "sliding_window": None,
+}
+
+ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16_384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
+
+
+def read(config: Config) -> Architecture:
+    given = config.section("rope_scaling") or config.section("rope_parameters")
+    settings = rope_settings(config, given or ROPE)
+    growth = settings.number("llama_4_scaling_beta", zero=True)
+    attention = common.attention(
+        config, rope=read_rope(settings), query_growth=growth, window=common.window(config)
+    )
+    return common.decoder(config, [Block(attention, common.mlp(config)) for _ in config.layers])
+
+
+FAMILY = Family(
+    "Ministral3",
+    "ministral3",
+    "Ministral3ForCausalLM",
+    DEFAULTS,
+    read,
+    wrapper="mistral3",
+    wrapper_defaults={"tie_word_embeddings": True},
+)

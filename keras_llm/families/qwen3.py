@@ -1,0 +1,21 @@
+"""Qwen3: Qwen2 with a norm on each query and key head, in place of the biases."""
+
+from keras_llm.architecture import Architecture, Attention, Block
+from keras_llm.families import common, qwen2
+from keras_llm.families.config import Config
+from keras_llm.families.family import Family
+
+DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}
+
+
+def attention(config: Config, window: int | None) -> Attention:
+    biases = common.attention_bias(config)
+    return common.attention(config, window=window, qk_norm=common.norm(config), **biases)
+
+
+def read(config: Config) -> Architecture:
+    blocks = [Block(attention(config, size), common.mlp(config)) for size in qwen2.windows(config)]
+    return common.decoder(config, blocks)
+
+
+FAMILY = Family("Qwen3", "qwen3", "Qwen3ForCausalLM", DEFAULTS, read)

@@ -1,0 +1,71 @@
+"""Qwen3.5: Gated DeltaNet in three layers of four, gated attention in the fourth."""
+
+from keras_llm.architecture import Architecture, Block, DeltaNet, Experts, FeedForward
+from keras_llm.families import common
+from keras_llm.families.config import Config
+from keras_llm.families.family import PRE_NORM_NAMES, Family, TensorNames
+from keras_llm.families.rope import read_rope, rope_settings
+
+LINEAR = "linear_attention"
+
+DEFAULTS = common.DEFAULTS | {
+    "vocab_size": 248_320,
+    "intermediate_size": 12_288,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 32_768,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "attn_output_gate": True,
+}
+
+TENSORS = TensorNames(
+    PRE_NORM_NAMES
+    | {
+        r"self_attn\.(?=in_proj|out_proj|conv1d|norm|dt_bias|A_log)": "linear_attn.",
+        r"conv1d$": "conv1d.weight",
+        "shared_experts": "shared_expert",
+    },
+    spare=lambda architecture, names: [r"mtp\."],  # the multi-token prediction head
+)
+
+
+def hybrid(config: Config, mlp: FeedForward | Experts) -> Architecture:
+    config.choice("attn_output_gate", [True])
+    config.choice("mlp_only_layers", [[], None])
+    config.choice("mamba_ssm_dtype", ["float32", None])
+    norm = common.norm(config, scale="one_plus_weight")
+    rope = read_rope(rope_settings(config), partial=True)
+    full = common.attention(
+        config, rope=rope, qk_norm=norm, output_gate=True, **common.attention_bias(config)
+    )
+    linear = DeltaNet(
+        num_key_heads=config.count("linear_num_key_heads"),
+        num_value_heads=config.count("linear_num_value_heads"),
+        key_dim=config.count("linear_key_head_dim"),
+        value_dim=config.count("linear_value_head_dim"),
+        conv_width=config.count("linear_conv_kernel_dim", least=2, most=64),
+        activation=common.activation(config),
+        norm=common.norm(config),
+    )
+    types = config.per_layer("layer_types", (common.FULL, LINEAR)) or [
+        LINEAR if (index + 1) % config.count("full_attention_interval") else common.FULL
+        for index in config.layers
+    ]
+    blocks = [Block(linear if kind == LINEAR else full, mlp) for kind in types]
+    return common.decoder(config, blocks, norm=norm)
+
+
+def read(config: Config) -> Architecture:
+    return hybrid(config, common.mlp(config))
+
+
+FAMILY = Family(
+    "Qwen3_5", "qwen3_5_text", "Qwen3_5ForCausalLM", DEFAULTS, read, TENSORS, wrapper="qwen3_5"
+)

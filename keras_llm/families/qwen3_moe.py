@@ -1,0 +1,37 @@
+"""Qwen3-MoE: Qwen3 with many small routed experts."""
+
+from keras_llm.architecture import Architecture, Block
+from keras_llm.families import common, qwen2, qwen3
+from keras_llm.families.config import Config
+from keras_llm.families.family import Family
+
+DEFAULTS = qwen2.DEFAULTS | {
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "decoder_sparse_step": 1,
+}
+
+
+def read(config: Config) -> Architecture:
+    dense_layers = config.get("mlp_only_layers") or []
+    if not isinstance(dense_layers, list) or not all(isinstance(i, int) for i in dense_layers):
+        config.refuse("mlp_only_layers", "a list of layer indices")
+    step = config.count("decoder_sparse_step")
+    count = config.spelling("num_local_experts", "num_experts")
+    experts = common.experts(
+        config, count, "moe_intermediate_size", normalize=config.flag("norm_topk_prob")
+    )
+    attention = qwen3.attention(config, qwen2.window(config))  # max_window_layers has no say here
+    blocks = [
+        Block(attention, common.mlp(config) if i in dense_layers or (i + 1) % step else experts)
+        for i in config.layers
+    ]
+    return common.decoder(config, blocks)
+
+
+FAMILY = Family("Qwen3MoE", "qwen3_moe", "Qwen3MoeForCausalLM", DEFAULTS, read)

@@ -1,0 +1,113 @@
+"""Generation options: the caller's, over generation_config.json's, over transformers' defaults."""
+
+from __future__ import annotations
+
+import numbers
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from keras_llm.families.config import MAX_CONTEXT, Config
+
+
+class GenerationOptions(TypedDict, total=False):
+    """What every generating method accepts. None means the checkpoint's default."""
+
+    max_new_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    stop_token_ids: Sequence[int] | None
+    stop: str | Sequence[str] | None
+
+
+NAMES = tuple(GenerationOptions.__annotations__)
+_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+# Fields of generation_config.json that would change the text, with the value at which they do not.
+_UNSUPPORTED = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(
+        "no_repeat_ngram_size min_length min_new_tokens epsilon_cutoff eta_cutoff penalty_alpha "
+        "bad_words_ids suppress_tokens begin_suppress_tokens sequence_bias forced_bos_token_id "
+        "forced_eos_token_id exponential_decay_length_penalty top_h".split(),
+        0,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked options. `max_length`, which counts the prompt, comes only from the checkpoint."""
+
+    max_new_tokens: int
+    max_length: int | None
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    seed: int | None
+    stop_token_ids: frozenset[int]
+    stop: tuple[str, ...]
+
+
+def resolve(
+    given: Mapping[str, Any],
+    generation_config: Mapping[str, Any],
+    *,
+    end_ids: Iterable[int],
+    vocab_size: int,
+    default_length: int,
+) -> Options:
+    if unknown := [name for name in given if name not in NAMES]:
+        raise TypeError(f"{unknown[0]!r} is not an option. The options are {', '.join(NAMES)}.")
+    given = {name: value for name, value in given.items() if value is not None}
+    stored = {name: value for name, value in generation_config.items() if value is not None}
+    if ignored := [k for k, off in _UNSUPPORTED.items() if stored.get(k) and stored[k] != off]:
+        warnings.warn(
+            f"generation_config.json sets {', '.join(ignored)}, which is not supported and is "
+            "ignored.",
+            stacklevel=2,
+        )
+    fields = Config(stored | given, _DEFAULTS)
+    samples = stored.get("do_sample") or given.keys() & {"temperature", "top_k", "top_p", "min_p"}
+    by_length = "max_new_tokens" not in fields and "max_length" in fields
+    if "max_new_tokens" in fields:
+        default_length = fields.count("max_new_tokens", least=0, most=2**63 - 1)
+    stop = given.get("stop", stored.get("stop_strings", ()))
+    stop = [stop] if isinstance(stop, str) else stop
+    if not isinstance(stop, list | tuple) or not all(isinstance(s, str) and s for s in stop):
+        raise ValueError(f"stop is {stop!r}, but must be a non-empty string or a list of them.")
+    if "stop_token_ids" in given:
+        end_ids = check_ids(given["stop_token_ids"], vocab_size, "stop_token_ids")
+    return Options(
+        max_new_tokens=MAX_CONTEXT if by_length else default_length,
+        max_length=fields.count("max_length", most=MAX_CONTEXT) if by_length else None,
+        temperature=fields.number("temperature", zero=True) if samples else 0.0,
+        top_k=fields.count("top_k", least=0, most=MAX_CONTEXT),
+        top_p=fields.number("top_p", most=1),
+        min_p=fields.number("min_p", zero=True, most=1),
+        repetition_penalty=fields.number("repetition_penalty"),
+        seed=fields.count("seed", least=0, most=2**64 - 1) if "seed" in given else None,
+        stop_token_ids=frozenset(end_ids),
+        stop=tuple(stop),
+    )
+
+
+def check_ids(ids: Any, vocab_size: int, what: str) -> list[int]:
+    if isinstance(ids, str) or not isinstance(ids, Iterable):
+        raise ValueError(f"{what} must be a list of token ids, not {ids!r:.60}.")
+    ids = list(ids)
+    for token in ids:
+        if not isinstance(token, numbers.Integral) or isinstance(token, bool):
+            raise ValueError(f"{what} holds {token!r:.60}, but token ids are whole numbers.")
+        if not 0 <= int(token) < vocab_size:
+            raise ValueError(
+                f"{what} holds the token id {token}, outside the vocabulary of {vocab_size} "
+                f"(0 to {vocab_size - 1})."
+            )
+    return [int(token) for token in ids]

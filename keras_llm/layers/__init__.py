@@ -1,0 +1,26 @@
+"""The layers of a decoder. Each works alone in a functional model, and saves with it."""
+
+from keras_llm.architecture import Norm, Rope
+from keras_llm.layers.attention import GroupedQueryAttention
+from keras_llm.layers.block import DecoderBlock
+from keras_llm.layers.delta_net import GatedDeltaNet
+from keras_llm.layers.experts import MixtureOfExperts
+from keras_llm.layers.latent_attention import LatentAttention
+from keras_llm.layers.mlp import MLP, GatedMLP
+from keras_llm.layers.norm import LayerNorm, RMSNorm
+from keras_llm.layers.rotary import RotaryEmbedding
+
+__all__ = [
+    "MLP",
+    "DecoderBlock",
+    "GatedDeltaNet",
+    "GatedMLP",
+    "GroupedQueryAttention",
+    "LatentAttention",
+    "LayerNorm",
+    "MixtureOfExperts",
+    "Norm",
+    "RMSNorm",
+    "Rope",
+    "RotaryEmbedding",
+]

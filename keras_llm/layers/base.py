@@ -1,0 +1,143 @@
+"""What the layers share: they are configured by a dataclass of dials, and serialize as one."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from typing import Any, ClassVar, Generic, TypeVar
+
+import keras
+from keras import ops
+
+from keras_llm import architecture
+from keras_llm.backends import Tensor
+
+Dials = TypeVar("Dials")
+Shape = tuple[int | None, ...]
+
+register = keras.saving.register_keras_serializable(package="keras_llm")
+
+ACTIVATIONS = {
+    "silu": ops.silu,
+    "relu": ops.relu,
+    "gelu": functools.partial(ops.gelu, approximate=False),
+    "gelu_tanh": functools.partial(ops.gelu, approximate=True),
+}
+
+
+def encode(value: Any) -> Any:
+    """Dials as JSON."""
+    if not dataclasses.is_dataclass(value):
+        return value
+    return {"dials": type(value).__name__, **{k: encode(v) for k, v in vars(value).items()}}
+
+
+def decode(value: Any) -> Any:
+    if not isinstance(value, dict) or "dials" not in value:
+        return value
+    fields = {name: decode(field) for name, field in value.items() if name != "dials"}
+    kinds = dict(inspect.getmembers(architecture, dataclasses.is_dataclass))
+    return kinds[value["dials"]](**fields)
+
+
+class Layer(keras.layers.Layer):
+    """A layer whose output has its input's shape, and which makes its own projections."""
+
+    def __init__(self, *, kernel_initializer: Any = "glorot_uniform", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.kernel_initializer = keras.initializers.get(kernel_initializer)
+        self.supports_masking = True
+
+    def initializer(self) -> keras.Initializer:
+        """A copy for each kernel: one Keras initializer gives the same numbers on every call."""
+        return self.kernel_initializer.clone()
+
+    def options(self, name: str) -> dict[str, Any]:
+        """The arguments that pass this layer's settings on to a layer inside it."""
+        return {"name": name, "dtype": self.dtype_policy, "kernel_initializer": self.initializer()}
+
+    def dense(self, name: str, inputs: int, outputs: int, bias: bool = False) -> keras.Layer:
+        return built(keras.layers.Dense(outputs, use_bias=bias, **self.options(name)), inputs)
+
+    def dropout(self, rate: float) -> keras.Layer | None:
+        return keras.layers.Dropout(rate, dtype=self.dtype_policy) if rate else None
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        initializer = keras.initializers.serialize(self.kernel_initializer)
+        return {
+            "name": self.name,
+            "trainable": self.trainable,
+            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+            "kernel_initializer": initializer,
+        }
+
+
+class DialledLayer(Layer, Generic[Dials]):
+    """Takes the fields of `dials_class` as its arguments, and keeps them as `dials`."""
+
+    dials_class: ClassVar[Any]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        names = kwargs.keys() & {field.name for field in dataclasses.fields(self.dials_class)}
+        dials = self.dials_class(*args, **{name: decode(kwargs.pop(name)) for name in names})
+        super().__init__(**kwargs)
+        self.dials: Dials = dials
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _, heading, fields = inspect.getdoc(cls.dials_class).partition("Attributes:")  # type: ignore[union-attr]
+        if heading and cls.__doc__:
+            cls.__doc__ = f"{inspect.cleandoc(cls.__doc__)}\n\nArgs:{fields}"
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {k: encode(v) for k, v in vars(self.dials).items()}
+
+
+class Kernel(Layer):
+    """Holds a matrix that its owner multiplies by in a way of its own, so it is never quantised."""
+
+    def __init__(self, outputs: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.outputs = outputs
+
+    def build(self, input_shape: Shape) -> None:
+        shape = (input_shape[-1], self.outputs)
+        self.kernel = self.add_weight(shape, self.initializer(), name="kernel")
+
+
+def built(layer: keras.Layer, width: int) -> keras.Layer:
+    if not layer.built:
+        layer.build((None, None, width))
+    return layer
+
+
+def maybe(layer: keras.Layer | None, x: Tensor, **kwargs: Any) -> Tensor:
+    """Apply an optional layer."""
+    return x if layer is None else layer(x, **kwargs)
+
+
+def split(x: Tensor, widths: list[int]) -> list[Tensor]:
+    """Cut the last axis into consecutive parts."""
+    return [x[..., sum(widths[:i]) : sum(widths[: i + 1])] for i in range(len(widths))]
+
+
+def to_heads(x: Tensor, heads: int) -> Tensor:
+    """[B, T, heads * D] -> [B, heads, T, D]"""
+    batch, length, _ = ops.shape(x)
+    x = ops.reshape(x, (batch, length, heads, x.shape[-1] // heads))
+    return ops.transpose(x, (0, 2, 1, 3))
+
+
+def from_heads(x: Tensor) -> Tensor:
+    """[B, heads, T, D] -> [B, T, heads * D]"""
+    batch, _, length, _ = ops.shape(x)
+    return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (batch, length, x.shape[1] * x.shape[3]))
+
+
+def positions_or_default(positions: Tensor | None, x: Tensor) -> Tensor:
+    """[B or 1, T]: without positions, each row of `x` [B, T, ...] counts from 0."""
+    return ops.arange(ops.shape(x)[1], dtype="int32")[None] if positions is None else positions

@@ -1,0 +1,56 @@
+"""What a layer remembers between the steps of a generation."""
+
+from __future__ import annotations
+
+from keras import ops
+
+from keras_llm.backends import Tensor, backend
+
+# The shape and dtype of each array that a layer keeps.
+CacheSpec = dict[str, tuple[tuple[int, ...], str]]
+
+
+class Cache:
+    """One layer's arrays during one step. The layer reads them and leaves the new ones here.
+
+    A step takes T tokens for each row, padded on the right. `start` [B] is the position of the
+    first, and `count` [B] says how many are real. A step of one token has no padding.
+    """
+
+    def __init__(self, arrays: dict[str, Tensor], start: Tensor, count: Tensor) -> None:
+        self.arrays, self.start, self.count = dict(arrays), start, count
+
+    def extend(self, name: str, new: Tensor, window: int | None = None) -> tuple[Tensor, Tensor]:
+        """Store `new` [B, H, T, D], and return all that its tokens may attend to.
+
+        That is entries [B, H, S, D] and their positions [B or 1, S]. An entry that holds nothing
+        has a position that is negative or in the future.
+        """
+        stored = self.arrays[name]
+        slots = ops.arange(stored.shape[2], dtype="int32")[None]
+        if window is None or stored.shape[2] < window:
+            # Position p lies in slot p. Padding lands beyond its row, where tokens will replace it.
+            self.arrays[name] = backend.write(stored, self.start, new)
+            return self.arrays[name], slots
+
+        # A ring: position p lies in slot p % window.
+        def held(end: Tensor) -> Tensor:
+            return end[:, None] - 1 - (end[:, None] - 1 - slots) % window
+
+        if new.shape[2] == 1:
+            self.arrays[name] = backend.write(stored, self.start % window, new)
+            return self.arrays[name], held(self.start + 1)
+
+        # Several tokens would overwrite entries that the first of them still needs.
+        both = ops.concatenate([stored, new], axis=2)
+        offsets = held(self.start + self.count) - self.start[:, None]
+        self.arrays[name] = take_per_row(both, ops.where(offsets < 0, slots, window + offsets))
+        fresh = self.start[:, None] + ops.arange(new.shape[2], dtype="int32")
+        return both, ops.concatenate([held(self.start), fresh], axis=1)
+
+
+def take_per_row(x: Tensor, indices: Tensor) -> Tensor:
+    """Pick `indices` [B, N] along the third axis of `x` [B, H, S, D]."""
+    batch, heads, length, width = x.shape
+    firsts = ops.reshape(ops.arange(batch * heads, dtype="int32") * length, (batch, heads, 1))
+    return ops.take(ops.reshape(x, (-1, width)), firsts + indices[:, None], axis=0)

@@ -1,0 +1,152 @@
+"""Gated DeltaNet: linear attention with a fixed-size state."""
+
+from __future__ import annotations
+
+import numpy as np
+from keras import initializers, ops
+
+from keras_llm.architecture import DeltaNet
+from keras_llm.backends import Tensor
+from keras_llm.layers.base import (
+    ACTIVATIONS,
+    DialledLayer,
+    built,
+    from_heads,
+    register,
+    split,
+    to_heads,
+)
+from keras_llm.layers.cache import Cache, CacheSpec, take_per_row
+from keras_llm.layers.norm import make_norm
+
+CHUNK = 32
+
+# In what follows, q and k are [B, H, T, K], v is [B, H, T, V], beta and log_decay are
+# [B, H, T, 1], and the state is [B, H, K, V].
+
+
+def delta_step(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The rule, for one token: fade the state, then move what it holds for `k` towards `v`."""
+    state = state * ops.exp(log_decay)
+    correction = beta * (v - k @ state)
+    state = state + _transposed(k) * correction
+    return state, q @ state
+
+
+def delta_chunks(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The same rule for many tokens: matrix products within a chunk, a loop only across chunks."""
+    batch, heads, length, _ = ops.shape(inputs[0])
+
+    def chunked(x: Tensor) -> Tensor:  # -> [chunks, B, H, CHUNK, width]
+        padded = ops.pad(x, [(0, 0), (0, 0), (0, -length % CHUNK), (0, 0)])
+        return ops.moveaxis(ops.reshape(padded, (batch, heads, -1, CHUNK, x.shape[-1])), 2, 0)
+
+    q, k, v, beta, log_decay = map(chunked, inputs)
+    faded = ops.cumsum(log_decay, axis=-2)  # since the start of the chunk
+    total = faded[..., -1:, :]
+    causal = np.tri(CHUNK, dtype=bool)
+    between = ops.exp(ops.where(causal, faded - _transposed(faded), -1e30))
+
+    # A token's correction depends on the earlier ones in its chunk: a triangular system, whose
+    # solution is `own - carried @ state` for whatever state the chunk starts from.
+    inverse = _inverse_of_unit_lower(beta * k @ _transposed(k) * between)
+    own, carried = inverse @ (beta * v), inverse @ (beta * k * ops.exp(faded))
+
+    def advance(state: Tensor, chunk: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        own, carried, keys_at_end, decay = chunk
+        return state * decay + keys_at_end @ (own - carried @ state), state
+
+    keys_at_end = _transposed(k * ops.exp(total - faded))
+    state, starts = ops.scan(advance, state, (own, carried, keys_at_end, ops.exp(total)))
+    y = q * ops.exp(faded) @ starts + (q @ _transposed(k) * between) @ (own - carried @ starts)
+    y = ops.reshape(ops.moveaxis(y, 0, 2), (batch, heads, -1, v.shape[-1]))
+    return state, y[:, :, :length]
+
+
+def _inverse_of_unit_lower(matrix: Tensor) -> Tensor:
+    """`(I + L)⁻¹` for the part L of `matrix` below its diagonal, in blocks that double in size."""
+    row, column = np.indices((CHUNK, CHUNK))
+    inverse = ops.eye(CHUNK, dtype="float32")
+    for level in range(CHUNK.bit_length() - 1):
+        joins_two_blocks = (row > column) & ((row ^ column) >> level == 1)
+        inverse = inverse - inverse @ ops.where(joins_two_blocks, matrix, 0.0) @ inverse
+    return inverse
+
+
+def _transposed(x: Tensor) -> Tensor:
+    return ops.swapaxes(x, -1, -2)
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * ops.rsqrt(ops.sum(x * x, axis=-1, keepdims=True) + 1e-6)
+
+
+@register
+class GatedDeltaNet(DialledLayer[DeltaNet]):
+    """Causal token mixing over `[batch, length, width]` whose memory does not grow with length."""
+
+    dials_class = DeltaNet
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        d, width = self.dials, input_shape[-1]
+        heads, taps = (d.num_value_heads,), (d.conv_channels, 1, d.conv_width)
+        self.in_proj = self.dense("in_proj", width, sum(d.projections.values()))
+        self.conv1d = self.add_weight(taps, self.initializer(), name="conv1d")
+        self.dt_bias = self.add_weight(heads, "ones", name="dt_bias")
+        self.A_log = self.add_weight(heads, initializers.RandomUniform(-2.0, 2.8), name="A_log")
+        self.norm = built(make_norm(d.norm, **self.options("norm")), d.value_dim)
+        self.out_proj = self.dense("out_proj", d.num_value_heads * d.value_dim, width)
+
+    def call(
+        self, x: Tensor, positions: Tensor | None = None, cache: Cache | None = None
+    ) -> Tensor:
+        d = self.dials
+        qkv, gate, write, forget = split(self.in_proj(x), list(d.projections.values()))
+        keys_width, values_width = d.num_key_heads * d.key_dim, d.num_value_heads * d.value_dim
+        q, k, v = split(self._convolve(qkv, cache), [keys_width, keys_width, values_width])
+        group = d.num_value_heads // d.num_key_heads
+        q, k = (ops.repeat(_unit(to_heads(t, d.num_key_heads)), group, axis=1) for t in (q, k))
+
+        write, forget, dt_bias, log_rate = (
+            ops.cast(t, "float32") for t in (write, forget, self.dt_bias, self.A_log)
+        )
+        beta, log_decay = ops.sigmoid(write), -ops.exp(log_rate) * ops.softplus(forget + dt_bias)
+        if cache is None:
+            shape = (ops.shape(x)[0], d.num_value_heads, d.key_dim, d.value_dim)
+            state = ops.zeros(shape, "float32")
+        else:
+            state = cache.arrays["state"]
+            real = (ops.arange(x.shape[1]) < cache.count[:, None])[..., None]
+            # Padding neither writes to the state nor fades it.
+            beta, log_decay = ops.where(real, beta, 0.0), ops.where(real, log_decay, 0.0)
+
+        v, beta, log_decay, gate = (
+            to_heads(t, d.num_value_heads) for t in (v, beta, log_decay, gate)
+        )
+        rule = delta_step if x.shape[1] == 1 else delta_chunks
+        state, y = rule(state, q * d.key_dim**-0.5, k, v, beta, log_decay)
+        if cache is not None:
+            cache.arrays["state"] = state
+        return self.out_proj(from_heads(self.norm(y) * ops.silu(gate)))
+
+    def _convolve(self, x: Tensor, cache: Cache | None) -> Tensor:
+        """Each channel mixes its last few values. The result is float32."""
+        past, length = self.dials.conv_width - 1, ops.shape(x)[1]
+        if cache is None:
+            x = ops.pad(x, [(0, 0), (past, 0), (0, 0)])
+        else:
+            x = ops.concatenate([cache.arrays["recent"], x], axis=1)
+            last_real = cache.count[:, None] + ops.arange(past, dtype="int32")
+            cache.arrays["recent"] = take_per_row(x[:, None], last_real)[:, 0]
+        x, taps = ops.cast(x, "float32"), ops.cast(self.conv1d, "float32")
+        mixed = sum(x[:, tap : tap + length] * taps[:, 0, tap] for tap in range(past + 1))
+        return ACTIVATIONS[self.dials.activation](mixed)
+
+    def cache_spec(self, batch: int, slots: int) -> CacheSpec:
+        d = self.dials
+        return {
+            "recent": ((batch, d.conv_width - 1, d.conv_channels), self.compute_dtype),
+            "state": ((batch, d.num_value_heads, d.key_dim, d.value_dim), "float32"),
+        }

@@ -1,0 +1,133 @@
+"""Sparse mixtures of experts."""
+
+from __future__ import annotations
+
+from keras import ops
+
+from keras_llm.architecture import DenseAndExperts, Experts
+from keras_llm.backends import Tensor, backend
+from keras_llm.layers.base import DialledLayer, built, register
+from keras_llm.layers.mlp import GatedMLP, gated
+from keras_llm.layers.norm import make_norm
+
+
+class Router(DialledLayer[Experts]):
+    """Chooses `top_k` experts for each token and weighs them, in float32."""
+
+    dials_class = Experts
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        each = (self.dials.num_experts,)
+        self.kernel = self.add_weight((input_shape[-1], *each), self.initializer(), name="kernel")
+        if self.dials.groups:
+            self.e_score_correction_bias = self.add_weight(
+                each, "zeros", "float32", trainable=False, autocast=False, name="selection_bias"
+            )
+        if self.dials.learned_scales:
+            self.per_expert_scale = self.add_weight(each, "ones", name="per_expert_scale")
+
+    def call(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """[N, width] -> the experts [N, top_k] and their weights [N, top_k]"""
+        d = self.dials
+        logits = ops.matmul(ops.cast(x, "float32"), ops.cast(self.kernel, "float32"))
+        scores = ops.softmax(logits) if d.scoring == "softmax" else ops.sigmoid(logits)
+        _, chosen = ops.top_k(
+            self._in_best_groups(scores, *d.groups) if d.groups else scores, d.top_k
+        )
+        chosen = ops.cast(chosen, "int32")
+        weights = ops.take_along_axis(scores, chosen, axis=-1)
+        if d.normalize:
+            weights = weights / (ops.sum(weights, axis=-1, keepdims=True) + 1e-20)
+        if d.learned_scales:
+            weights = weights * ops.take(ops.cast(self.per_expert_scale, "float32"), chosen)
+        return chosen, weights * d.scale
+
+    def _in_best_groups(self, scores: Tensor, kept: int, total: int) -> Tensor:
+        """Biased scores, with -inf outside the groups whose two best experts score highest."""
+        biased = scores + ops.convert_to_tensor(self.e_score_correction_bias)
+        grouped = ops.reshape(biased, (-1, total, self.dials.num_experts // total))
+        _, best = ops.top_k(ops.sum(ops.top_k(grouped, 2)[0], axis=-1), kept)
+        is_kept = ops.any(ops.equal(best[:, None], ops.arange(total)[:, None]), axis=-1)
+        masked = ops.where(is_kept[..., None], grouped, float("-inf"))
+        return ops.reshape(masked, (-1, self.dials.num_experts))
+
+
+class ExpertStack(DialledLayer[Experts]):
+    """Every expert's gated MLP, as two stacks of `[out, in]` kernels."""
+
+    dials_class = Experts
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        count, inner, width = self.dials.num_experts, self.dials.width, input_shape[-1]
+        up, down = (count, 2 * inner, width), (count, width, inner)
+        self.gate_up_proj = self.add_weight(up, self.initializer(), name="gate_up_proj")
+        self.down_proj = self.add_weight(down, self.initializer(), name="down_proj")
+
+    def call(self, x: Tensor, chosen: Tensor) -> Tensor:
+        """[N, width] and [N, top_k] -> [N, top_k, width]. Only chosen experts do any work."""
+        chosen = ops.reshape(chosen, (-1,))
+        by_expert = ops.argsort(chosen)
+        experts = ops.take(chosen, by_expert)
+        rows = ops.take(x, by_expert // self.dials.top_k, axis=0)
+        rows = gated(
+            backend.grouped_matmul(rows, self.gate_up_proj, experts), self.dials.activation
+        )
+        rows = backend.grouped_matmul(rows, self.down_proj, experts)
+        by_token = ops.take(rows, ops.argsort(by_expert), axis=0)
+        return ops.reshape(by_token, (-1, self.dials.top_k, x.shape[-1]))
+
+
+@register
+class MixtureOfExperts(DialledLayer[Experts]):
+    """A weighted sum of the few gated MLPs that a router picks. No token is ever dropped.
+
+    `MixtureOfExperts(num_experts=8, top_k=2, width=512)(x)`
+    """
+
+    dials_class = Experts
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        d, width = self.dials, input_shape[-1]
+        self.gate = built(Router(**vars(d), **self.options("gate")), width)
+        self.experts = built(ExpertStack(**vars(d), **self.options("experts")), width)
+        if d.shared_width:
+            shared = GatedMLP(d.shared_width, d.activation, **self.options("shared_experts"))
+            self.shared_experts = built(shared, width)
+        if d.shared_gate:
+            self.shared_expert_gate = self.dense("shared_expert_gate", width, 1)
+
+    def call(self, x: Tensor, router_input: Tensor | None = None) -> Tensor:
+        tokens = (-1, x.shape[-1])
+        chosen, weights = self.gate(
+            ops.reshape(x if router_input is None else router_input, tokens)
+        )
+        outputs = ops.cast(self.experts(ops.reshape(x, tokens), chosen), "float32")
+        y = ops.reshape(
+            ops.cast(ops.sum(outputs * weights[..., None], axis=1), x.dtype), ops.shape(x)
+        )
+        if not self.dials.shared_width:
+            return y
+        share = ops.sigmoid(self.shared_expert_gate(x)) if self.dials.shared_gate else 1
+        return y + share * self.shared_experts(x)
+
+
+@register
+class DenseAndSparseMLP(DialledLayer[DenseAndExperts]):
+    """The sum of a gated MLP and a mixture of experts. It normalises its own input."""
+
+    dials_class = DenseAndExperts
+    normalizes_input = True
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        d, width = self.dials, input_shape[-1]
+        self.dense_mlp = built(GatedMLP(**vars(d.dense), **self.options("dense_mlp")), width)
+        self.sparse = built(MixtureOfExperts(**vars(d.experts), **self.options("sparse")), width)
+        for part in ("pre_dense", "post_dense", "pre_sparse", "post_sparse", "router"):
+            name = f"{part}_norm"
+            setattr(self, name, built(make_norm(d.norm, **self.options(name)), width))
+
+    def call(self, x: Tensor) -> Tensor:
+        dense = self.dense_mlp(self.pre_dense_norm(x))
+        router_input = self.router_norm(x) * int(x.shape[-1]) ** -0.5
+        sparse = self.sparse(self.pre_sparse_norm(x), router_input=router_input)
+        return self.post_dense_norm(dense) + self.post_sparse_norm(sparse)

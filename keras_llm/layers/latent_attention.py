@@ -1,0 +1,89 @@
+"""Multi-head latent attention."""
+
+from __future__ import annotations
+
+from keras import ops
+
+from keras_llm.architecture import Latent
+from keras_llm.backends import Tensor
+from keras_llm.layers.attention import attend, causal_mask
+from keras_llm.layers.base import (
+    DialledLayer,
+    Kernel,
+    built,
+    from_heads,
+    positions_or_default,
+    register,
+    split,
+    to_heads,
+)
+from keras_llm.layers.cache import Cache, CacheSpec
+from keras_llm.layers.norm import RMSNorm
+from keras_llm.layers.rotary import RotaryEmbedding
+
+
+@register
+class LatentAttention(DialledLayer[Latent]):
+    """Causal self-attention that caches one latent per token in place of keys and values.
+
+    A head's key is `latent @ K` and its value `latent @ V`. Neither is ever formed: `K` moves
+    over to the query and `V` to the output, so every head attends to the latents themselves.
+    """
+
+    dials_class = Latent
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        d, width = self.dials, input_shape[-1]
+        queries = d.num_heads * (d.content_dim + d.rope_dim)
+        if d.query_rank:
+            self.q_a_proj = self.dense("q_a_proj", width, d.query_rank, d.bias)
+            self.q_a_layernorm = built(RMSNorm(**self.options("q_a_layernorm")), d.query_rank)
+            self.q_b_proj = self.dense("q_b_proj", d.query_rank, queries)
+        else:
+            self.q_proj = self.dense("q_proj", width, queries)
+        self.kv_a_proj_with_mqa = self.dense(
+            "kv_a_proj_with_mqa", width, d.kv_rank + d.rope_dim, d.bias
+        )
+        self.kv_a_layernorm = built(RMSNorm(**self.options("kv_a_layernorm")), d.kv_rank)
+        self.kv_b_proj = built(
+            Kernel(d.num_heads * (d.content_dim + d.value_dim), **self.options("kv_b_proj")),
+            d.kv_rank,
+        )
+        self.rope = built(RotaryEmbedding(**vars(d.rope), **self.options("rope")), d.rope_dim)
+        self.weight_dropout = self.dropout(d.dropout)
+        self.o_proj = self.dense("o_proj", d.num_heads * d.value_dim, width, d.bias)
+
+    def call(
+        self,
+        x: Tensor,
+        positions: Tensor | None = None,
+        cache: Cache | None = None,
+        training: bool | None = None,
+    ) -> Tensor:
+        d, positions = self.dials, positions_or_default(positions, x)
+        up = ops.reshape(self.kv_b_proj.kernel, (d.kv_rank, d.num_heads, -1))
+        to_key, to_value = split(up, [d.content_dim, d.value_dim])
+
+        query = (
+            self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if d.query_rank else self.q_proj(x)
+        )
+        content, turned = split(to_heads(query, d.num_heads), [d.content_dim, d.rope_dim])
+        content = ops.einsum("bhtd,rhd->bhtr", content, to_key)
+        query = ops.concatenate([content, self.rope(turned, positions=positions)], axis=-1)
+
+        latent, turned = split(self.kv_a_proj_with_mqa(x), [d.kv_rank, d.rope_dim])
+        parts = [self.kv_a_layernorm(latent), self.rope(turned, positions=positions)]
+        latents = ops.concatenate(parts, axis=-1)[:, None]  # [B, 1, T, kv_rank + rope_dim]
+        key_positions = positions
+        if cache is not None:
+            latents, key_positions = cache.extend("latents", latents)
+
+        mask = causal_mask(positions, key_positions)
+        scale = d.scale or (d.content_dim + d.rope_dim) ** -0.5
+        dropout = self.weight_dropout if training else None
+        mixed = attend(query, latents, latents, mask, scale, dropout=dropout)[..., : d.kv_rank]
+        return self.o_proj(from_heads(ops.einsum("bhtr,rhd->bhtd", mixed, to_value)))
+
+    def cache_spec(self, batch: int, slots: int) -> CacheSpec:
+        shape = (batch, 1, slots, self.dials.kv_rank + self.dials.rope_dim)
+        return {"latents": (shape, self.compute_dtype)}

@@ -1,0 +1,45 @@
+"""Feed-forward layers."""
+
+from __future__ import annotations
+
+from keras_llm.architecture import Activation, FeedForward, GatedFeedForward
+from keras_llm.backends import Tensor
+from keras_llm.layers.base import ACTIVATIONS, DialledLayer, register, split
+
+
+def gated(gate_and_up: Tensor, activation: Activation) -> Tensor:
+    gate, up = split(gate_and_up, [gate_and_up.shape[-1] // 2] * 2)
+    return ACTIVATIONS[activation](gate) * up
+
+
+@register
+class MLP(DialledLayer[FeedForward]):
+    """`down(activation(up(x)))`"""
+
+    dials_class = FeedForward
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        d, width = self.dials, input_shape[-1]
+        self.up_proj = self.dense("up_proj", width, d.width, d.bias)
+        self.down_proj = self.dense("down_proj", d.width, width, d.bias)
+
+    def call(self, x: Tensor) -> Tensor:
+        return self.down_proj(ACTIVATIONS[self.dials.activation](self.up_proj(x)))
+
+
+@register
+class GatedMLP(DialledLayer[GatedFeedForward]):
+    """`down(activation(gate(x)) * up(x))`: SwiGLU with `"silu"`, GeGLU with `"gelu_tanh"`.
+
+    `GatedMLP(width=2048, activation="silu", bias=False)(x)`
+    """
+
+    dials_class = GatedFeedForward
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        d, width = self.dials, input_shape[-1]
+        self.gate_up_proj = self.dense("gate_up_proj", width, 2 * d.width, d.bias)
+        self.down_proj = self.dense("down_proj", d.width, width, d.bias)
+
+    def call(self, x: Tensor) -> Tensor:
+        return self.down_proj(gated(self.gate_up_proj(x), self.dials.activation))

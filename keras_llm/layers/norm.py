@@ -1,0 +1,61 @@
+"""Normalisation. It is computed in float32 whatever the layer's dtype."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_llm.architecture import Norm
+from keras_llm.backends import Tensor, backend
+from keras_llm.layers.base import DialledLayer, Layer, built, register
+
+
+@register
+class RMSNorm(DialledLayer[Norm]):
+    """`x / sqrt(mean(x²) + epsilon) * weight`, over the last axis."""
+
+    dials_class = Norm
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        if self.dials.scale != "none":
+            initializer = "ones" if self.dials.scale == "weight" else "zeros"
+            self.weight = self.add_weight(input_shape[-1:], initializer, name="weight")
+
+    def call(self, x: Tensor) -> Tensor:
+        if backend.fused_rms_norm and self.dials.scale == "weight":
+            return backend.fused_rms_norm(x, self.weight, self.dials.epsilon)
+        return ops.cast(self.normalize(ops.cast(x, "float32")), self.compute_dtype)
+
+    def normalize(self, x: Tensor) -> Tensor:
+        x = x * ops.rsqrt(ops.mean(x * x, axis=-1, keepdims=True) + self.dials.epsilon)
+        if self.dials.scale == "none":
+            return x
+        weight = ops.cast(self.weight, "float32")
+        return x * (1 + weight if self.dials.scale == "one_plus_weight" else weight)
+
+
+@register
+class LayerNorm(RMSNorm):
+    """RMSNorm of `x - mean(x)`, plus a bias."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"kind": "layer"})
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        super().build(input_shape)
+        self.bias = self.add_weight(input_shape[-1:], "zeros", name="bias")
+
+    def call(self, x: Tensor) -> Tensor:
+        x = ops.cast(x, "float32")
+        x = self.normalize(x - ops.mean(x, axis=-1, keepdims=True))
+        return ops.cast(x + ops.cast(self.bias, "float32"), self.compute_dtype)
+
+
+def make_norm(dials: Norm, **options: Any) -> keras.Layer:
+    return {"rms": RMSNorm, "layer": LayerNorm}[dials.kind](**vars(dials), **options)
+
+
+def add_norm(parent: Layer, name: str, dials: Norm | None, width: int) -> keras.Layer | None:
+    return built(make_norm(dials, **parent.options(name)), width) if dials else None

@@ -1,0 +1,169 @@
+"""The methods of a model that generate."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Unpack, overload
+
+import keras
+
+from keras_llm.backends import backend
+from keras_llm.families import ModelConfig
+from keras_llm.generation import options as generation_options
+from keras_llm.generation.engine import Engine
+from keras_llm.generation.generator import Generator
+from keras_llm.generation.loop import check_length
+from keras_llm.generation.options import GenerationOptions, Options, check_ids
+from keras_llm.models.decoder import Decoder
+from keras_llm.text import Tokenizer
+from keras_llm.text.chat_template import variables_of
+
+Messages = Sequence[Mapping[str, Any]]
+
+CONTINUATION_TOKENS, REPLY_TOKENS = 256, 1024
+_making_generator = threading.Lock()
+
+
+class Generating:
+    """Every method takes these options. An omitted one comes from generation_config.json.
+
+    max_new_tokens: The most tokens to add. Else 256, or 1,024 for a conversation.
+    temperature: Divides the logits. 0 is greedy.
+    top_k: Sample among this many of the likeliest tokens. 0 allows all. Else 50.
+    top_p: Sample among the fewest tokens whose probabilities reach this sum.
+    min_p: Drop tokens less likely than this share of the likeliest.
+    repetition_penalty: Above 1, makes tokens that have occurred less likely.
+    seed: Makes sampling repeatable.
+    stop_token_ids: Tokens that end a row. `[]` never stops early.
+    stop: A string or several that end a text, and are left out of it.
+    """
+
+    tokenizer: Tokenizer | None
+    generation_config: dict[str, Any]
+    weights: list[keras.Variable]
+    _config: ModelConfig
+    _decoder: Decoder
+    _generator: Generator | None = None
+
+    @overload
+    def generate(self, prompt: str, **options: Unpack[GenerationOptions]) -> str: ...
+    @overload
+    def generate(self, prompt: list[str], **options: Unpack[GenerationOptions]) -> list[str]: ...
+    def generate(
+        self, prompt: str | list[str], **options: Unpack[GenerationOptions]
+    ) -> str | list[str]:
+        """Continue a text, or each of a list, and return the new text only."""
+        if isinstance(prompt, str):
+            return self.generate([prompt], **options)[0]
+        if not isinstance(prompt, list | tuple) or not all(isinstance(p, str) for p in prompt):
+            raise TypeError(
+                "generate takes a string or a list of strings. Use chat for messages, and "
+                "generate_ids for token ids."
+            )
+        return _join(self._pieces(prompt, options, chat=False), len(prompt))
+
+    @overload
+    def chat(self, messages: Messages, **options: Any) -> str: ...
+    @overload
+    def chat(self, messages: Sequence[Messages], **options: Any) -> list[str]: ...
+    def chat(self, messages: Any, **options: Any) -> str | list[str]:
+        """Reply to `[{"role": "user", "content": "Hi"}, ...]`, or to each of a list of such lists.
+
+        Other keywords than the options go to the chat template, as `enable_thinking=False` does.
+        """
+        if isinstance(messages, list) and all(isinstance(m, list | tuple) for m in messages):
+            return _join(self._pieces(messages, options, chat=True), len(messages))
+        return _join(self._pieces([messages], options, chat=True), 1)[0]
+
+    def stream(self, prompt: str | Messages, **options: Any) -> Iterator[str]:
+        """Yield, piece by piece, what `generate` returns for a text or `chat` for messages."""
+        pieces = self._pieces([prompt], options, chat=not isinstance(prompt, str))
+        return (piece for _, piece in pieces)
+
+    def generate_ids(
+        self, prompts: Sequence[Sequence[int]], **options: Unpack[GenerationOptions]
+    ) -> list[list[int]]:
+        """Continue rows of token ids, of any lengths. A row's result ends with its stop token."""
+        if options.get("stop"):
+            raise ValueError("stop strings apply to text. Use stop_token_ids with generate_ids.")
+        if keras.ops.is_tensor(prompts):
+            prompts = keras.ops.convert_to_numpy(prompts)
+        resolved = self._options(options, CONTINUATION_TOKENS)
+        return self._current_generator().ids(self._checked(prompts), resolved)
+
+    def _pieces(
+        self, prompts: Sequence[Any], options: Mapping[str, Any], chat: bool
+    ) -> Iterator[tuple[int, str]]:
+        """Checks everything now, and generates when the result is read."""
+        tokenizer = self.tokenizer
+        if tokenizer is None:
+            raise ValueError(
+                "This model has no tokenizer: its folder has neither tokenizer.json nor vocab.json "
+                "with merges.txt. Add one, set model.tokenizer, or use generate_ids."
+            )
+        if chat:
+            variables = {k: v for k, v in options.items() if k not in generation_options.NAMES}
+            options = {k: v for k, v in options.items() if k not in variables}
+            prompts = [tokenizer.apply_chat_template(p, **variables) for p in prompts]
+            if unread := sorted(variables.keys() - variables_of(tokenizer.chat_template or "")):
+                raise TypeError(
+                    f"{unread[0]!r} is neither a variable of this chat template nor one of the "
+                    f"options {', '.join(generation_options.NAMES)}."
+                )
+        resolved = self._options(options, REPLY_TOKENS if chat else CONTINUATION_TOKENS)
+        rows = self._checked([tokenizer.encode(p, add_special_tokens=not chat) for p in prompts])
+        return self._current_generator().pieces(rows, resolved, tokenizer, chat)
+
+    def _checked(self, prompts: Sequence[Sequence[int]]) -> list[list[int]]:
+        architecture = self._config.architecture
+        rows = [check_ids(p, architecture.vocab_size, f"Prompt {i}") for i, p in enumerate(prompts)]
+        for row in rows:
+            check_length(row, architecture.context)
+        return rows
+
+    def _options(self, given: Mapping[str, Any], default_length: int) -> Options:
+        ends = keras.tree.flatten(
+            [
+                self._config.get("eos_token_id"),
+                self.generation_config.get("eos_token_id"),
+                self.tokenizer and self.tokenizer.eos_token_id,
+            ]
+        )
+        return generation_options.resolve(
+            given,
+            self.generation_config,
+            end_ids=[end for end in ends if end is not None],
+            vocab_size=self._config.architecture.vocab_size,
+            default_length=default_length,
+        )
+
+    def _current_generator(self) -> Generator:
+        """Steps read the weights' present values, but LoRA or `quantize` changes the set of them."""
+        with _making_generator:
+            variables = self.weights
+            known = self._generator.engine.variables if self._generator else []
+            if self._generator is None or list(map(id, known)) != list(map(id, variables)):
+                warn_if_slow(variables)
+                self._generator = Generator(
+                    Engine(self._decoder, variables), self._config.architecture
+                )
+            return self._generator
+
+
+def warn_if_slow(variables: list[keras.Variable]) -> None:
+    narrow = sorted({variable.dtype for variable in variables} & {"bfloat16", "float16", "int8"})
+    if narrow and backend.device() == "cpu" and not backend.narrow_types_on_cpu:
+        warnings.warn(
+            f"On a CPU, {keras.config.backend()} multiplies {narrow[-1]} weights several times "
+            "more slowly than float32. Use float32 for speed, or bfloat16 on the torch backend.",
+            stacklevel=2,
+        )
+
+
+def _join(pieces: Iterator[tuple[int, str]], rows: int) -> list[str]:
+    texts: list[list[str]] = [[] for _ in range(rows)]
+    for row, piece in pieces:
+        texts[row].append(piece)
+    return ["".join(text) for text in texts]

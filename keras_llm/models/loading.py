@@ -1,0 +1,152 @@
+"""Makes a model from a Hub id, a Hugging Face folder or a `.keras` file."""
+
+from __future__ import annotations
+
+import os
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+import psutil
+
+from keras_llm.backends import backend
+from keras_llm.checkpoints.reader import Checkpoint
+from keras_llm.checkpoints.source import Source
+from keras_llm.families import ModelConfig
+from keras_llm.files import read_optional_json, refuse_lfs_pointer
+from keras_llm.generation import options
+from keras_llm.models.decoder import zero_weights
+from keras_llm.models.saving import DTYPES, describe_quantization
+from keras_llm.parameters import count_parameters, weights
+from keras_llm.text import tokenizer as tokenizer_files
+
+if TYPE_CHECKING:
+    from keras_llm.models.causal_lm import CausalLM
+
+AS_STORED = object()  # the narrowest dtype that holds every tensor exactly, on any device
+ClassFor = Callable[[ModelConfig], Any]
+
+
+def load(
+    class_for: ClassFor,
+    name: str | os.PathLike[str],
+    dtype: Any,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    load_weights: bool = True,
+) -> Any:
+    names = ("auto", *DTYPES, "mixed_bfloat16", "mixed_float16")
+    if dtype not in (AS_STORED, *names) and not isinstance(dtype, keras.DTypePolicy):
+        raise ValueError(f"dtype is {dtype!r}, but must be one of {', '.join(names)}.")
+    if os.fspath(name).endswith(".keras"):
+        return _from_keras_file(class_for, Path(name).expanduser(), dtype, load_weights)
+
+    source = Source(name, revision, token)
+    config = source.config()
+    cls = class_for(config)
+    if source.on_hub and backend.device() == "cpu":  # before a download that would be in vain
+        _check_memory(config, _choose_dtype(dtype, "bfloat16", {"bfloat16"}))
+    source.fetch([*tokenizer_files.FILES, "generation_config.json"])
+    if not tokenizer_files.has_tokenizer(source.folder):
+        source.fetch(tokenizer_files.FALLBACK_FILES)
+    tokenizer = None
+    if tokenizer_files.has_tokenizer(source.folder):
+        tokenizer = tokenizer_files.Tokenizer.from_folder(source.folder)
+    generation_config = read_optional_json(source.folder / "generation_config.json")
+
+    if load_weights:
+        model = _from_checkpoint(cls, Checkpoint(source, config), dtype)
+    else:
+        declared = config.get("dtype") or config.get("torch_dtype") or "float32"
+        model = cls(**config.fields | {"dtype": _choose_dtype(dtype, declared, {declared})})
+    model.tokenizer = tokenizer
+    # Older checkpoints keep these in config.json.
+    older = {k: v for k, v in config.fields.items() if k in (*options.NAMES, "do_sample")}
+    model.generation_config = generation_config or older
+    return model
+
+
+def _from_checkpoint(cls: Any, checkpoint: Checkpoint, dtype: Any) -> CausalLM:
+    stored = checkpoint.dtypes
+    flexible = {stored[weight.path] for weight, _ in checkpoint if not weight.float32}
+    chosen = _choose_dtype(dtype, checkpoint.dtype, flexible)
+    with zero_weights():
+        model = cls(**checkpoint.config.fields | {"dtype": chosen})
+    for weight, links in checkpoint:
+        variable = model._decoder.weight(weight.path)
+        backend.assign(variable, checkpoint.read(weight, links, stored[weight.path]))
+    if dtype in ("auto", AS_STORED, checkpoint.dtype):
+        model._stored_dtypes = stored
+    return model
+
+
+def _from_keras_file(class_for: ClassFor, path: Path, dtype: Any, load_weights: bool) -> CausalLM:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} does not exist.")
+    refuse_lfs_pointer(path)
+    if not zipfile.is_zipfile(path):
+        raise ValueError(f"{path} is truncated, or is not a .keras file.")
+    if not load_weights:
+        raise ValueError("load_weights=False needs a Hub id or a folder, not a .keras file.")
+    try:
+        with zero_weights():
+            saved = keras.saving.load_model(str(path), compile=False)
+    except (KeyError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    if not hasattr(saved, "_decoder"):
+        raise ValueError(f"{path} holds a {type(saved).__name__}, not a keras_llm model.")
+    cls, own = class_for(saved._config), saved.dtype_policy.name
+    chosen = _choose_dtype(dtype, own, {own})
+    quantized = bool(describe_quantization(saved))
+    if chosen == own or (quantized and dtype == "auto"):
+        if dtype == own == "float32":
+            saved._stored_dtypes = {}
+        return saved
+    if quantized:
+        raise ValueError(f"{path} is quantised, so its dtype cannot be changed to {dtype}.")
+    with zero_weights():
+        model = cls(**saved.config | {"dtype": chosen, "tokenizer": saved.tokenizer})
+    model.generation_config = saved.generation_config
+    for weight in weights(saved._config.architecture):
+        value = saved._decoder.weight(weight.path)
+        backend.assign(
+            model._decoder.weight(weight.path), np.array(keras.ops.convert_to_numpy(value))
+        )
+        if dtype == "auto":
+            model._stored_dtypes[weight.path] = saved._stored_dtypes.get(weight.path, value.dtype)
+    return model
+
+
+def _choose_dtype(asked: Any, main: str, all_stored: set[str]) -> Any:
+    if asked is AS_STORED:
+        return main if len(all_stored) == 1 else "float32"
+    if asked == "auto":
+        return "float32" if backend.device() == "cpu" else main
+    return asked
+
+
+def check_can_run(config: ModelConfig, policy: keras.DTypePolicy) -> None:
+    if backend.device() == "cpu":
+        _check_memory(config, policy)
+    if config.family.overflows_float16 and policy.compute_dtype == "float16":
+        warnings.warn(
+            f"The activations of {config.family.name} overflow float16. Use bfloat16 or float32.",
+            stacklevel=3,
+        )
+
+
+def _check_memory(config: ModelConfig, dtype: Any) -> None:
+    dtype = keras.dtype_policies.get(dtype).variable_dtype
+    parameters = count_parameters(config.architecture)
+    needed = parameters * np.dtype(dtype).itemsize
+    available = psutil.virtual_memory().total + psutil.swap_memory().total
+    if needed > available:
+        advice = 'Try dtype="bfloat16", which halves that, or a' if dtype == "float32" else "Use a"
+        raise ValueError(
+            f"The {parameters:,} parameters of this config need {needed / 2**30:,.1f} GiB in "
+            f"{dtype}, and this machine has {available / 2**30:,.1f} GiB. {advice} smaller model."
+        )

@@ -1,0 +1,64 @@
+"""Turns tokens into text as they arrive."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from keras_llm.text.tokenizer import Tokenizer
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_PROMPT_CONTEXT = 8
+
+
+class TextStream:
+    """Gives out text once it is final: whole characters that cannot begin a stop string.
+
+    A token's text can depend on what precedes it (a leading space, a character split into bytes),
+    so new tokens are decoded after the last ones given out, and the difference is taken.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, stop: Sequence[str] = (), prompt: Sequence[int] = ()
+    ) -> None:
+        self.tokenizer, self.stop = tokenizer, stop
+        self.stopped = False
+        self._context = list(prompt[-_PROMPT_CONTEXT:])
+        while self._decode(self._context).startswith(_INCOMPLETE):  # cut inside a character
+            del self._context[0]
+        self._pending: list[int] = []
+        self._held = ""
+
+    def push(self, token: int) -> str:
+        self._pending.append(token)
+        text = self._pending_text()
+        if not text or text.endswith(_INCOMPLETE):
+            return ""
+        self._context, self._pending = self._pending, []
+        return self._release(text)
+
+    def finish(self) -> str:
+        """Whatever is still held back."""
+        if self.stopped:
+            return ""
+        text = self._release(self._pending_text())
+        return text + self._held
+
+    def _pending_text(self) -> str:
+        before, after = self._decode(self._context), self._decode(self._context + self._pending)
+        # A stray byte can spoil the characters before it, which have been given out already.
+        return after[len(before) :] if after.startswith(before) else self._decode(self._pending)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True)
+
+    def _release(self, new: str) -> str:
+        text = self._held + new
+        if found := [text.index(stop) for stop in self.stop if stop in text]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        could_begin = (
+            i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self.stop)
+        )
+        cut = next(could_begin, len(text))
+        self._held = text[cut:]
+        return text[:cut]
