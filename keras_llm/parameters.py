@@ -32,14 +32,14 @@ def count_parameters(architecture: dials.Architecture) -> int:
 
 def weights(architecture: dials.Architecture) -> Iterator[Weight]:
     hidden, vocab = architecture.hidden_size, architecture.vocab_size
-    yield Weight("embed_tokens.embeddings", (vocab, hidden))
+    yield Weight("embed_tokens.table.embeddings", (vocab, hidden))
     if not architecture.tied:
-        yield Weight("embed_tokens.reverse_embeddings", (hidden, vocab))
+        yield Weight("lm_head.project.kernel", (hidden, vocab))
     if architecture.learned_positions:
         yield Weight("embed_positions.embeddings", (architecture.context, hidden))
     if side := architecture.per_layer_inputs:
         total = len(architecture.blocks) * side.width
-        yield Weight("per_layer.embed_tokens_per_layer.embeddings", (side.vocab_size, total))
+        yield Weight("per_layer.embed_tokens_per_layer.table.embeddings", (side.vocab_size, total))
         yield from _dense("per_layer.per_layer_model_projection", hidden, total)
         yield from _norm("per_layer.per_layer_projection_norm", side.norm, side.width)
     for index, block in enumerate(architecture.blocks):

@@ -29,8 +29,10 @@ class Jax(Backend):
 
     def compile(self, step: Step, variables: Sequence[keras.Variable]) -> Step:
         _keep_programs_between_runs()
+        # XLA leaves AVX-512 unused by default. It makes decoding a tenth faster.
+        options = {"xla_cpu_prefer_vector_width": 512} if self.device() == "cpu" else {}
 
-        @functools.partial(jax.jit, donate_argnums=1)
+        @functools.partial(jax.jit, donate_argnums=1, compiler_options=options)
         def pure(values: list[Tensor], state: Tree, *inputs: Tensor) -> tuple[Tree, Tensor]:
             with keras.StatelessScope(list(zip(variables, values, strict=True))):
                 return step(state, *inputs)
@@ -38,8 +40,11 @@ class Jax(Backend):
         return lambda *arguments: pure([variable.value for variable in variables], *arguments)
 
     def write(self, cache: Tensor, slots: Tensor, new: Tensor) -> Tensor:
-        write_row = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1)
-        return jax.vmap(write_row)(cache, new, slots)
+        # A scatter runs in place. XLA would fuse a dynamic slice update into its readers, and copy.
+        rows, heads, offsets = np.ogrid[tuple(map(slice, new.shape[:3]))]
+        return cache.at[rows, heads, slots[:, None, None] + offsets].set(
+            new, mode="promise_in_bounds", unique_indices=True
+        )
 
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
         variable.value.delete()

@@ -1,9 +1,7 @@
-"""Torch: a repeated step is traced once, which removes Keras' Python from every later call."""
+"""Torch: a repeated step is recorded once, which removes Keras' Python from every later call."""
 
 from __future__ import annotations
 
-import threading
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,60 +10,45 @@ import numpy as np
 import torch
 from keras import ops, tree
 from torch.nn import functional
+from torch.overrides import wrap_torch_function
 
 from keras_llm.backends.base import Backend, Step, Tensor, Tree
-
-_EAGER_CALLS = 2  # a trace costs about ten eager calls, so shapes seen once or twice get none
-_tracing = threading.Lock()
+from keras_llm.backends.torch_recorder import Program, record
 
 
-class _TracedStep:
+class _RecordedStep:
     def __init__(self, step: Step, variables: Sequence[keras.Variable]) -> None:
         self.step, self.variables = step, variables
-        self.calls: dict[Any, int] = {}
-        self.programs: dict[Any, Any] = {}
+        self.programs: dict[Any, Program | None] = {}
 
     @torch.no_grad()
     def __call__(self, state: Tree, *inputs: Tensor) -> tuple[Tree, Tensor]:
         tensors = [ops.convert_to_tensor(value) for value in inputs]
         buffers = tree.flatten(state)
         shapes = tuple(tensor.shape for tensor in (*buffers, *tensors))
-        self.calls[shapes] = self.calls.get(shapes, 0) + 1
-        if self.calls[shapes] <= _EAGER_CALLS:
-            return self.step(state, *tensors)
         arguments = (*(variable.value for variable in self.variables), *buffers, *tensors)
-        if shapes in self.programs:
-            *buffers, output = self.programs[shapes](*arguments)
-        else:
-            self.programs[shapes], (*buffers, output) = self._trace(state, arguments)
-        return tree.pack_sequence_as(state, buffers), output
 
-    def _trace(self, structure: Tree, arguments: tuple[Tensor, ...]) -> tuple[Any, list[Tensor]]:
-        # Tracing runs the step and writes the cache, so its result is the result of this call.
-        results: list[Tensor] = []
-        first_buffer = len(self.variables)
-        first_input = first_buffer + len(tree.flatten(structure))
+        def run() -> list[Tensor]:
+            new_state, output = self.step(state, *tensors)
+            return [*tree.flatten(new_state), output]
 
-        def flat(*tensors: Tensor) -> tuple[Tensor, ...]:
-            state = tree.pack_sequence_as(structure, tensors[first_buffer:first_input])
-            with keras.StatelessScope(list(zip(self.variables, tensors, strict=False))):
-                state, output = self.step(state, *tensors[first_input:])
-            results[:] = [*tree.flatten(state), output]
-            return tuple(results)
-
-        with _tracing, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # it warns of every shape that it takes as fixed
-            return torch.jit.trace(flat, arguments, check_trace=False), results
+        if program := self.programs.get(shapes):
+            results = program(*arguments)
+        elif shapes in self.programs:
+            self.programs[shapes], results = record(run, arguments)
+        else:  # shapes that come only once are not worth recording
+            self.programs[shapes], results = None, run()
+        return tree.pack_sequence_as(state, results[:-1]), results[-1]
 
 
-def _multiply_groups(
-    rows: torch.Tensor, kernels: torch.Tensor, groups: torch.Tensor
-) -> torch.Tensor:
-    ids, counts = torch.unique_consecutive(groups, return_counts=True)
-    used: list[int] = ids.long().tolist()
-    sizes: list[int] = counts.tolist()
-    parts, each = rows.split(sizes), kernels.unbind(0)
-    return torch.cat([functional.linear(parts[i], each[used[i]]) for i in range(len(used))])
+# A recording keeps this as one call, so the loop follows each step's own choice of experts.
+@wrap_torch_function(lambda *tensors: tensors)
+def _multiply_groups(rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
+    used, sizes = torch.unique_consecutive(groups, return_counts=True)
+    # Each kernels[i] would get a gradient of the whole stack's size; unbind makes one for all.
+    each = kernels.unbind() if torch.is_grad_enabled() else kernels
+    parts = zip(rows.split(sizes.tolist()), used.tolist(), strict=True)
+    return torch.cat([functional.linear(part, each[index]) for part, index in parts])
 
 
 class Torch(Backend):
@@ -75,7 +58,7 @@ class Torch(Backend):
         return ops.zeros(()).device.type.replace("cuda", "gpu")
 
     def compile(self, step: Step, variables: Sequence[keras.Variable]) -> Step:
-        return _TracedStep(step, variables)
+        return _RecordedStep(step, variables)
 
     def write(self, cache: Tensor, slots: Tensor, new: Tensor) -> Tensor:
         offsets = torch.arange(new.shape[2], device=new.device)
@@ -97,11 +80,7 @@ class Torch(Backend):
     def grouped_matmul(self, rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
         if not rows.is_cpu:  # a loop over the groups would wait for the device in every layer
             return super().grouped_matmul(rows, kernels, groups)
-        # A trace would freeze the loop at one choice of experts; a script keeps it a loop.
-        multiply = (
-            torch.jit.script(_multiply_groups) if torch.jit.is_tracing() else _multiply_groups
-        )
-        return multiply(rows, ops.convert_to_tensor(kernels), groups)
+        return _multiply_groups(rows, ops.convert_to_tensor(kernels), groups)
 
     def fused_attention(
         self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float

@@ -36,14 +36,14 @@ def weight_table(
     """Each weight and its tensors. `present` tells how a checkpoint at hand stores its experts."""
 
     def rename(path: str) -> str:
-        path = re.sub(r"\.(kernel|embeddings)$", ".weight", path)
+        path = re.sub(r"\.(kernel|(table\.)?embeddings)$", ".weight", path)
         for pattern, replacement in names.renames.items():
             path = re.sub(pattern, replacement, path)
         return path
 
     def links(weight: Weight) -> Iterator[Link]:
         owner, _, leaf = weight.path.rpartition(".")
-        if leaf == "reverse_embeddings":
+        if weight.path.startswith("lm_head."):
             yield Link(HEAD, weight.shape[::-1], transposed=True)
         elif owner.endswith(".experts"):
             if names.stacked_experts if present is None else rename(weight.path) in present:

@@ -47,7 +47,9 @@ def choose(
     temperature, top_k, top_p, min_p, penalty = (settings[index] for index in range(5))
     logits = penalize_repeats(ops.cast(logits, "float32"), seen, penalty)
     best, ids = ops.top_k(logits, candidates)
-    probabilities = ops.exp((best - best[:, :1]) / ops.maximum(temperature, 1e-20))
+    # Not best[:, :1]: XLA would sort the whole vocabulary for a top_k that is sliced again.
+    largest = ops.max(best, axis=-1, keepdims=True)
+    probabilities = ops.exp((best - largest) / ops.maximum(temperature, 1e-20))
     probabilities = keep_min_p(keep_top_p(keep_top_k(probabilities, top_k), top_p), min_p)
     drawn = ops.take_along_axis(ids, draw(probabilities, uniform), axis=-1)[:, 0]
     token = ops.where(temperature > 0, ops.cast(drawn, "int32"), ops.argmax(logits, axis=-1))

@@ -1,7 +1,8 @@
-"""What a decoder looks up beside the token embedding."""
+"""The two ends of a decoder: from token ids to vectors, and from vectors to logits."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -13,21 +14,59 @@ from keras_llm.layers.base import (
     ACTIVATIONS,
     DialledLayer,
     Layer,
+    Shape,
     built,
+    maybe,
     positions_or_default,
 )
 from keras_llm.layers.norm import make_norm
 
 
-class Scale(Layer):
-    """Multiplies by a constant that is first rounded to the layer's dtype, as in Gemma's training."""
+class TokenEmbedding(Layer):
+    """Looks up each token's vector, and multiplies it by `scale`."""
 
-    def __init__(self, scale: float, **kwargs: Any) -> None:
+    def __init__(self, vocab_size: int, width: int, scale: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.scale = scale
+        self.table = keras.layers.ReversibleEmbedding(
+            vocab_size, width, embeddings_initializer=self.initializer(), dtype=self.dtype_policy, name="table"
+        )
+
+    def build(self, input_shape: Shape) -> None:
+        self.table.build()
+
+    def call(self, token_ids: Tensor) -> Tensor:
+        x = self.table(token_ids)
+        # Gemma was trained with the scale rounded first: in bfloat16, sqrt(3072) is 55.5.
+        return x if self.scale == 1 else x * ops.cast(self.scale, self.compute_dtype)
+
+    def score(self, x: Tensor) -> Tensor:
+        """The product of `x` with every token's vector."""
+        return self.table(x, reverse=True)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape, self.table.output_dim)
+
+
+class OutputHead(Layer):
+    """Gives logits, through a kernel of its own or through `tied`, an embedding's `score`."""
+
+    def __init__(
+        self, vocab_size: int, tied: Callable[[Tensor], Tensor] | None, soft_cap: float | None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.vocab_size, self.project, self.soft_cap = vocab_size, tied, soft_cap
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        if self.project is None:
+            self.project = self.dense("project", input_shape[-1], self.vocab_size)
 
     def call(self, x: Tensor) -> Tensor:
-        return x * ops.cast(self.scale, self.compute_dtype)
+        logits = maybe(self.project, x)
+        return self.soft_cap * ops.tanh(logits / self.soft_cap) if self.soft_cap else logits
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape[:-1], self.vocab_size)
 
 
 class LearnedPositions(Layer):
@@ -60,17 +99,14 @@ class PerLayerEmbedding(DialledLayer[PerLayerInputs]):
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         d, total = self.dials, self.blocks * self.dials.width
-        self.embed_tokens_per_layer = keras.layers.Embedding(
-            d.vocab_size, total, self.initializer(), dtype=self.dtype_policy, name="table"
-        )
-        self.embed_tokens_per_layer.build()
-        self.scale = built(Scale(d.width**0.5, **self.options("scale")), total)
+        table = TokenEmbedding(d.vocab_size, total, d.width**0.5, **self.options("embedding"))
+        self.embed_tokens_per_layer = built(table, total)
         self.per_layer_model_projection = self.dense("projection", input_shape[-1], total)
         self.per_layer_projection_norm = built(make_norm(d.norm, **self.options("norm")), d.width)
 
     def call(self, x: Tensor, token_ids: Tensor) -> list[Tensor]:
         shape = (*ops.shape(x)[:2], self.blocks, self.dials.width)
-        looked_up = ops.reshape(self.scale(self.embed_tokens_per_layer(token_ids)), shape)
+        looked_up = ops.reshape(self.embed_tokens_per_layer(token_ids), shape)
         projected = ops.reshape(
             self.per_layer_model_projection(x) * int(x.shape[-1]) ** -0.5, shape
         )

@@ -57,7 +57,10 @@ class RotaryEmbedding(DialledLayer[Rope]):
         self.channels = self.dials.channels(input_shape[-1])
         if self.channels % 2:
             raise ValueError(f"RoPE needs an even number of channels, not {self.channels}.")
-        self.frequencies = frequencies(self.dials, self.channels)
+        # A pair (a, b) becomes (a cos - b sin, b cos + a sin). With the angle negated for a, both
+        # are `own * cos + partner * sin`.
+        each = frequencies(self.dials, self.channels)
+        self.frequencies = np.stack([-each, each], axis=int(self.dials.interleaved)).ravel()
 
     def call(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
         if positions is None:
@@ -67,13 +70,12 @@ class RotaryEmbedding(DialledLayer[Rope]):
         angles = ops.cast(positions, "float32")[..., None] * ops.convert_to_tensor(self.frequencies)
         cos = ops.cast(ops.cos(angles) * self.dials.amplitude, x.dtype)
         sin = ops.cast(ops.sin(angles) * self.dials.amplitude, x.dtype)
+        if self.channels == x.shape[-1]:
+            return x * cos + self._partners(x) * sin
+        x, rest = x[..., : self.channels], x[..., self.channels :]
+        return ops.concatenate([x * cos + self._partners(x) * sin, rest], axis=-1)
 
-        end = self.channels
+    def _partners(self, x: Tensor) -> Tensor:
         if self.dials.interleaved:
-            a, b = x[..., 0:end:2], x[..., 1:end:2]
-            pairs = ops.stack([a * cos - b * sin, b * cos + a * sin], axis=-1)
-            parts = [ops.reshape(pairs, (*ops.shape(x)[:-1], end))]
-        else:
-            a, b = x[..., : end // 2], x[..., end // 2 : end]
-            parts = [a * cos - b * sin, b * cos + a * sin]
-        return ops.concatenate([*parts, x[..., end:]] if end < x.shape[-1] else parts, axis=-1)
+            return ops.take(x, np.arange(self.channels, dtype="int32") ^ 1, axis=-1)
+        return ops.concatenate(ops.split(x, 2, axis=-1)[::-1], axis=-1)

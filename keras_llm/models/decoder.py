@@ -19,7 +19,7 @@ from keras_llm import layers
 from keras_llm.backends import Tensor, backend
 from keras_llm.layers.base import built, maybe
 from keras_llm.layers.cache import Cache, CacheSpec
-from keras_llm.layers.embeddings import LearnedPositions, PerLayerEmbedding, Scale
+from keras_llm.layers.embeddings import LearnedPositions, OutputHead, PerLayerEmbedding, TokenEmbedding
 from keras_llm.layers.experts import DenseAndSparseMLP
 from keras_llm.layers.norm import make_norm
 from keras_llm.parameters import weights
@@ -66,18 +66,8 @@ class Decoder:
         def make(d: Any, name: str) -> keras.Layer:
             return _LAYER_FOR[type(d)](**vars(d), **options(name))
 
-        self.embed_tokens = keras.layers.ReversibleEmbedding(
-            a.vocab_size,
-            a.hidden_size,
-            tie_weights=a.tied,
-            embeddings_initializer=initializer(),
-            logit_soft_cap=a.logit_soft_cap,
-            dtype=dtype,
-            name="embed_tokens",
-        )
-        self.embed_scale = self.embed_positions = self.embed_dropout = self.per_layer = None
-        if a.embedding_scale != 1:
-            self.embed_scale = Scale(a.embedding_scale, **options("embed_scale"))
+        self.embed_tokens = TokenEmbedding(a.vocab_size, a.hidden_size, a.embedding_scale, **options("embed_tokens"))
+        self.embed_positions = self.embed_dropout = self.per_layer = None
         if a.learned_positions:
             self.embed_positions = LearnedPositions(a.context, **options("embed_positions"))
         if a.embedding_dropout:
@@ -102,13 +92,14 @@ class Decoder:
             for index, block in enumerate(a.blocks)
         ]
         self.norm = make_norm(a.norm, **options("norm"))
+        tied = self.embed_tokens.score if a.tied else None
+        self.lm_head = OutputHead(a.vocab_size, tied, a.logit_soft_cap, **options("lm_head"))
 
-        for layer in filter(
-            None, (self.embed_tokens, self.embed_positions, self.per_layer, *self.layers, self.norm)
-        ):
+        stem = filter(None, (self.embed_tokens, self.embed_positions, self.per_layer))
+        for layer in (*stem, *self.layers, self.norm, self.lm_head):
             built(layer, a.hidden_size)
         for weight in weights(a):
-            if weight.path.endswith((".kernel", ".reverse_embeddings")):
+            if weight.path.endswith(".kernel"):
                 backend.lay_out(self.weight(weight.path))
 
     def weight(self, path: str) -> keras.Variable:
@@ -124,8 +115,8 @@ class Decoder:
         caches: Sequence[Cache] | None = None,
     ) -> Iterator[Tensor]:
         """Yield the residual stream [B, T, width] as it enters the blocks and as it leaves each."""
-        x = maybe(self.embed_scale, self.embed_tokens(token_ids))
-        x = maybe(self.embed_dropout, maybe(self.embed_positions, x, positions=positions))
+        x = maybe(self.embed_positions, self.embed_tokens(token_ids), positions=positions)
+        x = maybe(self.embed_dropout, x)
         per_layer_inputs = self.per_layer and self.per_layer(x, token_ids)
         yield x
 
@@ -153,7 +144,7 @@ class Decoder:
         return deque(self.walk(token_ids, positions, caches), maxlen=1).pop()
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.embed_tokens(self.norm(hidden), reverse=True)
+        return self.lm_head(self.norm(hidden))
 
     def cache_spec(self, batch: int, slots: int) -> list[CacheSpec]:
         return [layer.self_attn.cache_spec(batch, slots) for layer in self.layers]

@@ -1,0 +1,95 @@
+"""Records the Torch calls of one run as straight-line Python, to be run again without Keras.
+
+`torch.jit.trace` and `make_fx` do the same and take twenty times as long. Like them, this fixes
+every shape and every decision made in Python.
+"""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.node import map_aggregate
+from torch.overrides import TorchFunctionMode
+
+Program = Callable[..., Sequence[torch.Tensor]]
+_READS_VALUES = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
+
+
+def record(function: Program, inputs: Sequence[torch.Tensor]) -> tuple[Program, Any]:
+    """Call `function()`, which reads `inputs`. Give a program that takes them, and the result."""
+    recorder = _Recorder(inputs)
+    with recorder:
+        results = function()
+    recorder.graph.output([recorder.node_for(result) for result in results])
+    forward, constants = fx.GraphModule({}, recorder.graph).forward, recorder.constants[::-1]
+    return lambda *tensors: forward(*constants, *tensors), results
+
+
+class _Recorder(TorchFunctionMode):
+    """Leaves out calls that change nothing, depend on no input, or repeat an earlier one."""
+
+    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self.nodes = {id(x): self.graph.placeholder(f"input_{i}") for i, x in enumerate(inputs)}
+        self.inputs = inputs
+        self.constants: list[torch.Tensor] = []
+        self.constant_nodes: dict[Any, fx.Node] = {}
+        self.earlier: dict[str, fx.Node] = {}
+
+    def node_for(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if id(value) in self.nodes:
+            return self.nodes[id(value)]
+        content = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        key = (value.dtype, value.shape, content)
+        if key not in self.constant_nodes:
+            with self.graph.inserting_before():
+                self.constant_nodes[key] = self.graph.placeholder(f"fixed_{len(self.constants)}")
+            self.constants.append(value)
+        return self.constant_nodes[key]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        name = function.__name__
+        outputs = result if isinstance(result, tuple | list) else [result]
+        gives_tensors = len(outputs) > 0 and isinstance(outputs[0], torch.Tensor)
+        if not (gives_tensors or name in _READS_VALUES or name == "__setitem__"):
+            return result
+        operands: list[Any] = []
+        map_aggregate((args, kwargs), operands.append)
+        if not any(id(operand) in self.nodes for operand in operands):
+            return result
+        if not gives_tensors:
+            raise RuntimeError(f"A compiled step cannot call {name} on a tensor that changes.")
+        in_place = name.endswith("_") and not name.endswith("__") or name.startswith("__i")
+        if args and result is args[0] and not in_place:
+            return result
+
+        node = self._call(function, *map_aggregate((args, kwargs), self.node_for))
+        if in_place and id(args[0]) not in self.nodes:
+            raise RuntimeError(f"A compiled step cannot call {name} on a constant.")
+        for index, output in enumerate(outputs):
+            whole = output is result
+            self.nodes[id(output)] = node if whole else self._call(operator.getitem, (node, index), {})
+            weakref.finalize(output, self.nodes.pop, id(output), None)  # its id will be reused
+        return result
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> fx.Node:
+        name = function.__name__
+        key = repr((function, args, kwargs))
+        if name == "__get__":  # a property, such as x.T
+            return self.graph.call_function(getattr, (*args, function.__self__.__name__))
+        if key not in self.earlier:
+            if getattr(torch.Tensor, name, None) is function:
+                self.earlier[key] = self.graph.call_method(name, tuple(args), kwargs)
+            else:
+                self.earlier[key] = self.graph.call_function(function, tuple(args), kwargs)
+        return self.earlier[key]

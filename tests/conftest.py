@@ -1,0 +1,26 @@
+import os
+import tempfile
+
+import pytest
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# A run starts cold, and leaves the user's own compiled programs alone.
+_programs = tempfile.TemporaryDirectory()
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _programs.name
+
+pytest.register_assert_rewrite("helpers")
+
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    if os.environ["KERAS_BACKEND"] != "jax":
+        repeats = [item for item in items if item.get_closest_marker("once")]
+        config.hook.pytest_deselected(items=repeats)
+        items[:] = [item for item in items if item not in repeats]

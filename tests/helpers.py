@@ -1,0 +1,113 @@
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tokenizers
+from safetensors.numpy import load_file, save_file
+
+import keras_llm
+from tiny import CONFIGS, FIXTURES
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HELLO = [{"role": "user", "content": "hi there"}]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+    "{% if enable_thinking is false %} no{% endif %}"
+)
+
+every_family = pytest.mark.parametrize("name", CONFIGS)
+
+
+def checkpoint(name):
+    return FIXTURES / "checkpoints" / name
+
+
+@functools.cache
+def shared_model(name):
+    """One model for all tests that leave it unchanged, so that its steps compile once."""
+    return fresh_model(name)
+
+
+def fresh_model(name, **options):
+    model = keras_llm.from_pretrained(checkpoint(name), **options)
+    model.tokenizer = keras_llm.Tokenizer.from_folder(FIXTURES / "tokenizer")
+    return model
+
+
+def copy_of(name, folder, **config_changes):
+    shutil.copytree(checkpoint(name), folder, dirs_exist_ok=True)
+    edit_json(folder / "config.json", **config_changes)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def tensors_of(folder):
+    import ml_dtypes  # noqa: F401  gives NumPy its bfloat16
+
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def edit_tensors(folder, changes):
+    """None removes a tensor."""
+    tensors = {k: v for k, v in (tensors_of(folder) | changes).items() if v is not None}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def random_ids(*shape, seed=0):
+    return np.random.default_rng(seed).integers(3, 96, shape, dtype="int32")
+
+
+def logits_of(model, token_ids):
+    return np.asarray(model.predict_on_batch(np.asarray(token_ids, "int32")), "float32")
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False)
+
+
+def assert_greedy(model, prompts, continuations):
+    """Each new token is the likeliest by the uncached model, given everything before it."""
+    rows = [[*prompt, *new] for prompt, new in zip(prompts, continuations, strict=True)]
+    width = max(map(len, rows))
+    best = logits_of(model, [row + [0] * (width - len(row)) for row in rows]).argmax(-1)
+    for prompt, new, predicted in zip(prompts, continuations, best, strict=True):
+        assert new == predicted[len(prompt) - 1 :][: len(new)].tolist()
+
+
+def run(*arguments, stdin=None, cwd=None, **environment):
+    """Run Python in a new process."""
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        input=stdin,
+        capture_output=True,
+        encoding="utf-8",
+        cwd=cwd,
+        env=os.environ | environment,
+        timeout=600,
+    )
+
+
+def write_tokenizer(folder):
+    """96 tokens: three special ones, a word start, and single characters. It adds BOS."""
+    pieces = ["<unk>", "<s>", "</s>", "▁", *map(chr, range(33, 125))]
+    model = tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, [], unk_token="<unk>")
+    pipeline = tokenizers.Tokenizer(model)
+    pipeline.add_special_tokens(pieces[:3])
+    pipeline.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    pipeline.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
+    pipeline.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 1)]
+    )
+    folder.mkdir(exist_ok=True)
+    pipeline.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
