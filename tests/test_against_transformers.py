@@ -1,0 +1,178 @@
+"""Comparisons that need transformers itself."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import keras_llm
+from helpers import (
+    HELLO,
+    assert_close,
+    checkpoint,
+    every_family,
+    logits_of,
+    random_ids,
+    shared_model,
+)
+from keras_llm import verify
+from tiny import (
+    BASE,
+    CONFIGS,
+    FIXTURES,
+    LLAMA3,
+    YARN,
+    judge,
+    judged_logits,
+    write_checkpoint,
+)
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+ROPES = st.sampled_from(
+    [
+        {"rope_type": "default"},
+        {"rope_type": "linear", "factor": 3.0},
+        LLAMA3,
+        YARN,
+        YARN | {"truncate": False, "beta_fast": 2.0, "beta_slow": 0.1},
+        YARN | {"attention_factor": 1.5},
+        YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    ]
+)
+
+
+@st.composite
+def variations(draw, name):
+    config = dict(CONFIGS[name], tie_word_embeddings=draw(st.booleans()))
+    if name == "gpt2":
+        return config | {
+            "n_inner": draw(st.sampled_from([None, 20])),
+            "scale_attn_weights": draw(st.booleans()),
+            "activation_function": draw(st.sampled_from(["gelu", "gelu_new", "relu"])),
+        }
+    config["hidden_size"] = draw(st.sampled_from([8, 24]))
+    config["rms_norm_eps"] = draw(st.sampled_from([1e-6, 1e-2]))
+    config["num_key_value_heads"] = draw(st.sampled_from([1, 2, 4]))
+    if "sliding_window" in config:
+        config["sliding_window"] = draw(st.integers(2, 12))
+    if name not in ("mistral", "mixtral", "ministral3", "qwen2"):
+        config["attention_bias"] = draw(st.booleans())
+    if not name.startswith(("gemma3", "gemma4", "ministral3")):
+        config.pop("rope_scaling", None)
+        theta = draw(st.sampled_from([50.0, 1e6]))
+        config["rope_parameters"] = draw(ROPES) | {"rope_theta": theta}
+    if name in ("qwen3_moe", "deepseek_v3"):
+        config["norm_topk_prob"] = draw(st.booleans())
+        config["num_experts_per_tok"] = draw(st.integers(1, 6))
+    if name == "deepseek_v3":
+        config["num_key_value_heads"] = 4
+        config["q_lora_rank"] = draw(st.sampled_from([None, 6]))
+        config["rope_interleave"] = draw(st.booleans())
+    return config
+
+
+@settings(max_examples=60 if keras.config.backend() == "torch" else 12)
+@given(config=st.sampled_from(list(CONFIGS)).flatmap(variations), length=st.integers(1, 70))
+def test_random_configs(tmp_path_factory, config, length):
+    folder = write_checkpoint(tmp_path_factory.mktemp("random"), config)
+    ids = random_ids(2, length)
+    expected = judged_logits(folder, ids)
+    # As it was written above, and not as transformers respells it.
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_close(logits_of(keras_llm.from_pretrained(folder), ids), expected)
+
+
+@pytest.mark.once
+@every_family
+def test_transformers_loads_an_export_of_a_model_made_here(name, tmp_path):
+    fields = {k: v for k, v in CONFIGS[name].items() if k not in ("model_type", "pad_token_id")}
+    model = type(shared_model(name))(**fields, initializer_range=0.2)
+    model.save_pretrained(tmp_path)
+    ids = random_ids(1, 9)
+    assert_close(logits_of(model, ids), judged_logits(tmp_path, ids))
+
+
+@pytest.mark.once
+def test_transformers_reads_the_exported_tokenizer_and_generation_config(tmp_path):
+    model = shared_model("llama")
+    model.save_pretrained(tmp_path)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    prompt = theirs.apply_chat_template(HELLO, add_generation_prompt=True, return_tensors="pt")
+    assert prompt.input_ids[0].tolist().count(1) == 1
+    new = judge(tmp_path).generate(**prompt, max_new_tokens=12)[0, prompt.input_ids.shape[1] :]
+    assert model.chat(HELLO, max_new_tokens=12) == theirs.decode(new, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.7])
+def test_greedy_tokens(penalty):
+    options = {"max_new_tokens": 30, "repetition_penalty": penalty}
+    prompt = random_ids(1, 6)
+    expected = judge(checkpoint("llama")).generate(torch.tensor(prompt).long(), **options)
+    assert shared_model("llama").generate_ids(prompt, **options) == expected[:, 6:].tolist()
+
+
+@every_family
+def test_bfloat16_is_within_twice_transformers_own_error(name):
+    ids = random_ids(16, 24)
+    exact = judged_logits(checkpoint(name), ids)
+    theirs = judged_logits(checkpoint(name), ids, "bfloat16")
+    ours = logits_of(keras_llm.from_pretrained(checkpoint(name), dtype="bfloat16"), ids)
+    assert np.abs(ours - exact).mean() <= 2 * np.abs(theirs - exact).mean()
+
+
+VISION = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("wrapper", "name", "vision"),
+    [
+        ("gemma3", "gemma3", VISION | {"image_size": 28, "patch_size": 14}),
+        ("mistral3", "ministral3", VISION | {"model_type": "pixtral"}),
+        ("mistral3", "mistral", VISION | {"model_type": "pixtral"}),
+        ("qwen3_5", "qwen3_5", QWEN_VISION | {"out_hidden_size": 16}),
+        ("qwen3_5_moe", "qwen3_5_moe", QWEN_VISION | {"out_hidden_size": 16}),
+        ("gemma4", "gemma4", VISION | {"num_key_value_heads": 2, "position_embedding_size": 8}),
+    ],
+)
+def test_the_text_model_of_a_multimodal_checkpoint(wrapper, name, vision, tmp_path):
+    text = CONFIGS[name] | {"pad_token_id": 0}
+    config = {"model_type": wrapper, "text_config": text, "vision_config": vision}
+    folder = write_checkpoint(tmp_path / "whole", config)
+    with pytest.warns(UserWarning, match="multimodal") as told:
+        model = keras_llm.from_pretrained(folder)
+    assert len([w for w in told if w.category is UserWarning]) == 1
+    recorded = verify.record(folder)
+    assert_close(logits_of(model, recorded.token_ids)[0], recorded.outputs["logits"])
+    model.save_pretrained(tmp_path / "text")
+    assert_close(judged_logits(tmp_path / "text", recorded.token_ids)[0], recorded.outputs["logits"])
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "qwen3_5_moe"])
+def test_experts_stored_as_stacks(name, tmp_path):
+    folder = write_checkpoint(tmp_path, CONFIGS[name], "float16", save_original_format=False)
+    ids = random_ids(1, 9)
+    assert_close(logits_of(keras_llm.from_pretrained(folder), ids), judged_logits(folder, ids))
+
+
+@pytest.mark.once
+def test_mistral_with_layer_types(tmp_path):
+    types = ["full_attention", "sliding_attention"]
+    config = BASE | {"model_type": "mistral", "sliding_window": 3, "layer_types": types}
+    folder, ids = write_checkpoint(tmp_path, config), random_ids(1, 9)
+    assert_close(logits_of(keras_llm.from_pretrained(folder), ids), judged_logits(folder, ids))
+
+
+@pytest.mark.once
+@every_family
+def test_recorded_fixtures_are_what_transformers_gives(name):
+    recorded = verify.Reference.load(FIXTURES / "logits" / f"{name}.safetensors")
+    live = judged_logits(checkpoint(name), recorded.token_ids)
+    assert_close(recorded.outputs["logits"], live[0], 1e-5)

@@ -1,0 +1,141 @@
+import io
+import sys
+import warnings
+
+import keras
+import numpy as np
+import pytest
+
+import keras_llm
+from helpers import (
+    HELLO,
+    checkpoint,
+    copy_of,
+    edit_tensors,
+    every_family,
+    run,
+    shared_model,
+    tensors_of,
+)
+from keras_llm import cli
+from tiny import FIXTURES
+
+ROOT = FIXTURES.parents[1]
+BRIEF = ("--max-new-tokens", 8)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("llama")
+    shared_model("llama").save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    def call(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "argv", ["keras-llm", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    return call
+
+
+def test_generate(command, folder):
+    flags = ("--temperature", 0.9, "--top-k", 9, "--seed", 3, "--stop-token-ids", "")
+    code, out, err = command("generate", folder, "ab", *BRIEF, *flags)
+    options = {"temperature": 0.9, "top_k": 9, "seed": 3, "stop_token_ids": []}
+    assert (code, out) == (0, shared_model("llama").generate("ab", max_new_tokens=8, **options) + "\n")
+    assert keras.config.backend() in err
+
+
+@pytest.mark.once
+def test_chat_remembers_and_ctrl_c_stops_only_the_reply(command, folder, monkeypatch):
+    conversations, stream = [], keras_llm.Llama.stream
+
+    def interrupted_once(self, messages, **options):
+        conversations.append(messages)
+        for piece in stream(self, messages, **options):
+            yield piece
+            if len(conversations) == 1:
+                raise KeyboardInterrupt
+
+    monkeypatch.setattr(keras_llm.Llama, "stream", interrupted_once)
+    flags = ("--template-variable", "enable_thinking=false")
+    code, out, err = command("chat", folder, *BRIEF, *flags, stdin="one\n\ntwo\n/new\nhi there\n")
+    first, _, third = out.splitlines()
+    assert code == 0 and "[stopped]" in err
+    assert [message["content"] for message in conversations[1]] == ["one", first, "two"]
+    assert third == shared_model("llama").chat(HELLO, max_new_tokens=8, enable_thinking=False)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("generate", "/no/such/folder", "a"), "does not exist"),
+        (("generate", "/no/such/folder", "a", "--top-p", 7), "top_p is 7"),
+        (("generate", checkpoint("llama"), "a"), "no tokenizer"),
+        (("chat", checkpoint("llama"), "--template-variable", "x"), "NAME=VALUE"),
+        (("convert", checkpoint("llama"), checkpoint("qwen3")), "--overwrite"),
+        (("convert", checkpoint("llama"), "m.gguf"), "not a format"),
+        (("verify", checkpoint("llama"), "--reference", __file__), "not a file of reference"),
+        (("verify", checkpoint("llama"), "--reference", FIXTURES / "logits/gemma4.safetensors"), "another model"),
+    ],
+)
+def test_a_mistake_is_one_message(command, arguments, message):
+    code, out, err = command(*arguments)
+    assert (code, out) == (1, "")
+    assert message in err.splitlines()[-1] and err.count("error:") == 1
+
+
+def test_convert_both_ways(command, folder, tmp_path):
+    assert command("convert", folder, tmp_path / "m.keras")[0] == 0
+    assert command("convert", tmp_path / "m.keras", tmp_path / "back")[0] == 0
+    for file in folder.iterdir():
+        assert (tmp_path / "back" / file.name).read_bytes() == file.read_bytes(), file.name
+    assert command("convert", tmp_path / "m.keras", tmp_path / "wide", "--dtype", "float32")[0] == 0
+    for name, tensor in tensors_of(tmp_path / "wide").items():
+        assert tensor.dtype == "float32" and np.array_equal(tensor, tensors_of(folder)[name])
+
+
+@pytest.mark.skipif(keras.config.backend() != "torch", reason="eager calls are quickest on Torch")
+@every_family
+def test_verify_passes_every_family_block_by_block(command, name):
+    recorded = FIXTURES / "logits" / f"{name}.safetensors"
+    code, out, _ = command("verify", checkpoint(name), "--reference", recorded)
+    assert code == 0 and "block 1" in out and "Agrees" in out
+
+
+def test_verify_finds_a_planted_weight(command, tmp_path):
+    name = "model.layers.1.self_attn.o_proj.weight"
+    edit_tensors(copy_of("llama", tmp_path), {name: tensors_of(tmp_path)[name].astype("float32") * 1.01})
+    code, out, _ = command("verify", tmp_path, "--reference", FIXTURES / "logits/llama.safetensors")
+    assert code == 1 and "first at block 1" in out
+
+
+@pytest.mark.once
+def test_verify_finds_a_planted_bug_live(command, monkeypatch):
+    pytest.importorskip("transformers")
+    assert command("verify", checkpoint("qwen2"))[0] == 0
+    from keras_llm.layers import attention
+
+    mask = attention.causal_mask  # only block 1 has a window
+    monkeypatch.setattr(attention, "causal_mask", lambda q, k, window: mask(q, k, window and window + 1))
+    code, out, _ = command("verify", checkpoint("qwen2"))
+    assert code == 1 and "first at block 1" in out
+
+
+@pytest.mark.once
+@pytest.mark.slow
+def test_the_converter_scripts(command, folder, tmp_path):
+    for script, *arguments in (
+        ("hf_to_keras", folder, tmp_path / "m.keras"),
+        ("keras_to_hf", tmp_path / "m.keras", tmp_path / "back"),
+        ("record_reference_logits", folder, tmp_path / "logits.safetensors"),
+    ):
+        result = run(ROOT / "converters" / f"{script}.py", *arguments)
+        assert result.returncode == 0, result.stderr
+    assert command("verify", tmp_path / "back", "--reference", tmp_path / "logits.safetensors")[0] == 0

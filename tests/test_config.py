@@ -1,0 +1,121 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import keras_llm
+from keras_llm.families import FAMILIES, read_config
+from keras_llm.parameters import count_parameters
+from tiny import CONFIGS, LLAMA3, YARN
+
+pytestmark = pytest.mark.once
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+def architecture(name, **changes):
+    return read_config(CONFIGS[name] | changes).architecture
+
+
+@pytest.mark.skipif(not (SHARED / "configs").is_dir(), reason="no published configs in ../shared")
+def test_published_configs_parse_to_their_published_sizes():
+    counts = json.loads((SHARED / "parameters.json").read_text())
+    for path in (SHARED / "configs").glob("*.json"):
+        config = read_config(json.loads(path.read_text()))
+        assert config.unknown == (), path.name
+        # DeepSeek's count leaves out the untrained selection biases: 256 in each of 58 layers.
+        biases = 58 * 256 if path.stem == "DeepSeek-V3" else 0
+        assert count_parameters(config.architecture) == counts[path.stem] + biases, path.name
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_omitted_fields_take_transformers_defaults(model_type):
+    transformers = pytest.importorskip("transformers")
+    spelt_out = read_config(json.loads(transformers.AutoConfig.for_model(model_type).to_json_string()))
+    omitted = read_config({"model_type": model_type})
+    assert omitted.architecture == spelt_out.architecture
+    assert omitted.get("eos_token_id") == spelt_out.get("eos_token_id")
+    assert spelt_out.unknown == ()
+
+
+def test_both_spellings_give_one_model():
+    old = architecture("llama", rope_theta=500.0, rope_scaling=LLAMA3)
+    new = architecture("llama", rope_scaling=None, rope_theta=7, rope_parameters=LLAMA3 | {"rope_theta": 500})
+    assert old == new
+
+
+def test_null_is_not_omitted():
+    fields = {"model_type": "mistral"}
+    assert read_config(fields).architecture.blocks[0].attention.window == 4096
+    assert read_config(fields | {"sliding_window": None}).architecture.blocks[0].attention.window is None
+
+
+def test_a_qwen_window_can_be_named_and_off():
+    assert [b.attention.window for b in architecture("qwen2").blocks] == [None, 4]
+    assert [b.attention.window for b in architecture("qwen2", use_sliding_window=False).blocks] == [None] * 2
+
+
+def test_yarn_extends_the_context():
+    assert architecture("qwen3", max_position_embeddings=20, rope_scaling=YARN).context == 64
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("llama", {"model_type": "phi3"}, "'phi3' is not supported"),
+        ("llama", {"model_type": None}, "model_type is missing"),
+        ("llama", {"rope_scaling": {"rope_type": "longrope"}}, 'rope_type is "longrope"'),
+        ("llama", {"rope_scaling": {"type": "dynamic"}}, 'rope_scaling.type is "dynamic"'),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
+        ("llama", {"rope_scaling": YARN | {"novel": 1}}, "rope_scaling.novel"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"hidden_act": "mish"}, 'hidden_act is "mish"'),
+        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads (3)"),
+        ("llama", {"head_dim": None, "hidden_size": 18}, "multiple of num_attention_heads"),
+        ("llama", {"head_dim": 7}, "head_dim (7)"),
+        ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
+        ("llama", {"vocab_size": "96"}, 'vocab_size is "96"'),
+        ("llama", {"rms_norm_eps": -1}, "rms_norm_eps is -1"),
+        ("llama", {"tie_word_embeddings": "no"}, "tie_word_embeddings"),
+        ("llama", {"eos_token_id": "</s>"}, "eos_token_id"),
+        ("qwen3", {"layer_types": ["full_attention"]}, "layer_types"),
+        ("qwen3", {"layer_types": ["full_attention", "chunked"]}, 'layer_types[1] is "chunked"'),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
+        ("gemma4", {"per_layer_config": {"1": {"hidden_size": 4}}}, "per_layer_config.1.hidden_size"),
+        ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok (5)"),
+        ("deepseek_v3", {"n_group": 2}, "n_group (2)"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("qwen3_5", {"linear_num_key_heads": 3}, "linear_num_key_heads (3)"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"n_head": 5}, "n_head (5)"),
+    ],
+)
+def test_refused_by_name(name, changes, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        architecture(name, **changes)
+
+
+JUNK = st.sampled_from([None, True, -1, 0, 1.5, 10**30, "x", [], [1], [[]], {}, {"a": []}, float("nan")])
+
+
+@settings(max_examples=1500)
+@given(name=st.sampled_from(list(CONFIGS)), value=JUNK, data=st.data())
+def test_any_value_in_any_field_is_read_or_refused_in_words(name, value, data):
+    fields = sorted({*CONFIGS[name], *FAMILIES[CONFIGS[name]["model_type"]].defaults})
+    field = data.draw(st.sampled_from(fields))
+    try:
+        assert count_parameters(architecture(name, **{field: value})) > 0
+    except ValueError as error:
+        assert re.search(r"\w_\w", str(error)), "the message names no field"
+
+
+def test_constructor_mistakes():
+    fields = {k: v for k, v in CONFIGS["llama"].items() if k != "model_type"}
+    with pytest.raises(TypeError, match="hiden_size"):
+        keras_llm.Llama(**fields, hiden_size=8)
+    with pytest.raises(ValueError, match="parameters of this config need"):
+        keras_llm.Llama(hidden_size=2**20, num_hidden_layers=1000)

@@ -1,0 +1,113 @@
+"""Downloads, from a stand-in for the Hub on the loopback interface."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlparse
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+import keras_llm
+from helpers import shared_model
+
+pytestmark = pytest.mark.once
+COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.answer()
+
+    def do_GET(self):
+        self.wfile.write(self.answer())
+
+    def answer(self):
+        status, headers, body = self.route(urlparse(self.path).path.strip("/").split("/"))
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        return body
+
+    def route(self, parts):
+        files = self.server.files
+        listing = parts[0] == "api"
+        name = parts[3 if listing else 1]
+        if name == "gated" and self.headers["Authorization"] != "Bearer secret":
+            return 403, {"X-Error-Code": "GatedRepo"}, b""
+        if name not in ("open", "gated"):
+            return 404, {"X-Error-Code": "RepoNotFound"}, b""
+        if listing:
+            entries = [{"type": "file", "path": p, "size": 1, "oid": "0"} for p in files]
+            return 200, {}, json.dumps(entries).encode()
+        if parts[3] not in ("main", "v1", COMMIT):
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        if parts[4] not in files:
+            return 404, {"X-Error-Code": "EntryNotFound"}, b""
+        self.server.fetched.add(parts[4])
+        body = files[parts[4]]
+        return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}, body
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    shared_model("llama").save_pretrained(tmp_path / "repo", max_shard_size=1e-5)
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.needed = {path.name: path.read_bytes() for path in (tmp_path / "repo").iterdir()}
+    extras = ("pytorch_model.bin", "consolidated.safetensors", "vocab.json", "README.md")
+    server.files, server.fetched = server.needed | dict.fromkeys(extras, b"x"), set()
+    address = f"http://127.0.0.1:{server.server_port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(hf_api.api, "endpoint", address)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_the_needed_files_download_and_then_work_offline(hub, monkeypatch):
+    keras_llm.from_pretrained("org/open", revision="v1")
+    assert hub.fetched == set(hub.needed)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    model = keras_llm.from_pretrained("org/open", revision="v1")
+    assert model.count_params() == shared_model("llama").count_params()
+    assert model.tokenizer.chat_template
+    with pytest.raises(ConnectionError, match=r"org/other.*HF_HUB_OFFLINE"):
+        keras_llm.from_pretrained("org/other")
+
+
+def test_no_weights_download_unless_asked_for(hub, monkeypatch):
+    keras_llm.from_pretrained("org/open", load_weights=False)
+    assert not [name for name in hub.fetched if "safetensors" in name]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ConnectionError, match="not in the local cache"):
+        keras_llm.from_pretrained("org/open")
+
+
+def test_a_gated_model_needs_a_token(hub):
+    with pytest.raises(PermissionError, match=r"gated.*hf auth login"):
+        keras_llm.from_pretrained("org/gated", token=False)
+    assert keras_llm.from_pretrained("org/gated", token="secret").tokenizer
+
+
+def test_unknown_models_and_revisions(hub):
+    with pytest.raises(FileNotFoundError, match=r"org/typo.*spelling"):
+        keras_llm.from_pretrained("org/typo")
+    with pytest.raises(FileNotFoundError, match="no revision 'v2'"):
+        keras_llm.from_pretrained("org/open", revision="v2")
+
+
+def test_a_repository_of_pickles_is_refused_without_downloading_them(hub):
+    hub.files = {name: body for name, body in hub.files.items() if "safetensors" not in name}
+    with pytest.raises(ValueError, match="pickle"):
+        keras_llm.from_pretrained("org/open")
+    assert "pytorch_model.bin" not in hub.fetched

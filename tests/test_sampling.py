@@ -1,0 +1,50 @@
+import functools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import ops
+
+from keras_llm.backends import backend
+from keras_llm.generation import sampling
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+VOCAB, DRAWS = 40, 2000
+choose = backend.compile(functools.partial(sampling.choose, candidates=VOCAB), [])
+
+
+@settings(max_examples=25)
+@given(
+    seed=st.integers(0, 99),
+    temperature=st.floats(0.2, 3),
+    top_k=st.integers(1, VOCAB),
+    top_p=st.floats(0.05, 1),
+    min_p=st.floats(0, 0.9),
+    penalty=st.floats(0.5, 2),
+)
+def test_the_distribution_is_transformers(seed, temperature, top_k, top_p, min_p, penalty):
+    logits = np.random.default_rng(seed).normal(0, 2, (1, VOCAB)).astype("float32")
+    history = [0, 3, 17]
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(penalty),
+            transformers.TemperatureLogitsWarper(temperature),
+            transformers.TopKLogitsWarper(top_k),
+            transformers.TopPLogitsWarper(top_p),
+            transformers.MinPLogitsWarper(min_p),
+        ]
+    )
+    expected = processors(torch.tensor([history]), torch.tensor(logits)).softmax(-1)[0].numpy()
+
+    # Evenly spaced draws give each token its probability, to within one draw.
+    seen = np.tile(np.isin(np.arange(VOCAB), history), (DRAWS, 1))
+    uniform = (np.arange(DRAWS, dtype="float32") + 0.5) / DRAWS
+    options = np.array([temperature, top_k, top_p, min_p, penalty], "float32")
+    state = backend.buffer(ops.convert_to_tensor(seen))
+    _, tokens = choose(state, logits.repeat(DRAWS, axis=0), options, uniform)
+    shares = np.bincount(ops.convert_to_numpy(tokens), minlength=VOCAB) / DRAWS
+    np.testing.assert_allclose(shares, expected, atol=1.01 / DRAWS)
+    assert not shares[expected == 0].any()

@@ -1,0 +1,159 @@
+import json
+import shutil
+
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import HELLO
+from keras_llm import Tokenizer
+from keras_llm.text.streaming import TextStream
+from tiny import FIXTURES
+
+pytestmark = pytest.mark.once
+TEXTS = [
+    "def f(x):\n\treturn  x + 12345\n\n\n  7",
+    " leading and trailing  ",
+    "대한민국의 수도는 서울 🙂 cafe\u0301 I'LL",
+    "<|im_start|>user\nhi<|im_end|> there</s> again",
+    "",
+]
+
+
+@pytest.fixture(scope="module")
+def byte_level(tmp_path_factory):
+    """vocab.json and merges.txt, with added tokens in tokenizer_config.json as Qwen has them."""
+    folder, trainer = tmp_path_factory.mktemp("bpe"), tokenizers.ByteLevelBPETokenizer()
+    trainer.train_from_iterator(TEXTS * 2, vocab_size=300, show_progress=False)
+    trainer.save_model(str(folder))
+    size = trainer.get_vocab_size()
+    names = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    added = {size + i: {"content": n, "special": True, "normalized": False} for i, n in enumerate(names)}
+    settings = {"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": added}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def byte_fallback(tmp_path_factory):
+    """A tokenizer.json laid out as Llama 2's."""
+    folder, d = tmp_path_factory.mktemp("llama"), tokenizers.decoders
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), "▁", "a", "▁a"]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("▁", "a")], byte_fallback=True))
+    pipeline.add_special_tokens(pieces[:3])
+    n = tokenizers.normalizers
+    pipeline.normalizer = n.Sequence([n.Prepend("▁"), n.Replace(" ", "▁")])
+    pipeline.decoder = d.Sequence([d.Replace("▁", " "), d.ByteFallback(), d.Fuse(), d.Strip(" ", 1)])
+    pipeline.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    pipeline.enable_truncation(4)
+    pipeline.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "LlamaTokenizer", "bos_token": {"__type": "AddedToken", "content": "<s>"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def assert_ids_equal_transformers(folder):
+    transformers = pytest.importorskip("transformers")
+    ours, theirs = Tokenizer.from_folder(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    ours.save(folder / "saved")
+    again = Tokenizer.from_folder(folder / "saved")
+    theirs_again = transformers.AutoTokenizer.from_pretrained(folder / "saved")
+    for text in TEXTS:
+        ids = theirs(text).input_ids
+        assert ours.encode(text) == again.encode(text) == theirs_again(text).input_ids == ids
+        assert ours.decode(ids, True) == theirs.decode(ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("kind", ["Qwen2Tokenizer", "Qwen3_5Tokenizer", "GPT2Tokenizer"])
+def test_vocab_and_merges(byte_level, kind, tmp_path):
+    shutil.copytree(byte_level, tmp_path, dirs_exist_ok=True)
+    settings = tmp_path / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace("Qwen2Tokenizer", kind))
+    assert_ids_equal_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_sentencepiece_style(byte_fallback, model_type, tmp_path):
+    shutil.copytree(byte_fallback, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    assert_ids_equal_transformers(tmp_path)
+
+
+def test_merges_with_a_bom_crlf_and_blank_lines(byte_level, tmp_path):
+    shutil.copytree(byte_level, tmp_path, dirs_exist_ok=True)
+    merges = tmp_path / "merges.txt"
+    merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    text = "".join(TEXTS)
+    assert Tokenizer.from_folder(tmp_path).encode(text) == Tokenizer.from_folder(byte_level).encode(text)
+
+
+def test_exactly_one_bos(byte_fallback):
+    tokenizer = Tokenizer.from_folder(byte_fallback)
+    assert tokenizer.encode("a").count(1) == tokenizer.encode("<s>a").count(1) == 1
+
+
+@pytest.fixture(scope="module", params=["byte_level", "byte_fallback"])
+def tokenizer(request):
+    return Tokenizer.from_folder(request.getfixturevalue(request.param))
+
+
+PHRASES = st.text("a 서울🙂\n", max_size=12)
+
+
+@given(prompt=PHRASES, text=PHRASES, stops=st.lists(st.text("a 서", min_size=1, max_size=3), max_size=2))
+def test_pieces_join_to_the_whole_text_up_to_a_stop(tokenizer, prompt, text, stops):
+    before = tokenizer.encode("x" + prompt)
+    new = tokenizer.encode(text, add_special_tokens=False)
+    whole = tokenizer.decode(before + new, True)[len(tokenizer.decode(before, True)) :]
+    stream, pieces = TextStream(tokenizer, stops, before), []
+    for token in new:
+        if not stream.stopped:
+            pieces.append(stream.push(token))
+    joined = "".join(pieces) + stream.finish()
+    assert whole.startswith(joined) and not any(stop in joined for stop in stops)
+    assert whole[len(joined) :].startswith(tuple(stops)) if stream.stopped else joined == whole
+    assert stream.stopped == any(stop in whole for stop in stops)
+
+
+def rendered(template, messages=HELLO, **variables):
+    tokenizer = Tokenizer.from_folder(FIXTURES / "tokenizer")
+    tokenizer.chat_template = template
+    return tokenizer.apply_chat_template(messages, **variables)
+
+
+def test_templates_render_as_in_transformers():
+    transformers = pytest.importorskip("transformers")
+    template = (
+        "{{ bos_token }}\n  {% for m in messages %}\n{% if loop.index > 1 %}{% break %}{% endif %}"
+        "{% generation %}{{ m | tojson }}{% endgeneration %}\n{% endfor %}\n"
+        "{{ strftime_now('%Y') }}{{ tools is none }}{{ '-' * 3 }}{{ extra }}"
+    )
+    messages = [{"role": "user", "content": "<서울> {{ 1 + 1 }}"}] * 2
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(FIXTURES / "tokenizer")
+    expected = theirs.apply_chat_template(messages, chat_template=template, tokenize=False, extra=5)
+    assert rendered(template, messages, extra=5) == expected
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ messages.__class__ }}",
+        "{{ raise_exception.__globals__ }}",
+        "{{ messages.append(1) }}",
+        "{% include 'tokenizer.json' %}",
+        "{{ 'a' * 10 ** 10 }}",
+        "{{ raise_exception('roles must alternate') }}",
+        "{% if %}",
+    ],
+)
+def test_a_template_cannot_reach_python(template):
+    with pytest.raises(ValueError, match="chat template"):
+        rendered(template)
+
+
+def test_the_template_file_wins(tmp_path):
+    shutil.copytree(FIXTURES / "tokenizer", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("from the file")
+    assert Tokenizer.from_folder(tmp_path).apply_chat_template(HELLO) == "from the file"
