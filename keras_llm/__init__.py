@@ -9,6 +9,7 @@ from keras_llm import _startup
 
 if TYPE_CHECKING:
     from keras_llm import layers
+    from keras_llm.distribution import distribute, layout_map
     from keras_llm.models import (
         GPT2,
         CausalLM,
@@ -28,7 +29,11 @@ if TYPE_CHECKING:
         SmolLM3,
         from_pretrained,
     )
+    from keras_llm.sizing.inspection import inspect
+    from keras_llm.sizing.picking import pick
     from keras_llm.text import Tokenizer
+    from keras_llm.training.recipes import finetune, pretrain
+    from keras_llm.training.tokenizer import train_tokenizer
 
 __version__ = "0.1.0"
 
@@ -50,11 +55,27 @@ __all__ = [
     "Qwen3_5",
     "SmolLM3",
     "Tokenizer",
+    "distribute",
+    "finetune",
     "from_pretrained",
+    "inspect",
     "layers",
+    "layout_map",
+    "pick",
+    "pretrain",
+    "train_tokenizer",
 ]
 
-_HOMES = {"Tokenizer": "keras_llm.text"}
+_HOMES = {
+    "Tokenizer": "keras_llm.text",
+    "distribute": "keras_llm.distribution",
+    "layout_map": "keras_llm.distribution",
+    "finetune": "keras_llm.training.recipes",
+    "pretrain": "keras_llm.training.recipes",
+    "train_tokenizer": "keras_llm.training.tokenizer",
+    "inspect": "keras_llm.sizing.inspection",
+    "pick": "keras_llm.sizing.picking",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+# The arrays that a layer keeps for one sequence. One named "state" is always float32.
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,10 @@ class Attention:
             "borrowed": {"q_proj": query},
         }[self.values]
 
+    def cache_shapes(self, tokens: int) -> Shapes:
+        shape = (self.num_kv_heads, min(tokens, self.window or tokens), self.head_dim)
+        return {} if self.values == "borrowed" else {"keys": shape, "values": shape}
+
 
 @dataclass(frozen=True)
 class Latent:
@@ -153,6 +159,9 @@ class Latent:
     def __post_init__(self) -> None:
         if self.rope_dim % 2:
             raise ValueError(f"qk_rope_head_dim ({self.rope_dim}) must be even.")
+
+    def cache_shapes(self, tokens: int) -> Shapes:
+        return {"latents": (1, tokens, self.kv_rank + self.rope_dim)}
 
 
 @dataclass(frozen=True)
@@ -196,6 +205,12 @@ class DeltaNet:
             "in_proj_z": self.num_value_heads * self.value_dim,
             "in_proj_b": self.num_value_heads,
             "in_proj_a": self.num_value_heads,
+        }
+
+    def cache_shapes(self, tokens: int) -> Shapes:
+        return {
+            "recent": (self.conv_width - 1, self.conv_channels),
+            "state": (self.num_value_heads, self.key_dim, self.value_dim),
         }
 
 
@@ -261,7 +276,7 @@ class Experts:
             raise ValueError(f"topk_group ({kept}) exceeds n_group ({total}).")
         if self.top_k > (available := self.num_experts // total * kept):
             raise ValueError(
-                f"num_experts_per_tok ({self.top_k}) exceeds the {available} experts to choose from."
+                f"num_experts_per_tok ({self.top_k}) exceeds the {available} experts on offer."
             )
 
 

@@ -18,12 +18,20 @@ def convert(
     occupied = output.exists() and (output.is_file() or any(output.iterdir()))
     if occupied and not overwrite:
         raise FileExistsError(f"{output} exists. Choose another name, or pass --overwrite.")
-    if output.suffix in (".safetensors", ".gguf", ".onnx", ".bin", ".pt", ".h5", ".json"):
-        if not output.name.endswith((".weights.h5", ".weights.json")):
-            raise ValueError(
-                f"{output.name} is not a format to convert to. Give NAME.keras, NAME.weights.h5, "
-                "NAME.weights.json, or a folder for Hugging Face's format."
-            )
+    names_a_file = output.suffix in (
+        ".safetensors",
+        ".gguf",
+        ".onnx",
+        ".bin",
+        ".pt",
+        ".h5",
+        ".json",
+    )
+    if names_a_file and not output.name.endswith((".weights.h5", ".weights.json")):
+        raise ValueError(
+            f"{output.name} is not a format to convert to. Give NAME.keras, NAME.weights.h5, "
+            "NAME.weights.json, or a folder for Hugging Face's format."
+        )
     model = loading.load(CausalLM._class_for, source, dtype or loading.AS_STORED, revision)
     if output.suffix == ".keras":
         model.save(output)

@@ -14,20 +14,31 @@ class Weight:
     """One Keras variable.
 
     Attributes:
-        path: The attributes that lead to it from the decoder, as in `layers.0.mlp.down_proj.kernel`.
+        path: The attributes that lead to it from the decoder: `layers.0.mlp.down_proj.kernel`.
         shape: Its shape. Kernels are `[in, out]`.
         parts: For a fused projection, the name and width of each part along the last axis.
         float32: It stays in float32 whatever the model's dtype.
+        learned: Gradients train it. The few others do not count as parameters.
     """
 
     path: str
     shape: tuple[int, ...]
     parts: dict[str, int] = field(default_factory=dict)
     float32: bool = False
+    learned: bool = True
 
 
 def count_parameters(architecture: dials.Architecture) -> int:
-    return sum(math.prod(weight.shape) for weight in weights(architecture))
+    return sum(math.prod(weight.shape) for weight in weights(architecture) if weight.learned)
+
+
+def lora_targets(architecture: dials.Architecture) -> Iterator[Weight]:
+    """The kernels of the blocks' plain projections: not those of routers, experts or latents."""
+    for weight in weights(architecture):
+        owner, _, leaf = weight.path.rpartition(".")
+        plain = leaf == "kernel" and not owner.endswith((".gate", "_gate", "kv_b_proj"))
+        if plain and (".self_attn." in owner or ".mlp." in owner):
+            yield weight
 
 
 def weights(architecture: dials.Architecture) -> Iterator[Weight]:
@@ -62,7 +73,7 @@ def _block(block: dials.Block, architecture: dials.Architecture) -> Iterator[Wei
         yield from _dense("per_layer.per_layer_projection", side.width, hidden)
         yield from _norm("per_layer.post_per_layer_input_norm", side.norm, hidden)
     if block.output_scalar:
-        yield Weight("layer_scalar", (1,))
+        yield Weight("layer_scalar", (1,), learned=False)
 
 
 def _attention(d: dials.Attention | dials.Latent | dials.DeltaNet, hidden: int) -> Iterator[Weight]:
@@ -109,7 +120,9 @@ def _mlp(
         case dials.Experts():
             yield from _dense("gate", hidden, d.num_experts)
             if d.groups:
-                yield Weight("gate.e_score_correction_bias", (d.num_experts,), float32=True)
+                yield Weight(
+                    "gate.e_score_correction_bias", (d.num_experts,), float32=True, learned=False
+                )
             if d.learned_scales:
                 yield Weight("gate.per_expert_scale", (d.num_experts,))
             yield Weight("experts.gate_up_proj", (d.num_experts, 2 * d.width, hidden))

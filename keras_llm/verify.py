@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors
-from safetensors.numpy import save_file
 
-from keras_llm.checkpoints.source import Source
+from keras_llm.checkpoints.writer import write_file
 from keras_llm.files import staged
+from keras_llm.source import Source
 
 if TYPE_CHECKING:
     from keras_llm.models import CausalLM
@@ -44,7 +44,7 @@ class Reference:
             arrays[name] = np.ascontiguousarray(output[:, kept])
             arrays[f"{name} columns"] = self.columns[name][kept].astype("int32")
         with staged(path.parent) as folder:
-            save_file(arrays, folder / path.name, {"transformers": self.transformers_version})
+            write_file(folder / path.name, arrays, {"transformers": self.transformers_version})
 
     @classmethod
     def load(cls, path: Path) -> Reference:
@@ -106,7 +106,7 @@ def record(
     a = config.architecture
     # The top of a vocabulary holds the tokens that stand for images.
     token_ids = np.random.default_rng(0).integers(
-        0, a.vocab_size * 0.9, (1, min(length, a.context))
+        0, int(a.vocab_size * 0.9), (1, min(length, a.context))
     )
     with torch.no_grad():
         logits = judge(input_ids=torch.from_numpy(token_ids), use_cache=False).logits
@@ -140,7 +140,7 @@ def _load_judge(transformers: Any, source: str | os.PathLike[str], revision: str
 
 
 def compare(model: CausalLM, reference: Reference, tolerance: float = TOLERANCE) -> list[Stage]:
-    """Logits may differ by `tolerance`; a residual stream by a tenth of it, relative to its size."""
+    """Logits may differ by `tolerance`; a residual stream by a tenth of it times its size."""
     from keras import ops
 
     from keras_llm.generation.options import check_ids

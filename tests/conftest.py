@@ -5,6 +5,8 @@ import pytest
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Tiny models spend their time compiling, so XLA is told not to optimise the machine code.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # A run starts cold, and leaves the user's own compiled programs alone.
 _programs = tempfile.TemporaryDirectory()
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _programs.name
@@ -14,7 +16,11 @@ pytest.register_assert_rewrite("helpers")
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

@@ -20,6 +20,21 @@ TEMPLATE = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
     "{% if enable_thinking is false %} no{% endif %}"
 )
+BLOCK = """
+import sys
+class Blocker:
+    def find_spec(name, *_):
+        if name in {!r}:
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Blocker)
+"""
+PROSE = (
+    "The river rose in the night and the miller moved his sacks to the loft.\n"
+    "By morning the water stood at the second step, brown and slow.\n"
+    "His daughter counted the sacks twice, and found the same number both times.\n"
+    "They ate bread by the window, and watched a gate float past the door.\n"
+    "When the river fell, the wheel turned again, and so did the year.\n"
+)
 
 every_family = pytest.mark.parametrize("name", CONFIGS)
 
@@ -32,6 +47,14 @@ def checkpoint(name):
 def shared_model(name):
     """One model for all tests that leave it unchanged, so that its steps compile once."""
     return fresh_model(name)
+
+
+@functools.lru_cache(maxsize=1)
+def published(source):
+    try:
+        return keras_llm.from_pretrained(source)
+    except (PermissionError, ConnectionError) as refusal:
+        pytest.skip(str(refusal))
 
 
 def fresh_model(name, **options):

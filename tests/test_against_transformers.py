@@ -23,57 +23,14 @@ from tiny import (
     BASE,
     CONFIGS,
     FIXTURES,
-    LLAMA3,
-    YARN,
     judge,
     judged_logits,
+    variations,
     write_checkpoint,
 )
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-
-ROPES = st.sampled_from(
-    [
-        {"rope_type": "default"},
-        {"rope_type": "linear", "factor": 3.0},
-        LLAMA3,
-        YARN,
-        YARN | {"truncate": False, "beta_fast": 2.0, "beta_slow": 0.1},
-        YARN | {"attention_factor": 1.5},
-        YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
-    ]
-)
-
-
-@st.composite
-def variations(draw, name):
-    config = dict(CONFIGS[name], tie_word_embeddings=draw(st.booleans()))
-    if name == "gpt2":
-        return config | {
-            "n_inner": draw(st.sampled_from([None, 20])),
-            "scale_attn_weights": draw(st.booleans()),
-            "activation_function": draw(st.sampled_from(["gelu", "gelu_new", "relu"])),
-        }
-    config["hidden_size"] = draw(st.sampled_from([8, 24]))
-    config["rms_norm_eps"] = draw(st.sampled_from([1e-6, 1e-2]))
-    config["num_key_value_heads"] = draw(st.sampled_from([1, 2, 4]))
-    if "sliding_window" in config:
-        config["sliding_window"] = draw(st.integers(2, 12))
-    if name not in ("mistral", "mixtral", "ministral3", "qwen2"):
-        config["attention_bias"] = draw(st.booleans())
-    if not name.startswith(("gemma3", "gemma4", "ministral3")):
-        config.pop("rope_scaling", None)
-        theta = draw(st.sampled_from([50.0, 1e6]))
-        config["rope_parameters"] = draw(ROPES) | {"rope_theta": theta}
-    if name in ("qwen3_moe", "deepseek_v3"):
-        config["norm_topk_prob"] = draw(st.booleans())
-        config["num_experts_per_tok"] = draw(st.integers(1, 6))
-    if name == "deepseek_v3":
-        config["num_key_value_heads"] = 4
-        config["q_lora_rank"] = draw(st.sampled_from([None, 6]))
-        config["rope_interleave"] = draw(st.booleans())
-    return config
 
 
 @settings(max_examples=60 if keras.config.backend() == "torch" else 12)
@@ -95,6 +52,7 @@ def test_transformers_loads_an_export_of_a_model_made_here(name, tmp_path):
     model.save_pretrained(tmp_path)
     ids = random_ids(1, 9)
     assert_close(logits_of(model, ids), judged_logits(tmp_path, ids))
+    assert model.count_params() == judge(tmp_path).num_parameters()
 
 
 @pytest.mark.once
@@ -125,7 +83,12 @@ def test_bfloat16_is_within_twice_transformers_own_error(name):
     assert np.abs(ours - exact).mean() <= 2 * np.abs(theirs - exact).mean()
 
 
-VISION = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2}
 
 
@@ -151,7 +114,9 @@ def test_the_text_model_of_a_multimodal_checkpoint(wrapper, name, vision, tmp_pa
     recorded = verify.record(folder)
     assert_close(logits_of(model, recorded.token_ids)[0], recorded.outputs["logits"])
     model.save_pretrained(tmp_path / "text")
-    assert_close(judged_logits(tmp_path / "text", recorded.token_ids)[0], recorded.outputs["logits"])
+    assert_close(
+        judged_logits(tmp_path / "text", recorded.token_ids)[0], recorded.outputs["logits"]
+    )
 
 
 @pytest.mark.once

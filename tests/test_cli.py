@@ -47,7 +47,10 @@ def test_generate(command, folder):
     flags = ("--temperature", 0.9, "--top-k", 9, "--seed", 3, "--stop-token-ids", "")
     code, out, err = command("generate", folder, "ab", *BRIEF, *flags)
     options = {"temperature": 0.9, "top_k": 9, "seed": 3, "stop_token_ids": []}
-    assert (code, out) == (0, shared_model("llama").generate("ab", max_new_tokens=8, **options) + "\n")
+    assert (code, out) == (
+        0,
+        shared_model("llama").generate("ab", max_new_tokens=8, **options) + "\n",
+    )
     assert keras.config.backend() in err
 
 
@@ -82,7 +85,10 @@ def test_chat_remembers_and_ctrl_c_stops_only_the_reply(command, folder, monkeyp
         (("convert", checkpoint("llama"), checkpoint("qwen3")), "--overwrite"),
         (("convert", checkpoint("llama"), "m.gguf"), "not a format"),
         (("verify", checkpoint("llama"), "--reference", __file__), "not a file of reference"),
-        (("verify", checkpoint("llama"), "--reference", FIXTURES / "logits/gemma4.safetensors"), "another model"),
+        (
+            ("verify", checkpoint("llama"), "--reference", FIXTURES / "logits/gemma4.safetensors"),
+            "another model",
+        ),
     ],
 )
 def test_a_mistake_is_one_message(command, arguments, message):
@@ -111,7 +117,9 @@ def test_verify_passes_every_family_block_by_block(command, name):
 
 def test_verify_finds_a_planted_weight(command, tmp_path):
     name = "model.layers.1.self_attn.o_proj.weight"
-    edit_tensors(copy_of("llama", tmp_path), {name: tensors_of(tmp_path)[name].astype("float32") * 1.01})
+    edit_tensors(
+        copy_of("llama", tmp_path), {name: tensors_of(tmp_path)[name].astype("float32") * 1.01}
+    )
     code, out, _ = command("verify", tmp_path, "--reference", FIXTURES / "logits/llama.safetensors")
     assert code == 1 and "first at block 1" in out
 
@@ -123,7 +131,9 @@ def test_verify_finds_a_planted_bug_live(command, monkeypatch):
     from keras_llm.layers import attention
 
     mask = attention.causal_mask  # only block 1 has a window
-    monkeypatch.setattr(attention, "causal_mask", lambda q, k, window: mask(q, k, window and window + 1))
+    monkeypatch.setattr(
+        attention, "causal_mask", lambda q, k, window: mask(q, k, window and window + 1)
+    )
     code, out, _ = command("verify", checkpoint("qwen2"))
     assert code == 1 and "first at block 1" in out
 
@@ -138,4 +148,6 @@ def test_the_converter_scripts(command, folder, tmp_path):
     ):
         result = run(ROOT / "converters" / f"{script}.py", *arguments)
         assert result.returncode == 0, result.stderr
-    assert command("verify", tmp_path / "back", "--reference", tmp_path / "logits.safetensors")[0] == 0
+    assert (
+        command("verify", tmp_path / "back", "--reference", tmp_path / "logits.safetensors")[0] == 0
+    )

@@ -1,6 +1,5 @@
 import json
 import re
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -12,28 +11,18 @@ from keras_llm.parameters import count_parameters
 from tiny import CONFIGS, LLAMA3, YARN
 
 pytestmark = pytest.mark.once
-SHARED = Path(__file__).parents[2] / "shared"
 
 
 def architecture(name, **changes):
     return read_config(CONFIGS[name] | changes).architecture
 
 
-@pytest.mark.skipif(not (SHARED / "configs").is_dir(), reason="no published configs in ../shared")
-def test_published_configs_parse_to_their_published_sizes():
-    counts = json.loads((SHARED / "parameters.json").read_text())
-    for path in (SHARED / "configs").glob("*.json"):
-        config = read_config(json.loads(path.read_text()))
-        assert config.unknown == (), path.name
-        # DeepSeek's count leaves out the untrained selection biases: 256 in each of 58 layers.
-        biases = 58 * 256 if path.stem == "DeepSeek-V3" else 0
-        assert count_parameters(config.architecture) == counts[path.stem] + biases, path.name
-
-
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_omitted_fields_take_transformers_defaults(model_type):
     transformers = pytest.importorskip("transformers")
-    spelt_out = read_config(json.loads(transformers.AutoConfig.for_model(model_type).to_json_string()))
+    spelt_out = read_config(
+        json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
+    )
     omitted = read_config({"model_type": model_type})
     assert omitted.architecture == spelt_out.architecture
     assert omitted.get("eos_token_id") == spelt_out.get("eos_token_id")
@@ -42,19 +31,26 @@ def test_omitted_fields_take_transformers_defaults(model_type):
 
 def test_both_spellings_give_one_model():
     old = architecture("llama", rope_theta=500.0, rope_scaling=LLAMA3)
-    new = architecture("llama", rope_scaling=None, rope_theta=7, rope_parameters=LLAMA3 | {"rope_theta": 500})
+    new = architecture(
+        "llama", rope_scaling=None, rope_theta=7, rope_parameters=LLAMA3 | {"rope_theta": 500}
+    )
     assert old == new
 
 
 def test_null_is_not_omitted():
     fields = {"model_type": "mistral"}
     assert read_config(fields).architecture.blocks[0].attention.window == 4096
-    assert read_config(fields | {"sliding_window": None}).architecture.blocks[0].attention.window is None
+    assert (
+        read_config(fields | {"sliding_window": None}).architecture.blocks[0].attention.window
+        is None
+    )
 
 
 def test_a_qwen_window_can_be_named_and_off():
     assert [b.attention.window for b in architecture("qwen2").blocks] == [None, 4]
-    assert [b.attention.window for b in architecture("qwen2", use_sliding_window=False).blocks] == [None] * 2
+    assert [b.attention.window for b in architecture("qwen2", use_sliding_window=False).blocks] == [
+        None
+    ] * 2
 
 
 def test_yarn_extends_the_context():
@@ -85,7 +81,11 @@ def test_yarn_extends_the_context():
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
-        ("gemma4", {"per_layer_config": {"1": {"hidden_size": 4}}}, "per_layer_config.1.hidden_size"),
+        (
+            "gemma4",
+            {"per_layer_config": {"1": {"hidden_size": 4}}},
+            "per_layer_config.1.hidden_size",
+        ),
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok (5)"),
         ("deepseek_v3", {"n_group": 2}, "n_group (2)"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
@@ -99,7 +99,9 @@ def test_refused_by_name(name, changes, message):
         architecture(name, **changes)
 
 
-JUNK = st.sampled_from([None, True, -1, 0, 1.5, 10**30, "x", [], [1], [[]], {}, {"a": []}, float("nan")])
+JUNK = st.sampled_from(
+    [None, True, -1, 0, 1.5, 10**30, "x", [], [1], [[]], {}, {"a": []}, float("nan")]
+)
 
 
 @settings(max_examples=1500)

@@ -68,7 +68,8 @@ def test_table_describes_the_built_model(name):
     assert sorted(map(id, variables)) == sorted(map(id, model.weights))
     assert len({variable.path for variable in variables}) == len(variables)
     stored = tensors_of(checkpoint(name)).values()
-    assert model.count_params() == sum(math.prod(tensor.shape) for tensor in stored)
+    assert sum(math.prod(v.shape) for v in variables) == sum(tensor.size for tensor in stored)
+    assert model.count_params() == sum(math.prod(v.shape) for v in model.trainable_weights)
 
 
 @every_family
@@ -99,7 +100,9 @@ def test_fit_lowers_the_loss_and_reaches_every_trainable_weight(name):
     ids = random_ids(4, 37)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(1e-2), loss)
-    history = model.fit(ids[:, :-1], ids[:, 1:], sample_weight=np.ones((4, 36)), epochs=8, verbose=0)
+    history = model.fit(
+        ids[:, :-1], ids[:, 1:], sample_weight=np.ones((4, 36)), epochs=8, verbose=0
+    )
     assert history.history["loss"][-1] < history.history["loss"][0] - 0.2
     for old, variable in zip(before, model.trainable_weights, strict=True):
         assert np.isfinite(np.array(variable)).all()

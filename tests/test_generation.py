@@ -39,7 +39,10 @@ def test_unequal_rows_in_16_bits(name, dtype):
     policy = keras.config.dtype_policy().name
     model = fresh_model(name, dtype=dtype)
     options = {"max_new_tokens": 4, "stop_token_ids": []}
-    assert model.generate_ids(PROMPTS, **options)[0] == model.generate_ids(PROMPTS[:1] * 2, **options)[0]
+    assert (
+        model.generate_ids(PROMPTS, **options)[0]
+        == model.generate_ids(PROMPTS[:1] * 2, **options)[0]
+    )
     assert keras.config.dtype_policy().name == policy
 
 
@@ -52,7 +55,9 @@ def test_seeds(model):
     assert sample(None) != sample(None)
 
 
-@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}, {"temperature": 1e-9}])
+@pytest.mark.parametrize(
+    "narrow", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}, {"temperature": 1e-9}]
+)
 def test_the_narrowest_sampling_is_greedy(model, narrow):
     assert_greedy(model, PROMPTS, model.generate_ids(PROMPTS, **ENDLESS, **narrow))
 

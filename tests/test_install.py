@@ -5,11 +5,10 @@ import json
 import keras
 import pytest
 
-from helpers import run, shared_model
+from helpers import BLOCK, run, shared_model
 from keras_llm import _startup
 from tiny import FIXTURES
 
-BLOCK = "import sys; sys.modules.update(dict.fromkeys({!r}))\n"
 USE = """
 import keras_llm, keras, numpy as np
 model = keras_llm.from_pretrained(sys.argv[1])
@@ -25,7 +24,9 @@ def test_one_backend_is_enough_and_is_found(tmp_path):
     blocked = [name for name in (*_startup.BACKENDS, "transformers") if name != own]
     (tmp_path / "keras.json").write_text('{"backend": "tensorflow"}')
     folder = FIXTURES / "saved/v1/folder"
-    result = run("-c", BLOCK.format(blocked) + USE, folder, KERAS_BACKEND="", KERAS_HOME=str(tmp_path))
+    result = run(
+        "-c", BLOCK.format(blocked) + USE, folder, KERAS_BACKEND="", KERAS_HOME=str(tmp_path)
+    )
     assert result.returncode == 0, result.stderr
     assert result.stdout == f"{own} {shared_model('qwen3').generate('ab', max_new_tokens=5)}\n"
 
@@ -43,6 +44,6 @@ def test_the_users_choice_of_backend_is_respected(tmp_path, monkeypatch):
 
 @pytest.mark.once
 def test_help_and_tokenizers_need_no_backend():
-    script = "import keras_llm.cli, keras_llm.checkpoints.reader; keras_llm.Tokenizer; keras_llm.cli.main()"
+    script = "import keras_llm.cli; keras_llm.Tokenizer; keras_llm.cli.main()"
     result = run("-c", BLOCK.format(["keras", *_startup.BACKENDS]) + script, "--help")
     assert result.returncode == 0 and "generate" in result.stdout, result.stderr

@@ -49,9 +49,13 @@ def test_a_layer_works_alone_is_causal_and_saves(name, tmp_path):
 
 def test_rope_in_bfloat16_tells_far_positions_apart():
     x, positions = np.ones((1, 2, 16), "float32"), np.array([[8190, 8191]])
-    y = ops.convert_to_numpy(ops.cast(layers.RotaryEmbedding(dtype="bfloat16")(x, positions), "float32"))
+    y = ops.convert_to_numpy(
+        ops.cast(layers.RotaryEmbedding(dtype="bfloat16")(x, positions), "float32")
+    )
     angles = positions[0, :, None] * 10_000 ** (-np.arange(8) / 8)
-    assert_close(y[0], np.hstack([np.cos(angles) - np.sin(angles), np.cos(angles) + np.sin(angles)]), 0.02)
+    assert_close(
+        y[0], np.hstack([np.cos(angles) - np.sin(angles), np.cos(angles) + np.sin(angles)]), 0.02
+    )
     assert np.abs(y[0, 0] - y[0, 1]).max() > 0.5
 
 
@@ -79,13 +83,19 @@ def test_dropout_acts_in_training_only():
 
 
 @settings(max_examples=8)
-@given(groups=st.sampled_from([3, 19]).flatmap(lambda n: st.lists(st.integers(0, 4), min_size=n, max_size=n)))
+@given(
+    groups=st.sampled_from([3, 19]).flatmap(
+        lambda n: st.lists(st.integers(0, 4), min_size=n, max_size=n)
+    )
+)
 def test_grouped_matmul_drops_no_row_however_uneven_the_groups(groups):
     random, groups = np.random.default_rng(0), np.sort(groups).astype("int32")
     rows, kernels = (random.normal(size=s).astype("float32") for s in ((len(groups), 4), (5, 3, 4)))
     tensors = [ops.convert_to_tensor(x) for x in (rows, kernels, groups)]
     for result in (backend.grouped_matmul(*tensors), Backend.grouped_matmul(backend, *tensors)):
-        assert_close(ops.convert_to_numpy(result), np.einsum("ni,noi->no", rows, kernels[groups]), 1e-5)
+        assert_close(
+            ops.convert_to_numpy(result), np.einsum("ni,noi->no", rows, kernels[groups]), 1e-5
+        )
 
 
 @pytest.mark.parametrize("same_key", [False, True])
@@ -102,7 +112,9 @@ def test_chunks_follow_the_delta_rule(same_key):
         state = state * np.exp(log_decay[t])
         state = state + np.outer(k[t], beta[t] * (v[t] - k[t] @ state))
         expected.append(q[t] @ state)
-    tensors = (ops.convert_to_tensor(x[None, None], "float32") for x in (start, q, k, v, beta, log_decay))
+    tensors = (
+        ops.convert_to_tensor(x[None, None], "float32") for x in (start, q, k, v, beta, log_decay)
+    )
     last, y = map(ops.convert_to_numpy, delta_net.delta_chunks(*tensors))
     assert_close(y[0, 0], expected)
     assert_close(last[0, 0], state)

@@ -115,7 +115,9 @@ def test_fp8_is_dequantised(block, tmp_path):
             codes[name] = tensor.astype("float32").astype(ml_dtypes.float8_e4m3fn)
             codes[f"{name}_scale_inv"] = scales if block else scales.reshape(())
             rows, columns = np.indices(tensor.shape)
-            values[name] = codes[name].astype("float32") * scales[rows // size[0], columns // size[1]]
+            values[name] = (
+                codes[name].astype("float32") * scales[rows // size[0], columns // size[1]]
+            )
     edit_tensors(fp8, codes)
     edit_tensors(plain, values)
     model = keras_llm.from_pretrained(fp8)

@@ -1,13 +1,11 @@
 """Published weights. A test skips, with the Hub's reason, where it cannot have them."""
 
-import functools
-
 import keras
 import numpy as np
 import pytest
 
 import keras_llm
-from helpers import SMOLLM2, assert_close, logits_of
+from helpers import SMOLLM2, assert_close, logits_of, published
 from keras_llm import verify
 from tiny import FIXTURES, judge
 
@@ -20,24 +18,18 @@ TEXTS = [
 ]
 
 
-@functools.lru_cache(maxsize=1)
-def load(source):
-    try:
-        return keras_llm.from_pretrained(source)
-    except (PermissionError, ConnectionError) as refusal:
-        pytest.skip(str(refusal))
-
-
 @pytest.mark.parametrize("source", [SMOLLM2, GPT2], scope="module")
 class TestCheckpoint:
     def test_recorded_logits(self, source):
-        recorded = verify.Reference.load(FIXTURES / "logits" / f"{source.split('/')[1]}.safetensors")
-        logits = logits_of(load(source), recorded.token_ids)[0]
+        recorded = verify.Reference.load(
+            FIXTURES / "published" / f"{source.split('/')[1]}.safetensors"
+        )
+        logits = logits_of(published(source), recorded.token_ids)[0]
         assert_close(logits[:, recorded.columns["logits"]], recorded.outputs["logits"], 1e-3)
 
     def test_greedy_text(self, source):
         transformers = pytest.importorskip("transformers")
-        model, tokenizer = load(source), transformers.AutoTokenizer.from_pretrained(source)
+        model, tokenizer = published(source), transformers.AutoTokenizer.from_pretrained(source)
         prompt = tokenizer("The capital of France is", return_tensors="pt")
         new = judge(source).generate(**prompt, max_new_tokens=24)[0, prompt.input_ids.shape[1] :]
         expected = tokenizer.decode(new, skip_special_tokens=True)
@@ -46,7 +38,10 @@ class TestCheckpoint:
     @pytest.mark.once
     def test_token_ids(self, source):
         transformers = pytest.importorskip("transformers")
-        ours, theirs = load(source).tokenizer, transformers.AutoTokenizer.from_pretrained(source)
+        ours, theirs = (
+            published(source).tokenizer,
+            transformers.AutoTokenizer.from_pretrained(source),
+        )
         assert [ours.encode(text) for text in TEXTS] == theirs(TEXTS).input_ids
         if theirs.chat_template:
             chat = [{"role": "user", "content": TEXTS[1]}]
@@ -56,7 +51,7 @@ class TestCheckpoint:
 
 def test_qwen3_reference_values():
     """The figures are a tutorial's, and unconfirmed. If transformers disagrees, it decides."""
-    model = load("Qwen/Qwen3-0.6B-Base")
+    model = published("Qwen/Qwen3-0.6B-Base")
     ids = model.tokenizer.encode("대한민국의 수도는")
     assert ids == [66845, 23573, 125496, 124785, 20401, 134013, 16560]
     logits = logits_of(model, [ids])[0, -1]
@@ -64,9 +59,11 @@ def test_qwen3_reference_values():
     assert logits.max() == pytest.approx(24.8825, abs=0.05)
 
 
-@pytest.mark.skipif(keras.config.backend() != "torch", reason="random numbers are quickest on Torch")
+@pytest.mark.skipif(
+    keras.config.backend() != "torch", reason="random numbers are quickest on Torch"
+)
 def test_qwen3_at_full_size(tmp_path):
-    load.cache_clear()
+    published.cache_clear()
     model = keras_llm.Qwen3(
         hidden_size=1024,
         intermediate_size=3072,

@@ -84,15 +84,20 @@ def test_bfloat16_goes_to_another_backend_and_back(tmp_path):
     models = {name: fresh_model(name, dtype="bfloat16") for name in CONFIGS}
     for name, model in models.items():
         model.save(tmp_path / f"{name}.keras")
-        model.save_weights(tmp_path / f"{name}.weights.json", max_shard_size=6e-6)
+        model.save_weights(tmp_path / f"{name}.weights.json", max_shard_size=1.3e-5)
     other = {"jax": "torch", "torch": "tensorflow", "tensorflow": "jax"}[keras.config.backend()]
     result = run("-c", ELSEWHERE, tmp_path, KERAS_BACKEND=other)
-    assert result.stdout == shared_model("llama").chat(HELLO, max_new_tokens=1) + "\n", result.stderr
+    assert result.stdout == shared_model("llama").chat(HELLO, max_new_tokens=1) + "\n", (
+        result.stderr
+    )
     for name, model in models.items():
         expected = bits(model)
         returned = keras.saving.load_model(tmp_path / f"{name}.keras")
         assert bits(returned) == expected
-        assert (returned.config, returned.generation_config) == (model.config, model.generation_config)
+        assert (returned.config, returned.generation_config) == (
+            model.config,
+            model.generation_config,
+        )
         model.set_weights([weight * 0 for weight in model.get_weights()])
         model.load_weights(tmp_path / f"{name}.back.weights.h5")
         assert bits(model) == expected
@@ -116,11 +121,13 @@ def test_the_tie_survives_training_and_saving(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:On a CPU")
-@pytest.mark.parametrize(("name", "mode"), [("llama", "int8"), ("gemma4", "int4"), ("deepseek_v3", "int8")])
+@pytest.mark.parametrize(
+    ("name", "mode"), [("llama", "int8"), ("qwen3", "int4"), ("deepseek_v3", "int8")]
+)
 def test_a_quantised_model_generates_saves_and_reloads(name, mode, tmp_path):
     model, ids, options = fresh_model(name), random_ids(1, 9), {"max_new_tokens": 5}
     model.generate_ids(ids, **options)
-    model.quantize(mode, verbose=False)
+    model.quantize(mode)
     assert "int8" in {variable.dtype for variable in model.weights}
     quantised, exact = logits_of(model, ids), logits_of(shared_model(name), ids)
     assert np.corrcoef(quantised.ravel(), exact.ravel())[0, 1] > (0.99 if mode == "int8" else 0.8)
@@ -156,7 +163,9 @@ def test_a_new_export_replaces_the_old_one_and_nothing_else(tmp_path):
         ("m.weights.h5", keras.layers.Dense, "save_own_variables", 2),
     ],
 )
-def test_a_failed_save_leaves_the_earlier_files(target, owner, method, calls, error, tmp_path, monkeypatch):
+def test_a_failed_save_leaves_the_earlier_files(
+    target, owner, method, calls, error, tmp_path, monkeypatch
+):
     def save(model, name):
         if "folder" in name:
             model.save_pretrained(tmp_path / name, max_shard_size=4e-6)

@@ -29,7 +29,9 @@ def byte_level(tmp_path_factory):
     trainer.save_model(str(folder))
     size = trainer.get_vocab_size()
     names = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    added = {size + i: {"content": n, "special": True, "normalized": False} for i, n in enumerate(names)}
+    added = {
+        size + i: {"content": n, "special": True, "normalized": False} for i, n in enumerate(names)
+    }
     settings = {"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": added}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
@@ -45,11 +47,18 @@ def byte_fallback(tmp_path_factory):
     pipeline.add_special_tokens(pieces[:3])
     n = tokenizers.normalizers
     pipeline.normalizer = n.Sequence([n.Prepend("▁"), n.Replace(" ", "▁")])
-    pipeline.decoder = d.Sequence([d.Replace("▁", " "), d.ByteFallback(), d.Fuse(), d.Strip(" ", 1)])
-    pipeline.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    pipeline.decoder = d.Sequence(
+        [d.Replace("▁", " "), d.ByteFallback(), d.Fuse(), d.Strip(" ", 1)]
+    )
+    pipeline.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 1)]
+    )
     pipeline.enable_truncation(4)
     pipeline.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "LlamaTokenizer", "bos_token": {"__type": "AddedToken", "content": "<s>"}}
+    settings = {
+        "tokenizer_class": "LlamaTokenizer",
+        "bos_token": {"__type": "AddedToken", "content": "<s>"},
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
@@ -69,6 +78,8 @@ def assert_ids_equal_transformers(folder):
 @pytest.mark.parametrize("kind", ["Qwen2Tokenizer", "Qwen3_5Tokenizer", "GPT2Tokenizer"])
 def test_vocab_and_merges(byte_level, kind, tmp_path):
     shutil.copytree(byte_level, tmp_path, dirs_exist_ok=True)
+    if kind == "Qwen3_5Tokenizer":  # transformers reads this class from tokenizer.json only
+        Tokenizer.from_folder(tmp_path)._pipeline.save(str(tmp_path / "tokenizer.json"))
     settings = tmp_path / "tokenizer_config.json"
     settings.write_text(settings.read_text().replace("Qwen2Tokenizer", kind))
     assert_ids_equal_transformers(tmp_path)
@@ -86,7 +97,9 @@ def test_merges_with_a_bom_crlf_and_blank_lines(byte_level, tmp_path):
     merges = tmp_path / "merges.txt"
     merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b"\r\n\r\n"))
     text = "".join(TEXTS)
-    assert Tokenizer.from_folder(tmp_path).encode(text) == Tokenizer.from_folder(byte_level).encode(text)
+    assert Tokenizer.from_folder(tmp_path).encode(text) == Tokenizer.from_folder(byte_level).encode(
+        text
+    )
 
 
 def test_exactly_one_bos(byte_fallback):
@@ -102,7 +115,11 @@ def tokenizer(request):
 PHRASES = st.text("a 서울🙂\n", max_size=12)
 
 
-@given(prompt=PHRASES, text=PHRASES, stops=st.lists(st.text("a 서", min_size=1, max_size=3), max_size=2))
+@given(
+    prompt=PHRASES,
+    text=PHRASES,
+    stops=st.lists(st.text("a 서", min_size=1, max_size=3), max_size=2),
+)
 def test_pieces_join_to_the_whole_text_up_to_a_stop(tokenizer, prompt, text, stops):
     before = tokenizer.encode("x" + prompt)
     new = tokenizer.encode(text, add_special_tokens=False)

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from hypothesis import strategies as st
+
 FIXTURES = Path(__file__).parent / "fixtures"
 
 BASE = {
@@ -41,7 +43,12 @@ GEMMA4 = {
 }
 
 _CHANGES = {
-    "llama": {"rope_theta": 500.0, "rope_scaling": LLAMA3, "attention_bias": True, "mlp_bias": True},
+    "llama": {
+        "rope_theta": 500.0,
+        "rope_scaling": LLAMA3,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 4},
     "mistral": {"sliding_window": 4, "rope_scaling": {"type": "linear", "factor": 2.0}},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 8},
@@ -117,6 +124,48 @@ CONFIGS["gpt2"] = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+
+ROPES = st.sampled_from(
+    [
+        {"rope_type": "default"},
+        {"rope_type": "linear", "factor": 3.0},
+        LLAMA3,
+        YARN,
+        YARN | {"truncate": False, "beta_fast": 2.0, "beta_slow": 0.1},
+        YARN | {"attention_factor": 1.5},
+        YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    ]
+)
+
+
+@st.composite
+def variations(draw, name):
+    config = dict(CONFIGS[name], tie_word_embeddings=draw(st.booleans()))
+    if name == "gpt2":
+        return config | {
+            "n_inner": draw(st.sampled_from([None, 20])),
+            "scale_attn_weights": draw(st.booleans()),
+            "activation_function": draw(st.sampled_from(["gelu", "gelu_new", "relu"])),
+        }
+    config["hidden_size"] = draw(st.sampled_from([8, 24]))
+    config["rms_norm_eps"] = draw(st.sampled_from([1e-6, 1e-2]))
+    config["num_key_value_heads"] = draw(st.sampled_from([1, 2, 4]))
+    if "sliding_window" in config:
+        config["sliding_window"] = draw(st.integers(2, 12))
+    if name not in ("mistral", "mixtral", "ministral3", "qwen2"):
+        config["attention_bias"] = draw(st.booleans())
+    if not name.startswith(("gemma3", "gemma4", "ministral3")):
+        config.pop("rope_scaling", None)
+        theta = draw(st.sampled_from([50.0, 1e6]))
+        config["rope_parameters"] = draw(ROPES) | {"rope_theta": theta}
+    if name in ("qwen3_moe", "deepseek_v3"):
+        config["norm_topk_prob"] = draw(st.booleans())
+        config["num_experts_per_tok"] = draw(st.integers(1, 6))
+    if name == "deepseek_v3":
+        config["num_key_value_heads"] = 4
+        config["q_lora_rank"] = draw(st.sampled_from([None, 6]))
+        config["rope_interleave"] = draw(st.booleans())
+    return config
 
 
 def write_checkpoint(folder, config, dtype="float32", seed=0, **save_options):

@@ -22,6 +22,7 @@ class Backend(ABC):
     fused_rms_norm: Callable[..., Tensor] | None = None
     # Whether its CPU kernels multiply anything but float32 at full speed.
     narrow_types_on_cpu = False
+    compiles_training = True
 
     @abstractmethod
     def device(self) -> str:
@@ -49,6 +50,35 @@ class Backend(ABC):
 
     def lay_out(self, kernel: keras.Variable) -> None:  # noqa: B027
         """Give a fresh kernel its fastest order in memory. This may shuffle its values."""
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        """The whole value. If it `spans_processes`, every process has to call this."""
+        return ops.convert_to_numpy(tensor)
+
+    def adamw(self, *args: Any, **kwargs: Any) -> keras.Optimizer:
+        return keras.optimizers.AdamW(*args, **kwargs)
+
+    def padded_length(self, length: int, longest: int) -> int:
+        """What to pad a training batch to, given the `longest` row. A new size may compile."""
+        return longest
+
+    # Several processes. The defaults are right for one.
+
+    def join_processes(self, shards_weights: bool) -> None:
+        raise ValueError(f"keras.distribution has no {keras.config.backend()} support. Use JAX.")
+
+    def is_first_process(self) -> bool:
+        return True
+
+    def spans_processes(self, variable: keras.Variable) -> bool:
+        return False
+
+    def averaged_processes(self) -> int:
+        """How many processes each take a loss of their own, and then average the gradients."""
+        return 1
+
+    def mean_over_processes(self, loss: float) -> float:
+        return loss
 
     def grouped_matmul(self, rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
         """Multiply each of `rows` [N, in] by its own of `kernels` [E, out, in].

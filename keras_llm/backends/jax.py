@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import keras
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
 from keras_llm.backends.base import Backend, Step, Tensor, Tree
@@ -47,8 +48,35 @@ class Jax(Backend):
         )
 
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
-        variable.value.delete()
-        variable.assign(jax.device_put(value.astype(variable.dtype, copy=False)))
+        value, old = value.astype(variable.dtype, copy=False), variable.value
+        if len(old.sharding.device_set) > 1:  # each device gets only its own part
+            variable.assign(
+                jax.make_array_from_callback(old.shape, old.sharding, value.__getitem__)
+            )
+        else:
+            variable.assign(jax.device_put(value))
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        array = keras.ops.convert_to_tensor(tensor)
+        if array.is_fully_addressable:
+            return np.array(array)
+        return np.array(multihost_utils.process_allgather(array, tiled=True))
+
+    def padded_length(self, length: int, longest: int) -> int:
+        while longest > 128 and length <= longest // 2:
+            longest //= 2
+        return longest
+
+    def join_processes(self, shards_weights: bool) -> None:
+        launched = os.environ.keys() & {"KERAS_DISTRIBUTION_NUM_PROCESSES", "TPU_WORKER_HOSTNAMES"}
+        if launched and not jax.distributed.is_initialized():
+            keras.distribution.initialize()
+
+    def is_first_process(self) -> bool:
+        return jax.process_index() == 0
+
+    def spans_processes(self, variable: keras.Variable) -> bool:
+        return not variable.value.is_fully_addressable
 
 
 BACKEND = Jax()

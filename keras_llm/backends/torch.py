@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,6 +54,7 @@ def _multiply_groups(rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
 
 class Torch(Backend):
     narrow_types_on_cpu = True
+    compiles_training = False
 
     def device(self) -> str:
         return ops.zeros(()).device.type.replace("cuda", "gpu")
@@ -76,6 +78,29 @@ class Torch(Backend):
         # 16-bit matrix-vector products are 20 times as fast with [out, in] in memory.
         if kernel.dtype != "float32":
             kernel.value.data = kernel.value.data.view(kernel.shape[::-1]).T
+
+    def padded_length(self, length: int, longest: int) -> int:
+        return length
+
+    def join_processes(self, shards_weights: bool) -> None:
+        if shards_weights:
+            raise ValueError("Tensor parallelism needs the JAX backend.")
+        if "WORLD_SIZE" not in os.environ:
+            raise ValueError("Torch needs a process for each device. Start them with torchrun.")
+        keras.distribution.initialize()
+
+    def is_first_process(self) -> bool:
+        return self.averaged_processes() == 1 or torch.distributed.get_rank() == 0
+
+    def averaged_processes(self) -> int:
+        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return torch.distributed.get_world_size() if joined else 1
+
+    def mean_over_processes(self, loss: float) -> float:
+        if self.averaged_processes() == 1:
+            return loss
+        torch.distributed.all_reduce(total := ops.convert_to_tensor(loss))
+        return float(total) / self.averaged_processes()
 
     def grouped_matmul(self, rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
         if not rows.is_cpu:  # a loop over the groups would wait for the device in every layer

@@ -55,7 +55,9 @@ class _Recorder(TorchFunctionMode):
             self.constants.append(value)
         return self.constant_nodes[key]
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
         name = function.__name__
@@ -69,7 +71,7 @@ class _Recorder(TorchFunctionMode):
             return result
         if not gives_tensors:
             raise RuntimeError(f"A compiled step cannot call {name} on a tensor that changes.")
-        in_place = name.endswith("_") and not name.endswith("__") or name.startswith("__i")
+        in_place = (name.endswith("_") and not name.endswith("__")) or name.startswith("__i")
         if args and result is args[0] and not in_place:
             return result
 
@@ -78,7 +80,9 @@ class _Recorder(TorchFunctionMode):
             raise RuntimeError(f"A compiled step cannot call {name} on a constant.")
         for index, output in enumerate(outputs):
             whole = output is result
-            self.nodes[id(output)] = node if whole else self._call(operator.getitem, (node, index), {})
+            self.nodes[id(output)] = (
+                node if whole else self._call(operator.getitem, (node, index), {})
+            )
             weakref.finalize(output, self.nodes.pop, id(output), None)  # its id will be reused
         return result
 

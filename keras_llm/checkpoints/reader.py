@@ -10,8 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from keras_llm.checkpoints.source import Source
-from keras_llm.checkpoints.table import HEAD, Link, weight_table
+from keras_llm.checkpoints.table import HEAD, PREFIX, Link, weight_table
 from keras_llm.checkpoints.tensors import (
     DTYPES,
     SCALE_SUFFIX,
@@ -22,8 +21,8 @@ from keras_llm.checkpoints.tensors import (
 )
 from keras_llm.families import ModelConfig, read_config
 from keras_llm.parameters import Weight
+from keras_llm.source import Source
 
-_PREFIX = re.compile(r"^((model|language_model|transformer)\.)+")
 _OTHER_MODALITY = re.compile(
     r"(vision_tower|vision_model|visual|multi_modal_projector|audio_tower|embed_(vision|audio))\."
 )
@@ -41,7 +40,7 @@ class Checkpoint:
     def __init__(self, source: Source, config: ModelConfig) -> None:
         self.name, self.config, self._block = source.name, config, fp8_block(config)
         found = find_tensors(source)
-        self._tensors = {_PREFIX.sub("", name): tensor for name, tensor in found.items()}
+        self._tensors = {PREFIX.sub("", name): tensor for name, tensor in found.items()}
         if len(self._tensors) < len(found):
             twin = next(t.name for t in found.values() if t not in self._tensors.values())
             raise ValueError(f"{self.name} holds {twin} twice, under different prefixes.")

@@ -14,6 +14,7 @@ from keras_llm.families.family import TensorNames
 from keras_llm.parameters import Weight, weights
 
 HEAD = "lm_head.weight"
+PREFIX = re.compile(r"^((model|language_model|transformer)\.)+")
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,11 @@ def weight_table(
     """Each weight and its tensors. `present` tells how a checkpoint at hand stores its experts."""
 
     def rename(path: str) -> str:
-        path = re.sub(r"\.(kernel|(table\.)?embeddings)$", ".weight", path)
+        plain = path = re.sub(r"\.(kernel|(table\.)?embeddings)$", ".weight", path)
         for pattern, replacement in names.renames.items():
             path = re.sub(pattern, replacement, path)
-        return path
+        # transformers can also save under its own, more regular, names.
+        return plain if present and path not in present and plain in present else path
 
     def links(weight: Weight) -> Iterator[Link]:
         owner, _, leaf = weight.path.rpartition(".")

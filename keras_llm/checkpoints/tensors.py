@@ -12,10 +12,10 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from keras_llm.checkpoints.source import Source
 from keras_llm.families import ModelConfig
 from keras_llm.families.config import Config
 from keras_llm.files import read_json, refuse_lfs_pointer
+from keras_llm.source import Source
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SCALE_SUFFIX = "_scale_inv"
@@ -86,12 +86,10 @@ def find_tensors(source: Source) -> dict[str, Stored]:
         source.fetch(names, required=True)
         if not (source.folder / SINGLE).is_file():
             source.refuse_other_formats(source.file_names())
-            raise FileNotFoundError(
-                f"{source.name} has no weights: neither {SINGLE} nor {INDEX}."
-            )
+            raise FileNotFoundError(f"{source.name} has no weights: neither {SINGLE} nor {INDEX}.")
     tensors: dict[str, Stored] = {}
     for name in names:
-        for tensor in _read_header(source.folder / name):
+        for tensor in read_header(source.folder / name):
             if tensor.name in tensors:
                 raise ValueError(
                     f"{tensor.name} is in both {tensors[tensor.name].file} and {name}."
@@ -111,7 +109,7 @@ def _shard_names(index: Path) -> list[str]:
     return names
 
 
-def _read_header(path: Path) -> list[Stored]:
+def read_header(path: Path) -> list[Stored]:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing, but {INDEX} lists it. Download it again.")
     refuse_lfs_pointer(path)

@@ -18,6 +18,16 @@ from keras_llm.parameters import Weight
 WEIGHT_FILES = (SINGLE, INDEX, "model-*-of-*.safetensors")
 
 
+def write_file(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    path.touch()
+    usual = path.stat().st_mode  # safetensors would let nobody else read the file
+    try:
+        save_file(tensors, path, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"The weights could not be written: {error}") from error
+    path.chmod(usual)
+
+
 def write_tensors(
     folder: Path, config: ModelConfig, read: Callable[[Weight], np.ndarray], shard_bytes: int
 ) -> None:
@@ -27,10 +37,7 @@ def write_tensors(
     size = total = 0
 
     def flush() -> None:
-        try:
-            save_file(held, folder / str(len(shards)), metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"The weights could not be written: {error}") from error
+        write_file(folder / str(len(shards)), held, {"format": "pt"})
         shards.append(list(held))
         held.clear()
 

@@ -9,16 +9,22 @@ import warnings
 
 import typer
 
-from keras_llm.cli import checkpoints, text
+from keras_llm.cli import checkpoints, sizing, text, training
 from keras_llm.cli.common import USER_ERRORS, note
 
 app = typer.Typer(
-    help="Run, convert and check open language models on JAX, Torch or TensorFlow.",
+    help="Run, size, train and convert open language models on JAX, Torch or TensorFlow.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (text.generate, text.chat, checkpoints.convert, checkpoints.verify):
+COMMANDS = (
+    *(text.generate, text.chat),
+    *(checkpoints.convert, checkpoints.verify),
+    *(sizing.inspect, sizing.pick),
+    *(training.train_tokenizer, training.pretrain, training.finetune),
+)
+for command in COMMANDS:
     app.command()(command)
 
 

@@ -16,7 +16,7 @@ def convert(
         Path,
         typer.Argument(
             metavar="OUTPUT",
-            help="NAME.keras, NAME.weights.h5, NAME.weights.json (sharded), or a Hugging Face folder.",
+            help="NAME.keras, NAME.weights.h5, NAME.weights.json (sharded), or a folder.",
         ),
     ],
     dtype: Annotated[
@@ -61,9 +61,8 @@ def verify(
     stages = verifier.compare(model, recorded, tolerance)
     print(f"{'':<12}{'error':>9}{'allowed':>10}")
     for stage in stages:
-        print(
-            f"{stage.name:<12}{stage.error:>9.1e}{stage.allowed:>10.1e}{'' if stage.agrees else '  differs'}"
-        )
+        verdict = "" if stage.agrees else "  differs"
+        print(f"{stage.name:<12}{stage.error:>9.1e}{stage.allowed:>10.1e}{verdict}")
     if first := next((stage for stage in stages if not stage.agrees), None):
         print(f"Diverges from transformers {recorded.transformers_version}, first at {first.name}.")
         raise typer.Exit(1)

@@ -51,7 +51,7 @@ def load_model(
 
     model = models.from_pretrained(source, dtype, revision, token=token)
     note(
-        f"{type(model).__name__}, {model.count_params():,} parameters in {model.dtype_policy.name}, "
-        f"on {keras.config.backend()} ({backends.backend.device()})"
+        f"{type(model).__name__}, {model.count_params():,} parameters "
+        f"in {model.dtype_policy.name}, on {keras.config.backend()} ({backends.backend.device()})"
     )
     return model

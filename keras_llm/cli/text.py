@@ -149,7 +149,7 @@ def _print_stream(pieces: Iterator[str], printed: list[str]) -> None:
 def _model(params: dict[str, Any]) -> CausalLM:
     model = load_model(*(params[k] for k in ("source", "backend", "dtype", "revision", "token")))
     if params["quantize"]:
-        model.quantize(params["quantize"], verbose=False)
+        model.quantize(params["quantize"])
     return model
 
 

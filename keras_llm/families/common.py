@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from keras_llm.architecture import (
@@ -61,7 +62,7 @@ def head_dim(config: Config) -> int:
 
 def attention(config: Config, **dials: Any) -> Attention:
     heads = config.count("num_attention_heads")
-    read = {
+    read: dict[str, Any] = {
         "num_heads": heads,
         "num_kv_heads": config.optional_count("num_key_value_heads") or heads,
         "head_dim": head_dim(config),
@@ -106,7 +107,9 @@ def experts(config: Config, count: str, width: str, **dials: Any) -> Experts:
 
 
 def decoder(config: Config, blocks: Iterable[Block], **dials: Any) -> Architecture:
-    blocks = tuple(blocks)
+    # Our own field, for training from scratch. transformers has attention_dropout only.
+    dropout = config.rate("residual_dropout")
+    blocks = tuple(replace(block, dropout=dropout) for block in blocks)
     context = config.count("max_position_embeddings", most=MAX_CONTEXT)
     for block in blocks:
         # Qwen's instructions turn YaRN on without raising max_position_embeddings.
@@ -120,6 +123,7 @@ def decoder(config: Config, blocks: Iterable[Block], **dials: Any) -> Architectu
         hidden_size=config.count("hidden_size"),
         context=context,
         blocks=blocks,
+        embedding_dropout=dropout,
         tied=config.flag("tie_word_embeddings"),
         initializer_range=config.number("initializer_range", zero=True),
         **dials,

@@ -46,6 +46,7 @@ class Family:
         wrapper: The `model_type` of multimodal checkpoints that hold it as `text_config`.
         wrapper_defaults: Defaults that differ inside such a checkpoint.
         overflows_float16: The published weights drive activations past 65,504.
+        dropout_fields: Those that one dropout rate sets.
     """
 
     name: str
@@ -57,3 +58,4 @@ class Family:
     wrapper: str | None = None
     wrapper_defaults: Mapping[str, Any] = field(default_factory=dict)
     overflows_float16: bool = False
+    dropout_fields: tuple[str, ...] = ("attention_dropout", "residual_dropout")

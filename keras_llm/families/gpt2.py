@@ -5,6 +5,7 @@ from keras_llm.families import common
 from keras_llm.families.config import MAX_LAYERS, Config
 from keras_llm.families.family import Family, TensorNames
 
+DROPOUT = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
 DEFAULTS = {
     "vocab_size": 50_257,
     "n_positions": 1024,
@@ -17,7 +18,7 @@ DEFAULTS = {
     "tie_word_embeddings": True,
     "initializer_range": 0.02,
     "eos_token_id": 50_256,
-    **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.1),
+    **dict.fromkeys(DROPOUT, 0.1),
     **dict.fromkeys(("n_ctx", "reorder_and_upcast_attn")),  # neither changes the result
 }
 
@@ -84,4 +85,4 @@ TENSORS = TensorNames(
     conv1d=True,
     spare=lambda architecture, names: [r"h\.\d+\.attn\.(masked_)?bias"],  # stored causal masks
 )
-FAMILY = Family("GPT2", "gpt2", "GPT2LMHeadModel", DEFAULTS, read, TENSORS)
+FAMILY = Family("GPT2", "gpt2", "GPT2LMHeadModel", DEFAULTS, read, TENSORS, dropout_fields=DROPOUT)

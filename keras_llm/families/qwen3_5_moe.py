@@ -7,6 +7,7 @@ from keras_llm.families.family import Family
 
 DEFAULTS = qwen3_5.DEFAULTS | {
     "hidden_size": 2048,
+    "intermediate_size": None,  # no layer is dense
     "num_hidden_layers": 40,
     "num_key_value_heads": 2,
     "moe_intermediate_size": 512,

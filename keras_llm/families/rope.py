@@ -38,7 +38,7 @@ def rope_settings(
         "rope_theta": config.optional_number(theta),
         "partial_rotary_factor": 1.0 if fraction is None else fraction,
         "truncate": True,
-        original: config.get("max_position_embeddings"),
+        original: config.count("max_position_embeddings", most=MAX_CONTEXT),
     }
     return Config(fields, _INERT | defaults, prefix=f"{name}.")
 

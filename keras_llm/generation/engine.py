@@ -48,7 +48,7 @@ class Engine:
     def _step(
         self, state: Tree, token_ids: Tensor, start: Tensor, count: Tensor
     ) -> tuple[Tree, Tensor]:
-        """Read `count` [B] of `token_ids` [B, T] from `start` [B] on; give the last one's logits."""
+        """Read `count` [B] of `token_ids` [B, T] from `start` [B] on; give the last logits."""
         batch, length = token_ids.shape
         caches = [Cache(arrays, start, count) for arrays in state]
         positions = start[:, None] + ops.arange(length, dtype="int32")
@@ -66,7 +66,7 @@ class Engine:
 
     def fingerprint(self) -> bytes:
         """Changes when the weights do, whoever changed them. It costs about one decode step."""
-        return ops.convert_to_numpy(self._checksums([])[1]).tobytes()
+        return backend.to_numpy(self._checksums([])[1]).tobytes()
 
     def _sum_weights(self, state: Tree) -> tuple[Tree, Tensor]:
         return state, ops.stack([ops.sum(ops.cast(v, "float32")) for v in self.variables])
@@ -82,7 +82,7 @@ class Sequences:
         self.state: Tree = None
 
     def prefill(self, rows: Sequence[Sequence[int]]) -> Tensor:
-        """Append each row's tokens, a chunk at a time, and give the logits after each one's last."""
+        """Append each row's tokens, a chunk at a time, and give the logits that follow them."""
         sizes = np.array([len(row) for row in rows], "int32")
         starts = range(0, sizes.max(), LONGEST_CHUNK)
         widths = [

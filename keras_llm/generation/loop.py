@@ -60,7 +60,7 @@ def generate_tokens(
     for made in range(1, max(budgets) + 1):
         uniform = np.array([random.random(dtype=np.float32) for random in randoms], "float32")
         seen, chosen = choose(seen, logits, settings, uniform)
-        tokens = np.where(active, ops.convert_to_numpy(chosen), 0).astype("int32")
+        tokens = np.where(active, backend.to_numpy(chosen), 0).astype("int32")
         if INVALID in tokens:
             raise FloatingPointError(
                 "The model's logits are NaN or infinite. In float16 this is usually overflow: use "

@@ -19,7 +19,7 @@ from keras_llm.layers.base import (
     split,
     to_heads,
 )
-from keras_llm.layers.cache import Cache, CacheSpec
+from keras_llm.layers.cache import Cache
 from keras_llm.layers.norm import add_norm
 from keras_llm.layers.rotary import RotaryEmbedding
 
@@ -128,12 +128,6 @@ class GroupedQueryAttention(DialledLayer[Attention]):
             keys, positions = cache.extend("keys", keys, self.dials.window)
             values, _ = cache.extend("values", values, self.dials.window)
         return keys, values, positions
-
-    def cache_spec(self, batch: int, slots: int) -> CacheSpec:
-        d = self.dials
-        shape = (batch, d.num_kv_heads, min(slots, d.window or slots), d.head_dim)
-        names = () if d.values == "borrowed" else ("keys", "values")
-        return dict.fromkeys(names, (shape, self.compute_dtype))
 
     def compute_output_spec(self, x: Tensor, return_memory: bool = False, **_: Any) -> Any:
         y = keras.KerasTensor(x.shape, self.compute_dtype)

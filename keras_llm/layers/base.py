@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeVar
 
 import keras
@@ -34,11 +35,26 @@ def encode(value: Any) -> Any:
 
 
 def decode(value: Any) -> Any:
+    if isinstance(value, list):  # JSON has no tuples
+        return tuple(value)
     if not isinstance(value, dict) or "dials" not in value:
         return value
     fields = {name: decode(field) for name, field in value.items() if name != "dials"}
-    kinds = dict(inspect.getmembers(architecture, dataclasses.is_dataclass))
+    kinds: dict[str, Any] = dict(inspect.getmembers(architecture, dataclasses.is_dataclass))
     return kinds[value["dials"]](**fields)
+
+
+class Projection(keras.layers.Dense):
+    """A Dense layer to whose output LoRA can add, without ever forming `W + A B`."""
+
+    adapter: Callable[[Tensor], Tensor] | None = None
+
+    def call(self, inputs: Tensor) -> Tensor:
+        y = super().call(inputs)
+        return y + self.adapter(inputs) if self.adapter else y
+
+    def quantize(self, mode: Any = None, type_check: bool = True, config: Any = None) -> None:
+        super().quantize(mode, type_check=False, config=config)  # the check refuses subclasses
 
 
 class Layer(keras.layers.Layer):
@@ -58,7 +74,7 @@ class Layer(keras.layers.Layer):
         return {"name": name, "dtype": self.dtype_policy, "kernel_initializer": self.initializer()}
 
     def dense(self, name: str, inputs: int, outputs: int, bias: bool = False) -> keras.Layer:
-        return built(keras.layers.Dense(outputs, use_bias=bias, **self.options(name)), inputs)
+        return built(Projection(outputs, use_bias=bias, **self.options(name)), inputs)
 
     def dropout(self, rate: float) -> keras.Layer | None:
         return keras.layers.Dropout(rate, dtype=self.dtype_policy) if rate else None

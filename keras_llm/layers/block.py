@@ -78,22 +78,20 @@ class DecoderBlock(Layer):
         return_memory: bool = False,
         training: bool | None = None,
     ) -> Any:
-        given = dict(
-            positions=positions, cache=cache, memory=memory, return_memory=return_memory or None
-        )
-        y = self.self_attn(
-            maybe(self.input_layernorm, x), **{k: v for k, v in given.items() if v is not None}
-        )
+        # A user's own attention layer need not know these arguments.
+        given = {"positions": positions, "cache": cache, "memory": memory}
+        given = {name: value for name, value in given.items() if value is not None}
+        if return_memory:
+            given["return_memory"] = True
+        y = self.self_attn(maybe(self.input_layernorm, x), **given)
         if return_memory:
             y, memory = y
-        x = x + maybe(
-            self.output_dropout, maybe(self.post_attention_layernorm, y), training=training
-        )
+        y = maybe(self.post_attention_layernorm, y)
+        x = x + maybe(self.output_dropout, y, training=training)
 
         y = self.mlp(maybe(self.pre_feedforward_layernorm, x))
-        x = x + maybe(
-            self.output_dropout, maybe(self.post_feedforward_layernorm, y), training=training
-        )
+        y = maybe(self.post_feedforward_layernorm, y)
+        x = x + maybe(self.output_dropout, y, training=training)
 
         if self.per_layer_inputs:
             x = x + self.per_layer(x, per_layer_input)

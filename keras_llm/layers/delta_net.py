@@ -16,7 +16,7 @@ from keras_llm.layers.base import (
     split,
     to_heads,
 )
-from keras_llm.layers.cache import Cache, CacheSpec, take_per_row
+from keras_llm.layers.cache import Cache, take_per_row
 from keras_llm.layers.norm import make_norm
 
 CHUNK = 32
@@ -143,10 +143,3 @@ class GatedDeltaNet(DialledLayer[DeltaNet]):
         x, taps = ops.cast(x, "float32"), ops.cast(self.conv1d, "float32")
         mixed = sum(x[:, tap : tap + length] * taps[:, 0, tap] for tap in range(past + 1))
         return ACTIVATIONS[self.dials.activation](mixed)
-
-    def cache_spec(self, batch: int, slots: int) -> CacheSpec:
-        d = self.dials
-        return {
-            "recent": ((batch, d.conv_width - 1, d.conv_channels), self.compute_dtype),
-            "state": ((batch, d.num_value_heads, d.key_dim, d.value_dim), "float32"),
-        }

@@ -29,7 +29,11 @@ class TokenEmbedding(Layer):
         super().__init__(**kwargs)
         self.scale = scale
         self.table = keras.layers.ReversibleEmbedding(
-            vocab_size, width, embeddings_initializer=self.initializer(), dtype=self.dtype_policy, name="table"
+            vocab_size,
+            width,
+            embeddings_initializer=self.initializer(),
+            dtype=self.dtype_policy,
+            name="table",
         )
 
     def build(self, input_shape: Shape) -> None:
@@ -52,7 +56,11 @@ class OutputHead(Layer):
     """Gives logits, through a kernel of its own or through `tied`, an embedding's `score`."""
 
     def __init__(
-        self, vocab_size: int, tied: Callable[[Tensor], Tensor] | None, soft_cap: float | None, **kwargs: Any
+        self,
+        vocab_size: int,
+        tied: Callable[[Tensor], Tensor] | None,
+        soft_cap: float | None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.vocab_size, self.project, self.soft_cap = vocab_size, tied, soft_cap

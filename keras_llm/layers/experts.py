@@ -6,6 +6,7 @@ from keras import ops
 
 from keras_llm.architecture import DenseAndExperts, Experts
 from keras_llm.backends import Tensor, backend
+from keras_llm.layers import probes
 from keras_llm.layers.base import DialledLayer, built, register
 from keras_llm.layers.mlp import GatedMLP, gated
 from keras_llm.layers.norm import make_norm
@@ -35,6 +36,7 @@ class Router(DialledLayer[Experts]):
             self._in_best_groups(scores, *d.groups) if d.groups else scores, d.top_k
         )
         chosen = ops.cast(chosen, "int32")
+        probes.record("routing", (scores, chosen))
         weights = ops.take_along_axis(scores, chosen, axis=-1)
         if d.normalize:
             weights = weights / (ops.sum(weights, axis=-1, keepdims=True) + 1e-20)

@@ -17,7 +17,7 @@ from keras_llm.layers.base import (
     split,
     to_heads,
 )
-from keras_llm.layers.cache import Cache, CacheSpec
+from keras_llm.layers.cache import Cache
 from keras_llm.layers.norm import RMSNorm
 from keras_llm.layers.rotary import RotaryEmbedding
 
@@ -83,7 +83,3 @@ class LatentAttention(DialledLayer[Latent]):
         dropout = self.weight_dropout if training else None
         mixed = attend(query, latents, latents, mask, scale, dropout=dropout)[..., : d.kv_rank]
         return self.o_proj(from_heads(ops.einsum("bhtr,rhd->bhtd", mixed, to_value)))
-
-    def cache_spec(self, batch: int, slots: int) -> CacheSpec:
-        shape = (batch, 1, slots, self.dials.kv_rank + self.dials.rope_dim)
-        return {"latents": (shape, self.compute_dtype)}

@@ -11,11 +11,16 @@ from typing import Any, Self
 import keras
 import numpy as np
 
+from keras_llm.backends import backend
+from keras_llm.checkpoints import adapters
+from keras_llm.checkpoints.table import weight_table
 from keras_llm.families import FAMILIES, ModelConfig, read_config
 from keras_llm.generation.options import check_ids
 from keras_llm.models import loading, saving
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.generating import Generating
+from keras_llm.parameters import count_parameters
+from keras_llm.source import Source
 from keras_llm.text.tokenizer import Tokenizer, has_tokenizer
 
 FORMAT_VERSION = 1
@@ -58,6 +63,7 @@ class CausalLM(Generating, keras.Model):
         self.generation_config = {}
         self._config, self._decoder = parsed, decoder
         self._stored_dtypes: dict[str, str] = {}  # by weight, as its checkpoint had it
+        self._source: str | None = None
 
     @classmethod
     def _families(cls) -> list[str]:
@@ -133,6 +139,31 @@ class CausalLM(Generating, keras.Model):
         """
         saving.save_pretrained(self, Path(folder).expanduser(), dtype, max_shard_size)
 
+    def load_adapter(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+        """Merge a LoRA adapter in PEFT's format, from a folder or a Hub id, into the weights."""
+        self._merge_adapter(
+            adapters.read_adapter(Source(source, revision, marker=adapters.CONFIG), self._config)
+        )
+
+    def _merge_adapter(self, adapter: adapters.Adapter) -> None:
+        if saving.describe_quantization(self):
+            raise ValueError("A quantised model takes no adapter. Load it first, then quantise.")
+        for weight, links in weight_table(self._config.architecture, self._config.family.tensors):
+            if any(link.name in adapter for link in links):
+                variable = self._decoder.weight(weight.path)
+                backend.assign(
+                    variable, adapters.merged(backend.to_numpy(variable), links, adapter)
+                )
+
+    def count_params(self) -> int:
+        """The learned parameters, as transformers counts them, quantised or not."""
+        return count_parameters(self._config.architecture)
+
+    def quantize(self, mode: str | None = None, config: Any = None, **kwargs: Any) -> Any:
+        """Store the projections and embeddings as `"int8"` or `"int4"`, in place."""
+        with saving.quantizing():
+            return super().quantize(mode, config, **{"verbose": False} | kwargs)
+
     # Keras' own entry points, with checked token ids and atomic files.
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -158,13 +189,15 @@ class CausalLM(Generating, keras.Model):
         return x
 
     def save(self, filepath: Any, overwrite: bool = True, **kwargs: Any) -> None:
-        with saving.atomic(filepath, overwrite and kwargs.get("zipped") is not False) as path:
+        with saving.keras_file(
+            self, filepath, overwrite and kwargs.get("zipped") is not False
+        ) as path:
             super().save(path, overwrite=overwrite, **kwargs)
 
     def save_weights(
         self, filepath: Any, overwrite: bool = True, max_shard_size: float | None = None
     ) -> None:
-        with saving.atomic(filepath, overwrite) as path:
+        with saving.keras_file(self, filepath, overwrite) as path:
             super().save_weights(path, overwrite=overwrite, max_shard_size=max_shard_size)
 
     def get_config(self) -> dict[str, Any]:

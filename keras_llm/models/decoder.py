@@ -6,8 +6,9 @@ The one walk makes the functional graph, given a symbolic input, and decodes, gi
 from __future__ import annotations
 
 import functools
+import operator
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -19,7 +20,12 @@ from keras_llm import layers
 from keras_llm.backends import Tensor, backend
 from keras_llm.layers.base import built, maybe
 from keras_llm.layers.cache import Cache, CacheSpec
-from keras_llm.layers.embeddings import LearnedPositions, OutputHead, PerLayerEmbedding, TokenEmbedding
+from keras_llm.layers.embeddings import (
+    LearnedPositions,
+    OutputHead,
+    PerLayerEmbedding,
+    TokenEmbedding,
+)
 from keras_llm.layers.experts import DenseAndSparseMLP
 from keras_llm.layers.norm import make_norm
 from keras_llm.parameters import weights
@@ -66,7 +72,9 @@ class Decoder:
         def make(d: Any, name: str) -> keras.Layer:
             return _LAYER_FOR[type(d)](**vars(d), **options(name))
 
-        self.embed_tokens = TokenEmbedding(a.vocab_size, a.hidden_size, a.embedding_scale, **options("embed_tokens"))
+        self.embed_tokens = TokenEmbedding(
+            a.vocab_size, a.hidden_size, a.embedding_scale, **options("embed_tokens")
+        )
         self.embed_positions = self.embed_dropout = self.per_layer = None
         if a.learned_positions:
             self.embed_positions = LearnedPositions(a.context, **options("embed_positions"))
@@ -113,8 +121,12 @@ class Decoder:
         token_ids: Tensor,
         positions: Tensor | None = None,
         caches: Sequence[Cache] | None = None,
+        run: Callable[..., Any] = operator.call,
     ) -> Iterator[Tensor]:
-        """Yield the residual stream [B, T, width] as it enters the blocks and as it leaves each."""
+        """Yield the residual stream [B, T, width] as it enters the blocks and as it leaves each.
+
+        `run(block, x, **inputs)` calls each block.
+        """
         x = maybe(self.embed_positions, self.embed_tokens(token_ids), positions=positions)
         x = maybe(self.embed_dropout, x)
         per_layer_inputs = self.per_layer and self.per_layer(x, token_ids)
@@ -123,7 +135,8 @@ class Decoder:
         sources = [block.borrows_from for block in self.architecture.blocks]
         memories: dict[int | None, Any] = {}
         for index, layer in enumerate(self.layers):
-            x = layer(
+            x = run(
+                layer,
                 x,
                 positions=positions,
                 cache=caches and caches[index],
@@ -135,16 +148,19 @@ class Decoder:
                 x, memories[index] = x
             yield x
 
-    def hidden(
-        self,
-        token_ids: Tensor,
-        positions: Tensor | None = None,
-        caches: Sequence[Cache] | None = None,
-    ) -> Tensor:
-        return deque(self.walk(token_ids, positions, caches), maxlen=1).pop()
+    def hidden(self, token_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """The end of `walk`."""
+        return deque(self.walk(token_ids, *args, **kwargs), maxlen=1).pop()
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(self.norm(hidden))
 
     def cache_spec(self, batch: int, slots: int) -> list[CacheSpec]:
-        return [layer.self_attn.cache_spec(batch, slots) for layer in self.layers]
+        dtype = self.norm.compute_dtype
+        return [
+            {
+                name: ((batch, *shape), "float32" if name == "state" else dtype)
+                for name, shape in block.attention.cache_shapes(slots).items()
+            }
+            for block in self.architecture.blocks
+        ]

@@ -140,7 +140,7 @@ class Generating:
         )
 
     def _current_generator(self) -> Generator:
-        """Steps read the weights' present values, but LoRA or `quantize` changes the set of them."""
+        """Steps read the weights' present values, but LoRA or `quantize` adds weights."""
         with _making_generator:
             variables = self.weights
             known = self._generator.engine.variables if self._generator else []

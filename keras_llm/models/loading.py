@@ -15,14 +15,13 @@ import psutil
 
 from keras_llm.backends import backend
 from keras_llm.checkpoints.reader import Checkpoint
-from keras_llm.checkpoints.source import Source
 from keras_llm.families import ModelConfig
 from keras_llm.files import read_optional_json, refuse_lfs_pointer
 from keras_llm.generation import options
 from keras_llm.models.decoder import zero_weights
 from keras_llm.models.saving import DTYPES, describe_quantization
 from keras_llm.parameters import count_parameters, weights
-from keras_llm.text import tokenizer as tokenizer_files
+from keras_llm.source import Source
 
 if TYPE_CHECKING:
     from keras_llm.models.causal_lm import CausalLM
@@ -50,12 +49,8 @@ def load(
     cls = class_for(config)
     if source.on_hub and backend.device() == "cpu":  # before a download that would be in vain
         _check_memory(config, _choose_dtype(dtype, "bfloat16", {"bfloat16"}))
-    source.fetch([*tokenizer_files.FILES, "generation_config.json"])
-    if not tokenizer_files.has_tokenizer(source.folder):
-        source.fetch(tokenizer_files.FALLBACK_FILES)
-    tokenizer = None
-    if tokenizer_files.has_tokenizer(source.folder):
-        tokenizer = tokenizer_files.Tokenizer.from_folder(source.folder)
+    tokenizer = source.tokenizer()
+    source.fetch(["generation_config.json"])
     generation_config = read_optional_json(source.folder / "generation_config.json")
 
     if load_weights:
@@ -63,7 +58,7 @@ def load(
     else:
         declared = config.get("dtype") or config.get("torch_dtype") or "float32"
         model = cls(**config.fields | {"dtype": _choose_dtype(dtype, declared, {declared})})
-    model.tokenizer = tokenizer
+    model.tokenizer, model._source = tokenizer, source.name
     # Older checkpoints keep these in config.json.
     older = {k: v for k, v in config.fields.items() if k in (*options.NAMES, "do_sample")}
     model.generation_config = generation_config or older
@@ -78,7 +73,7 @@ def _from_checkpoint(cls: Any, checkpoint: Checkpoint, dtype: Any) -> CausalLM:
         model = cls(**checkpoint.config.fields | {"dtype": chosen})
     for weight, links in checkpoint:
         variable = model._decoder.weight(weight.path)
-        backend.assign(variable, checkpoint.read(weight, links, stored[weight.path]))
+        backend.assign(variable, checkpoint.read(weight, links, variable.dtype))
     if dtype in ("auto", AS_STORED, checkpoint.dtype):
         model._stored_dtypes = stored
     return model
@@ -113,9 +108,7 @@ def _from_keras_file(class_for: ClassFor, path: Path, dtype: Any, load_weights: 
     model.generation_config = saved.generation_config
     for weight in weights(saved._config.architecture):
         value = saved._decoder.weight(weight.path)
-        backend.assign(
-            model._decoder.weight(weight.path), np.array(keras.ops.convert_to_numpy(value))
-        )
+        backend.assign(model._decoder.weight(weight.path), np.array(backend.to_numpy(value)))
         if dtype == "auto":
             model._stored_dtypes[weight.path] = saved._stored_dtypes.get(weight.path, value.dtype)
     return model

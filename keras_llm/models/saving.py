@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import gc
 import os
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 
+from keras_llm.backends import backend
+from keras_llm.checkpoints.adapters import Adapter, merged
+from keras_llm.checkpoints.table import weight_table
 from keras_llm.checkpoints.writer import WEIGHT_FILES, write_tensors
 from keras_llm.files import staged, write_json
 from keras_llm.parameters import Weight, weights
@@ -25,8 +31,13 @@ _STALE_FIELDS = ("torch_dtype", "quantization_config", "auto_map", "_name_or_pat
 
 
 def save_pretrained(
-    model: CausalLM, folder: Path, dtype: str | None, max_shard_size: float
+    model: CausalLM,
+    folder: Path,
+    dtype: str | None = None,
+    max_shard_size: float = 2.0,
+    adapter: Adapter | None = None,
 ) -> None:
+    """`adapter` is merged into what is written, and not into the model."""
     if dtype not in (None, *DTYPES):
         raise ValueError(f"dtype is {dtype!r}, but must be one of {', '.join(DTYPES)}.")
     if not isinstance(max_shard_size, int | float) or not max_shard_size > 0:
@@ -37,8 +48,14 @@ def save_pretrained(
             "or call save_pretrained before quantize."
         )
 
+    links = {
+        w.path: each
+        for w, each in weight_table(model._config.architecture, model._config.family.tensors)
+    }
+
     def value_of(weight: Weight) -> np.ndarray:
-        return keras.ops.convert_to_numpy(model._decoder.weight(weight.path))
+        value = backend.to_numpy(model._decoder.weight(weight.path))
+        return merged(value, links[weight.path], adapter or {})
 
     table = list(weights(model._config.architecture))
     dtypes = dict(model._stored_dtypes)
@@ -53,6 +70,10 @@ def save_pretrained(
             raise ValueError(f"{weight.path} has values too large for float16. Use bfloat16.")
         return narrowed
 
+    if not backend.is_first_process():
+        for weight in table:  # the first process gathers each weight's shards from the others
+            read(weight)
+        return
     stale = (*WEIGHT_FILES, *tokenizer_files.FILES, *tokenizer_files.FALLBACK_FILES)
     with staged(folder, supersedes=stale if model.tokenizer else WEIGHT_FILES) as new:
         write_tensors(new, model._config, read, int(max_shard_size * 1e9))
@@ -81,14 +102,37 @@ def _exported_generation_config(model: CausalLM) -> dict[str, Any]:
 
 
 @contextmanager
-def atomic(filepath: Any, wanted: bool) -> Iterator[Any]:
-    """A path to write to in place of `filepath`, unless that is a stream or a remote address."""
+def keras_file(model: CausalLM, filepath: Any, atomic: bool) -> Iterator[Any]:
+    """A path for Keras to write the model to, in place of `filepath`."""
+    with ExitStack() as stack:
+        variables = [*model.weights, *getattr(getattr(model, "optimizer", None), "variables", [])]
+        if remote := [v for v in variables if backend.spans_processes(v)]:
+            stack.enter_context(keras.StatelessScope([(v, backend.to_numpy(v)) for v in remote]))
+        if not backend.is_first_process():
+            filepath = Path(stack.enter_context(TemporaryDirectory()), Path(filepath).name)
+        yield stack.enter_context(_staged_file(filepath, atomic))
+
+
+@contextmanager
+def _staged_file(filepath: Any, wanted: bool) -> Iterator[Any]:
+    """A stream or a remote address is written directly."""
     if not wanted or not isinstance(filepath, str | os.PathLike) or "://" in str(filepath):
         yield filepath
         return
     path = Path(filepath)
     with staged(path.parent) as folder:
         yield str(folder / path.name)
+
+
+@contextmanager
+def quantizing() -> Iterator[None]:
+    gc.freeze()  # Keras collects garbage after every layer, which is slow over a whole process
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*skipped")  # norms and containers, as intended
+            yield
+    finally:
+        gc.unfreeze()
 
 
 def _quantizable(model: CausalLM) -> dict[str, keras.Layer]:
@@ -107,5 +151,7 @@ def describe_quantization(model: CausalLM) -> dict[str, Any]:
 
 
 def restore_quantization(model: CausalLM, description: dict[str, Any]) -> None:
-    for path, config in description.items():
-        model._decoder.weight(path).quantize(config=keras.saving.deserialize_keras_object(config))
+    with quantizing():
+        for path, saved in description.items():
+            config = keras.saving.deserialize_keras_object(saved)
+            model._decoder.weight(path).quantize(config=config)

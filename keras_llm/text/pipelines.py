@@ -62,7 +62,7 @@ def _from_json(path: Path) -> Any:
 def _from_merges(folder: Path, settings: dict[str, Any]) -> Any:
     vocab = read_json(folder / "vocab.json")
     lines = read_text(folder / "merges.txt").split("\n")
-    merges = [tuple(line.split()) for line in lines if line.strip() and line[:8] != "#version"]
+    merges: Any = [tuple(line.split()) for line in lines if line.strip() and line[:8] != "#version"]
     try:
         pipeline = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges))
     except Exception as error:

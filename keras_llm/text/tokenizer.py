@@ -70,6 +70,11 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`. A tokenizer that starts with BOS adds it, unless the text has it."""
+        return self._encode_with_spans(text, add_special_tokens)[0]
+
+    def _encode_with_spans(
+        self, text: str, add_special_tokens: bool
+    ) -> tuple[list[int], list[tuple[int, int]]]:
         if not isinstance(text, str):
             raise TypeError(f"Expected a string to encode, not {type(text).__name__}.")
         try:
@@ -79,9 +84,12 @@ class Tokenizer:
                 f"The text is not valid Unicode at character {error.start}."
             ) from error
         encoding = self._pipeline.encode(text, add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        doubled = ids[:2] == [self.bos_token_id] * 2 and encoding.special_tokens_mask[0]
-        return ids[1:] if doubled else ids
+        ids = encoding.ids
+        doubled = int(ids[:2] == [self.bos_token_id] * 2 and encoding.special_tokens_mask[0])
+        return ids[doubled:], encoding.offsets[doubled:]
+
+    def _is_special(self, token: int) -> bool:
+        return self.decode([token], skip_special_tokens=True) != self.decode([token])
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         return self._pipeline.decode([int(i) for i in ids], skip_special_tokens=skip_special_tokens)

@@ -8,9 +8,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from keras_llm.families import ModelConfig, read_config
+from keras_llm.families import ModelConfig, presets, read_config
 from keras_llm.files import read_json
+
+if TYPE_CHECKING:
+    from keras_llm.text import Tokenizer
 
 _ORIGINAL = "Load the original safetensors checkpoint that it was made from."
 _PICKLE = (
@@ -32,8 +36,10 @@ class Source:
         name: str | os.PathLike[str],
         revision: str | None = None,
         token: str | bool | None = None,
+        marker: str = "config.json",
     ) -> None:
-        self.name, self.revision, self.token = os.fspath(name), revision, token
+        """`marker` is a file that the folder must have."""
+        self.name, self.revision, self.token, self.marker = os.fspath(name), revision, token, marker
         path = Path(name).expanduser()
         self.on_hub = isinstance(name, str) and not path.exists() and _could_be_hub_id(name)
         if self.on_hub:
@@ -41,7 +47,7 @@ class Source:
 
             with self._hub_errors():
                 config = huggingface_hub.hf_hub_download(
-                    self.name, "config.json", revision=revision, token=token
+                    self.name, marker, revision=revision, token=token
                 )
             path = Path(config).parent
         elif not path.exists():
@@ -51,14 +57,23 @@ class Source:
             )
         elif path.is_file():
             self.refuse_other_formats([path.name])
-            raise ValueError(f"{path} is a file. Give the folder that holds config.json.")
+            raise ValueError(f"{path} is a file. Give the folder that holds {marker}.")
         self.folder = path
-        if not (path / "config.json").is_file():
+        if not (path / marker).is_file():
             self.refuse_other_formats(self.file_names())
-            raise FileNotFoundError(f"{path} has no config.json.")
+            raise FileNotFoundError(f"{path} has no {marker}.")
 
     def config(self) -> ModelConfig:
         return read_config_file(self.folder / "config.json")
+
+    def tokenizer(self) -> Tokenizer | None:
+        from keras_llm.text import tokenizer  # sizing a config does without this import
+
+        self.fetch(tokenizer.FILES)
+        if not tokenizer.has_tokenizer(self.folder):
+            self.fetch(tokenizer.FALLBACK_FILES)
+        found = tokenizer.has_tokenizer(self.folder)
+        return tokenizer.Tokenizer.from_folder(self.folder) if found else None
 
     def fetch(self, names: Sequence[str], required: bool = False) -> None:
         """Make sure that `folder` has those of the files that the repository has."""
@@ -116,8 +131,8 @@ class Source:
             ) from error
         except errors.RemoteEntryNotFoundError as error:
             raise FileNotFoundError(
-                f"{self.name} has no config.json. If it holds GGUF files or an adapter, load the "
-                "original safetensors checkpoint instead."
+                f"{self.name} has no {self.marker}. If it holds GGUF files or an adapter, load "
+                "the original safetensors checkpoint instead."
             ) from error
         except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
             response = getattr(error, "response", None) or getattr(
@@ -132,6 +147,23 @@ class Source:
                 f"{self.name} is not in the local cache, and the Hub cannot be reached. Check the "
                 "connection and that HF_HUB_OFFLINE is unset, or give a folder."
             ) from error
+
+
+def config_fields(name: str | os.PathLike[str], revision: str | None = None) -> dict[str, Any]:
+    """The content of a config file, a preset, or the config.json of a folder or a Hub id."""
+    path = Path(name).expanduser()
+    if path.is_file() and path.suffix not in (*OTHER_FORMATS, ".safetensors", ".keras"):
+        return read_json(path)
+    if presets.is_preset(name) and not path.exists():
+        return presets.preset(str(name))
+    if not path.exists() and path.suffix == ".json":
+        raise FileNotFoundError(f"{path} does not exist.")
+    if not path.exists() and len(path.parts) == 1:
+        raise FileNotFoundError(
+            f"{name} is not a file, a folder or a preset, and a Hub id has the form owner/name. "
+            f"The presets are {', '.join(presets.NAMES)}."
+        )
+    return read_json(Source(name, revision).folder / "config.json")
 
 
 def read_config_file(path: Path) -> ModelConfig:

@@ -1,0 +1,1 @@
+"""Measures keras_llm beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,139 @@
+"""The peers. Each is used as its documentation suggests, and imports its library when loaded."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+class Transformers:
+    def load(self, folder: str, dtype: str) -> None:
+        import torch
+        import transformers
+
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        self.model = model.to(self.device)
+
+    def generate(self, prompts: list[list[int]], new: int, sample: bool) -> tuple[float, float]:
+        import torch
+
+        times: list[float] = []
+
+        class Clock:
+            def put(self, _: Any) -> None:
+                times.append(time.perf_counter())
+
+            def end(self) -> None:
+                pass
+
+        width = max(map(len, prompts))
+        ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=self.device)
+        options = {"temperature": 0.8, "top_k": 50, "top_p": 0.9} if sample else {}
+        self.model.generate(
+            input_ids=ids,
+            attention_mask=ids > 0,
+            max_new_tokens=new,
+            do_sample=sample,
+            eos_token_id=None,
+            pad_token_id=0,
+            streamer=Clock(),
+            **options,
+        )
+        started, *made = times  # the prompt is streamed first
+        assert len(made) == new
+        return made[0] - started, (made[-1] - made[0]) / max(new - 1, 1)
+
+    def bandwidth(self) -> float:
+        """Bytes a second: the best of several passes over 1 GiB, as a matrix-vector product."""
+        import torch
+
+        matrix = torch.ones(2**16, 2**12, device=self.device)
+        fastest = float("inf")
+        for read in [matrix.sum, lambda: matrix.mv(matrix[0])[0]] * 5:
+            started = time.perf_counter()
+            read().item()
+            fastest = min(fastest, time.perf_counter() - started)
+        return matrix.nbytes / fastest
+
+
+class LlamaCpp:
+    """`llama-bench` on an F32 GGUF. It times the model alone: no sampling, and one row."""
+
+    def load(self, folder: str, dtype: str, scratch: str) -> None:
+        self.file = Path(scratch, "model.gguf")
+        _write_gguf(Path(folder), self.file)
+
+    def generate(self, prompts: list[list[int]], new: int, sample: bool) -> Any:
+        if sample or len(prompts) > 1:
+            return None
+        length = len(prompts[0])
+        sizes = ("-p", length, "-n", 0) if new == 1 else ("-p", 0, "-n", new, "-d", length)
+        command = ("llama-bench", "-m", self.file, "-t", os.cpu_count(), "-r", 1, "-o", "json")
+        result = subprocess.run([*map(str, command + sizes)], capture_output=True, check=True)
+        seconds = json.loads(result.stdout)[0]["avg_ns"] / 1e9
+        return seconds, seconds / new
+
+
+def _write_gguf(folder: Path, path: Path) -> None:
+    """Enough for timing: there is no vocabulary, and RoPE's channels are left in their order."""
+    import gguf
+    from safetensors.torch import load_file
+
+    config = json.loads((folder / "config.json").read_text())
+    kind, layers = config["model_type"], config["num_hidden_layers"]
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    writer = gguf.GGUFWriter(path, kind)
+    writer.add_block_count(layers)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(head_dim)
+    writer.add_value_length(head_dim)
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], layers)
+    for file in folder.glob("*.safetensors"):
+        for name, tensor in load_file(file).items():
+            writer.add_tensor(names.get_name(name, (".weight", ".bias")), tensor.float().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+class KerasHub:
+    """On JAX. It cannot stream, so decoding is the difference of two runs of one total length."""
+
+    def load(self, folder: str, dtype: str) -> None:
+        import keras_hub
+
+        self.model = keras_hub.models.CausalLM.from_preset(folder, dtype=dtype, preprocessor=None)
+        self.model.compile(sampler="greedy")
+
+    def generate(self, prompts: list[list[int]], new: int, sample: bool) -> Any:
+        length = len(prompts[0])
+        if sample or len(prompts) > 1 or length > 32:
+            return None
+
+        def seconds(given: int) -> float:
+            ids = np.resize(prompts[0], (1, length + new)).astype("int32")
+            inputs = {"token_ids": ids, "padding_mask": np.arange(length + new)[None] < given}
+            started = time.perf_counter()
+            self.model.generate(inputs, stop_token_ids=None)
+            return time.perf_counter() - started
+
+        whole, one = seconds(length), seconds(length + new - 1)
+        return one, (whole - one) / (new - 1)
+
+
+PEERS: dict[str, Any] = {"transformers": Transformers, "llama.cpp": LlamaCpp, "KerasHub": KerasHub}

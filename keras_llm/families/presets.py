@@ -1,0 +1,98 @@
+"""The dimensions of published models, and two small ones to train. They hold no weights."""
+
+from __future__ import annotations
+
+import copy
+import json
+from typing import Any
+
+_COLUMNS = (
+    "model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
+    "num_key_value_heads head_dim max_position_embeddings tie_word_embeddings rope_theta"
+).split()
+_TABLE = """
+hamster-1m          llama              4096   128   352   4   4   4   -    128 true   1e4
+hamster-88m         llama              4096   768  2048  12  12  12   -    128 true   1e4
+smollm2-135m        llama             49152   576  1536  30   9   3   -   8192 true   1e5
+smollm3-3b          smollm3          128256  2048 11008  36  16   4   -  65536 true   5e6
+llama-2-7b          llama             32000  4096 11008  32  32  32   -   4096 false  1e4
+llama-3-8b          llama            128256  4096 14336  32  32   8   -   8192 false  5e5
+llama-3.1-8b        llama            128256  4096 14336  32  32   8   - 131072 false  5e5
+llama-3.1-70b       llama            128256  8192 28672  80  64   8   - 131072 false  5e5
+llama-3.1-405b      llama            128256 16384 53248 126 128   8   - 131072 false  5e5
+llama-3.2-1b        llama            128256  2048  8192  16  32   8   - 131072 true   5e5
+llama-3.2-3b        llama            128256  3072  8192  28  24   8   - 131072 true   5e5
+mistral-7b-v0.1     mistral           32000  4096 14336  32  32   8   -  32768 false  1e4
+mistral-7b-v0.3     mistral           32768  4096 14336  32  32   8   -  32768 false  1e6
+mixtral-8x7b        mixtral           32000  4096 14336  32  32   8   -  32768 false  1e6
+ministral-3-8b      ministral3       131072  4096 14336  34  32   8 128 262144 false    -
+qwen2.5-0.5b        qwen2            151936   896  4864  24  14   2   -  32768 true   1e6
+qwen2.5-72b         qwen2            152064  8192 29568  80  64   8   - 131072 false  1e6
+qwen3-0.6b          qwen3            151936  1024  3072  28  16   8 128  40960 true   1e6
+qwen3-1.7b          qwen3            151936  2048  6144  28  16   8 128  40960 true   1e6
+qwen3-4b            qwen3            151936  2560  9728  36  32   8 128  40960 true   1e6
+qwen3-8b            qwen3            151936  4096 12288  36  32   8 128  40960 false  1e6
+qwen3-14b           qwen3            151936  5120 17408  40  40   8 128  40960 false  1e6
+qwen3-32b           qwen3            151936  5120 25600  64  64   8 128  40960 false  1e6
+qwen3-30b-a3b       qwen3_moe        151936  2048  6144  48  32   4 128  40960 false  1e6
+qwen3-235b-a22b     qwen3_moe        151936  4096 12288  94  64   4 128  40960 false  1e6
+qwen3.5-9b          qwen3_5_text     248320  4096 12288  32  16   4 256 262144 false  1e7
+qwen3.5-35b-a3b     qwen3_5_moe_text 248320  2048     -  40  16   2 256 262144 false  1e7
+gemma-2b            gemma            256000  2048 16384  18   8   1 256   8192 true   1e4
+gemma-2-9b          gemma2           256000  3584 14336  42  16   8 256   8192 true   1e4
+gemma-3-1b          gemma3_text      262144  1152  6912  26   4   1 256  32768 true   1e6
+gemma-3-27b         gemma3_text      262208  5376 21504  62  32  16 128 131072 true   1e6
+gemma-4-e2b         gemma4_text      262144  1536  6144  35   8   1 256 131072 true     -
+deepseek-v3         deepseek_v3      129280  7168 18432  61 128 128   - 163840 false  1e4
+gpt2                gpt2              50257     -     -   -   -   -   -      - true     -
+"""
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192}
+_LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_YARN = {"rope_type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
+# Further fields, for every preset whose name starts with the key.
+_MORE: dict[str, dict[str, Any]] = {
+    "hamster-88m": {"attention_dropout": 0.2, "residual_dropout": 0.2},
+    "smollm2": {"rms_norm_eps": 1e-5},
+    "llama": {"rms_norm_eps": 1e-5},
+    "llama-3.1": {"rope_scaling": _LLAMA3},
+    "llama-3.2": {"rope_scaling": _LLAMA3 | {"factor": 32.0}},
+    "mistral": {"rms_norm_eps": 1e-5},
+    "mistral-7b-v0.3": {"sliding_window": None},
+    "qwen2.5-72b": {"rms_norm_eps": 1e-5},
+    "qwen3-30b": {"moe_intermediate_size": 768, "norm_topk_prob": True},
+    "qwen3-235b": {"moe_intermediate_size": 1536, "norm_topk_prob": True},
+    "gemma-3-1b": {"sliding_window": 512},
+    "gemma-3-27b": {
+        "sliding_window": 1024,
+        "query_pre_attn_scalar": 168,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "gemma-4-e2b": {
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": True,
+        "final_logit_softcapping": 30.0,
+    },
+    "deepseek": {"rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+}
+
+_ROWS = {name: cells for name, *cells in map(str.split, _TABLE.strip().splitlines())}
+NAMES = tuple(_ROWS)
+PUBLISHED = tuple(name for name in NAMES if not name.startswith("hamster"))
+
+
+def is_preset(name: object) -> bool:
+    return isinstance(name, str) and name.lower() in _ROWS
+
+
+def preset(name: str) -> dict[str, Any]:
+    """The fields of a config.json."""
+    if not is_preset(name):
+        raise ValueError(f"{name} is not a preset. The presets are {', '.join(NAMES)}.")
+    model_type, *cells = _ROWS[name.lower()]
+    fields = {"model_type": model_type}
+    fields |= {k: json.loads(v) for k, v in zip(_COLUMNS[1:], cells, strict=True) if v != "-"}
+    for prefix, more in _MORE.items():
+        if name.lower().startswith(prefix):
+            fields |= copy.deepcopy(more)
+    return fields

@@ -1,0 +1,167 @@
+"""`keras_llm.pick`: which published models fit a given memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from keras_llm.architecture import Architecture
+from keras_llm.families import presets, read_config
+from keras_llm.parameters import count_parameters
+from keras_llm.sizing import counts, dials, units
+from keras_llm.sizing.tables import Displayed, Table
+
+PRECISIONS = ("bfloat16", "int8", "int4")
+RESERVE = 0.1  # of the memory, for activations and the runtime
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A preset at the widest precision that fits.
+
+    Attributes:
+        headroom_bytes: What is left after the weights, the batch's cache and the reserve.
+        sequences: How many sequences of the full context fit at once.
+        tokens_per_second: An upper bound on one sequence's decoding, or None without a bandwidth.
+        because: The dials without which it would not fit.
+    """
+
+    name: str
+    parameters: int
+    active_parameters: int
+    dtype: str
+    weight_bytes: int
+    kv_cache_bytes: int
+    headroom_bytes: int
+    sequences: int
+    tokens_per_second: float | None
+    because: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Needs:
+    usable: int
+    context: int
+    batch_size: int
+    kv_dtype: str
+    bandwidth: int | None
+    least_speed: float
+
+    def fit(self, name: str, a: Architecture) -> Fit | None:
+        total, active = count_parameters(a), counts.active_parameters(a)
+        one_cache = counts.cache_bytes(a, self.context, self.kv_dtype)
+        cache = self.batch_size * one_cache
+        # A step reads each weight once, and at best all rows choose the same experts.
+        read = counts.multiplied_parameters(a)
+        for dtype in PRECISIONS:
+            if self._allows(total, read, dtype, cache):
+                break
+        else:
+            return None
+        plain = counts.plain_cache_elements(a) * self.context * self.batch_size
+        because = [] if dtype == PRECISIONS[0] else [f"{dtype} weights"]
+        if not self._allows(total, read, dtype, units.size_of(plain, self.kv_dtype)):
+            because += dials.cache_savers(a, self.context)
+        if not self._allows(total, read + total - active, dtype, cache):
+            because.append("experts")
+        weights = units.size_of(total, dtype)
+        return Fit(
+            name,
+            total,
+            active,
+            dtype,
+            weights,
+            cache,
+            headroom_bytes=self.usable - weights - cache,
+            sequences=(self.usable - weights) // one_cache,
+            tokens_per_second=self._speed(read, dtype, cache),
+            because=tuple(because),
+        )
+
+    def _speed(self, read: int, dtype: str, cache: int) -> float | None:
+        return self.bandwidth and self.bandwidth / (units.size_of(read, dtype) + cache)
+
+    def _allows(self, total: int, read: int, dtype: str, cache: int) -> bool:
+        fast_enough = (self._speed(read, dtype, cache) or 0) >= self.least_speed
+        return fast_enough and units.size_of(total, dtype) + cache <= self.usable
+
+
+class Picks(Displayed, tuple[Fit, ...]):
+    """The presets that fit, the largest first. It prints as a table."""
+
+    _summary: str
+
+    def _parts(self) -> Sequence[str | Table]:
+        if not self:
+            return [self._summary, "No preset fits. Try a shorter context or a smaller batch."]
+        heading = ["Preset", "Parameters", "Active", "Precision", "Weights", "Cache", "Headroom"]
+        rows = [[*heading, "Sequences", "Tokens/s (upper bound)", "Fits thanks to"]]
+        for fit in self:
+            sizes = (fit.weight_bytes, fit.kv_cache_bytes, fit.headroom_bytes)
+            rows.append(
+                [
+                    fit.name,
+                    *map(units.show_count, (fit.parameters, fit.active_parameters)),
+                    fit.dtype,
+                    *map(units.show_bytes, sizes),
+                    f"{fit.sequences:,}",
+                    f"{fit.tokens_per_second or 0:,.1f}",
+                    ", ".join(fit.because) or "its size",
+                ]
+            )
+        if self[0].tokens_per_second is None:
+            rows = [[*row[:-2], row[-1]] for row in rows]
+        return [
+            self._summary,
+            Table(rows),
+            "The order is by parameters. It says nothing of quality.",
+        ]
+
+
+def pick(
+    memory: int | str,
+    context: int | str,
+    *,
+    devices: int = 1,
+    batch_size: int = 1,
+    bandwidth: float | str | None = None,
+    min_tokens_per_second: float | None = None,
+    kv_dtype: str = "bfloat16",
+) -> Picks:
+    """List the presets that fit, each at the widest of bfloat16, int8 and int4 that does.
+
+    Args:
+        memory: Of one device, as bytes or as `"80GB"`. A tenth is kept in reserve.
+        context: Tokens in a sequence, as `32768` or `"32k"`.
+        devices: How many share the weights and the cache evenly.
+        batch_size: The sequences that must fit at once.
+        bandwidth: Of one device's memory, as `"3.35TB/s"`. It bounds the speed of decoding.
+        min_tokens_per_second: Leave out models whose bound is lower.
+        kv_dtype: Of the cache.
+    """
+    each, count = units.parse_bytes(memory, "memory"), units.parse_count(devices, "devices")
+    least = 0.0
+    if min_tokens_per_second is not None:
+        least = units.parse_rate(min_tokens_per_second, "min_tokens_per_second")
+        if bandwidth is None:
+            raise ValueError("min_tokens_per_second needs the bandwidth, such as 3.35TB/s.")
+    needs = _Needs(
+        usable=int(each * count * (1 - RESERVE)),
+        context=units.parse_count(context, "context"),
+        batch_size=units.parse_count(batch_size, "batch_size"),
+        kv_dtype=units.parse_dtype(kv_dtype, "kv_dtype"),
+        bandwidth=None if bandwidth is None else count * units.parse_bytes(bandwidth, "bandwidth"),
+        least_speed=least,
+    )
+    models = {name: read_config(presets.preset(name)).architecture for name in presets.PUBLISHED}
+    short = [name for name, a in models.items() if a.context < needs.context]
+    fits: Iterable[Fit | None] = (needs.fit(k, a) for k, a in models.items() if k not in short)
+    picks = Picks(sorted(filter(None, fits), key=lambda fit: -fit.parameters))
+    picks._summary = (
+        f"{count} x {each / 1e9:,.4g} GB is {units.show_bytes(each * count)}, of which "
+        f"{units.show_bytes(needs.usable)} is counted as usable. It must hold "
+        f"{needs.batch_size:,} x {needs.context:,} tokens of {needs.kv_dtype} cache."
+    )
+    if short:
+        picks._summary += f"\nLeft out for a shorter context: {', '.join(short)}."
+    return picks

@@ -1,0 +1,1 @@
+"""Training: a tokenizer, a model from scratch, and a chat model from conversations."""

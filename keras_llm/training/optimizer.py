@@ -1,0 +1,49 @@
+"""AdamW as language models use it, with warm-up and a cosine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import keras
+from keras import ops
+
+from keras_llm.backends import Tensor, backend
+from keras_llm.training.settings import Settings
+
+FINAL_SHARE = 0.1
+
+
+class WarmupCosine(keras.optimizers.schedules.LearningRateSchedule):
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def __call__(self, passes: Tensor) -> Tensor:
+        # Keras counts micro-batches here, not updates.
+        return self.at(ops.cast(passes, "int32") // self.settings.accumulation + 1)
+
+    def at(self, step: Tensor) -> Tensor:
+        """The rate of a step, counted from 1."""
+        s, step = self.settings, ops.cast(step, "float32")
+        progress = ops.maximum(step - s.warmup_steps, 0) / max(s.steps - s.warmup_steps, 1)
+        cosine = FINAL_SHARE + (1 - FINAL_SHARE) * (1 + ops.cos(math.pi * progress)) / 2
+        return s.learning_rate * ops.minimum(step / max(s.warmup_steps, 1), cosine)
+
+
+def make_optimizer(
+    settings: Settings, variables: Sequence[keras.Variable], compute_dtype: str
+) -> keras.Optimizer:
+    optimizer = backend.adamw(
+        WarmupCosine(settings),
+        weight_decay=settings.weight_decay,
+        beta_2=0.95,
+        epsilon=1e-8,
+        global_clipnorm=1.0,
+        gradient_accumulation_steps=settings.accumulation if settings.accumulation > 1 else None,
+        name="adamw",
+    )
+    optimizer.exclude_from_weight_decay([v for v in variables if len(v.shape) < 2])
+    if compute_dtype == "float16":  # whose small gradients would round to zero
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer, name="loss_scale")
+    optimizer.build(variables)
+    return optimizer

@@ -1,0 +1,188 @@
+"""`keras_llm.pretrain` and `keras_llm.finetune`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_llm.backends import backend
+from keras_llm.families import ModelConfig, presets, read_config
+from keras_llm.families.config import Config
+from keras_llm.models import CausalLM, saving
+from keras_llm.source import Source, config_fields
+from keras_llm.text import Tokenizer
+from keras_llm.training.corpus import Layout
+from keras_llm.training.records import Data, files_of
+from keras_llm.training.run import Output, train
+from keras_llm.training.settings import Settings, read_settings
+from keras_llm.training.tokenizer import train_tokenizer
+
+PathLike = str | os.PathLike[str]
+DTYPES = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
+_PRETRAINING = {"steps": 1000, "batch_size": 32, "learning_rate": 1e-3, "weight_decay": 0.1}
+_RECIPES: dict[str, dict[str, Any]] = {
+    "hamster-1m": {"steps": 800, "batch_size": 16, "learning_rate": 4e-3},
+    "hamster-88m": {"steps": 20_000},
+}
+_FINETUNING = {"steps": 200, "batch_size": 8, "weight_decay": 0.01}
+
+
+def pretrain(
+    model: CausalLM | Mapping[str, Any] | PathLike,
+    data: Data,
+    output: PathLike,
+    *,
+    tokenizer: Tokenizer | PathLike | None = None,
+    dropout: float | None = None,
+    dtype: str = "auto",
+    resume: bool = False,
+    overwrite: bool = False,
+    callbacks: Sequence[keras.callbacks.Callback] = (),
+    verbose: bool = True,
+    **settings: Any,
+) -> CausalLM:
+    """Train on text, packed into full rows, and write a Hugging Face folder. Gives the model.
+
+    Args:
+        model: A preset, config file, config dict, folder or Hub id, to start from random weights
+            of that shape. A model is trained on from where it is.
+        data: A file, a folder, a list of files, or an iterable of strings or rows.
+        output: The folder for the model, its checkpoints and its log.
+        tokenizer: One, or its folder or Hub id. Without any, one is trained on the data.
+        dropout: A rate to use in place of the config's.
+        dtype: `"float32"`, `"mixed_bfloat16"` or `"mixed_float16"`. `"auto"` is float32 on a CPU
+            and mixed_bfloat16 elsewhere.
+        resume: Go on from the checkpoint in `output`.
+        overwrite: Replace an earlier run in `output`.
+        callbacks: Further Keras callbacks. The run is one epoch.
+        verbose: Show a progress bar.
+        **settings: `steps`, `batch_size`, `learning_rate` and the others of docs/training.md.
+    """
+    place = _checked_output(output, resume, overwrite, data)
+    if isinstance(tokenizer, str | os.PathLike):
+        local = Path(tokenizer).is_dir()
+        tokenizer = Tokenizer.from_folder(tokenizer) if local else Source(tokenizer).tokenizer()
+    if isinstance(model, CausalLM):
+        if dropout is not None:
+            raise ValueError("A model's dropout is in its config. Give dropout with a config.")
+        model.tokenizer = tokenizer or model.tokenizer
+        chosen = _settings(settings, _PRETRAINING, model._config)
+    else:
+        recipe = _PRETRAINING | _RECIPES.get(str(model).lower(), {})
+        config = read_config(model if isinstance(model, Mapping) else config_fields(model))
+        chosen, dtype = _settings(settings, recipe, config), _training_dtype(dtype)
+        tokenizer = tokenizer or _own_tokenizer(model) or _new_tokenizer(data, config)
+        keras.utils.set_random_seed(chosen.seed)
+        model = _fresh_model(config, tokenizer, dropout, dtype)
+    _check_trainable(model, lora=False)
+    layout = Layout(chosen.context, model._config.architecture.vocab_size, True, False)
+    return train(model, data, layout, chosen, place, None, callbacks, verbose)
+
+
+def finetune(
+    model: CausalLM | PathLike,
+    data: Data,
+    output: PathLike,
+    *,
+    lora_rank: int | None = None,
+    lora_alpha: float | None = None,
+    all_tokens: bool = False,
+    dtype: str = "auto",
+    resume: bool = False,
+    overwrite: bool = False,
+    callbacks: Sequence[keras.callbacks.Callback] = (),
+    verbose: bool = True,
+    **settings: Any,
+) -> CausalLM:
+    """Train on the assistant's turns of conversations, and write a Hugging Face folder.
+
+    It gives the model, with any adapter merged. The other arguments are those of `pretrain`.
+
+    Args:
+        model: A model, which is changed in place, or what `from_pretrained` takes.
+        lora_rank: Train adapters of this rank, and nothing else. They are also saved alone.
+        lora_alpha: Adapters are multiplied by `lora_alpha / lora_rank`. The default makes that 2.
+        all_tokens: Learn the other turns too.
+    """
+    place = _checked_output(output, resume, overwrite, data)
+    given = Config({"lora_rank": lora_rank, "lora_alpha": lora_alpha}, {})
+    rank, alpha = given.optional_count("lora_rank", most=4096), given.optional_number("lora_alpha")
+    if alpha and not rank:
+        raise ValueError("lora_alpha needs a lora_rank.")
+    defaults = _FINETUNING | {"learning_rate": 1e-3 if rank else 1e-4}
+    read_settings(settings, defaults, limit=2**30)  # a mistake shows now, not after a download
+    if not isinstance(model, CausalLM):
+        if Path(model).expanduser().resolve() == place.folder.resolve():
+            raise ValueError(f"{output} is the model to start from. Choose another output.")
+        model = CausalLM.from_pretrained(model, _training_dtype(dtype, frozen=bool(rank)))
+    _check_trainable(model, lora=bool(rank))
+    chosen = _settings(settings, defaults, model._config)
+    layout = Layout(chosen.context, model._config.architecture.vocab_size, False, not all_tokens)
+    lora = (rank, alpha or 2.0 * rank) if rank else None
+    return train(model, data, layout, chosen, place, lora, callbacks, verbose)
+
+
+def _checked_output(output: PathLike, resume: bool, overwrite: bool, data: Data) -> Output:
+    place = Output(Path(output).expanduser(), resume, overwrite)
+    place.check()
+    files_of(data)  # names a file that is missing
+    return place
+
+
+def _settings(given: dict[str, Any], defaults: dict[str, Any], config: ModelConfig) -> Settings:
+    balancing = {"balancing": config.get("router_aux_loss_coef")}
+    return read_settings(given, defaults | balancing, config.architecture.context)
+
+
+def _training_dtype(dtype: str, frozen: bool = False) -> str:
+    """Small updates vanish in 16 bits, so only frozen weights are kept in them."""
+    Config({"dtype": dtype}, {}).choice("dtype", [*DTYPES, "bfloat16"] if frozen else DTYPES)
+    if dtype != "auto":
+        return dtype
+    return "float32" if backend.device() == "cpu" else "bfloat16" if frozen else "mixed_bfloat16"
+
+
+def _check_trainable(model: CausalLM, lora: bool) -> None:
+    if model.tokenizer is None:
+        raise ValueError("This model has no tokenizer to read the data with. Set model.tokenizer.")
+    if saving.describe_quantization(model):
+        raise ValueError("A quantised model cannot be trained. Train first, then quantise.")
+    if model.variable_dtype != "float32" and not lora:
+        raise ValueError(
+            f"Small updates would vanish in {model.variable_dtype} weights. Load the model with "
+            'dtype="mixed_bfloat16" or "float32", or give a lora_rank.'
+        )
+
+
+def _own_tokenizer(source: Any) -> Tokenizer | None:
+    if isinstance(source, Mapping) or presets.is_preset(source) or Path(source).is_file():
+        return None
+    return Source(source).tokenizer()
+
+
+def _new_tokenizer(data: Any, config: ModelConfig) -> Tokenizer:
+    if files_of(data) is None and iter(data) is data:
+        raise ValueError("An iterator can be read only once. Give a tokenizer with it.")
+    return train_tokenizer(data, vocab_size=config.architecture.vocab_size)
+
+
+def _fresh_model(
+    config: ModelConfig, tokenizer: Tokenizer, dropout: float | None, dtype: str
+) -> CausalLM:
+    fields = {k: v for k, v in config.fields.items() if not k.startswith("quantization")}
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        fields[name] = getattr(tokenizer, name)
+    if tokenizer.vocab_size > config.architecture.vocab_size:
+        raise ValueError(
+            f"The tokenizer has {tokenizer.vocab_size:,} tokens, but vocab_size is "
+            f"{config.architecture.vocab_size:,}. Train a smaller one, or raise vocab_size."
+        )
+    if dropout is not None:
+        rate = Config({"dropout": dropout}, {}).rate("dropout")
+        fields |= dict.fromkeys(config.family.dropout_fields, rate)
+    fields |= {"dtype": dtype, "tokenizer": tokenizer}
+    return CausalLM._class_for(config)(**fields)

@@ -1,0 +1,79 @@
+"""The settings of a training run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from keras_llm.families.config import Config
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `pretrain` and `finetune` take as keywords.
+
+    Attributes:
+        steps: Updates of the weights.
+        batch_size: Rows in one pass, over all devices.
+        learning_rate: The peak. It falls along a cosine to a tenth of that.
+        accumulation: Passes whose gradients make one update.
+        context: The most tokens in a row.
+        warmup_steps: Steps over which the rate rises. The default is a twentieth of them.
+        weight_decay: AdamW's, on matrices only.
+        balancing: The weight of the experts' balancing loss. The default is the config's
+            `router_aux_loss_coef`, or 0.001.
+        validation_fraction: The share of the rows that is held out, up to 256 rows.
+        seed: Decides fresh weights, the order of the data and dropout.
+        remat: Keep only each block's input, and compute the rest again for the gradients.
+        eval_every: Steps between validations. The default is a tenth of the run.
+        checkpoint_every: Steps between checkpoints. The default is `eval_every`.
+    """
+
+    steps: int
+    batch_size: int
+    learning_rate: float
+    accumulation: int
+    context: int
+    warmup_steps: int
+    weight_decay: float
+    balancing: float
+    validation_fraction: float
+    seed: int
+    remat: bool
+    eval_every: int
+    checkpoint_every: int
+
+    def deciding(self) -> dict[str, Any]:
+        """Those that decide the final weights, and so cannot change when a run resumes."""
+        free = ("remat", "eval_every", "checkpoint_every")
+        return {name: value for name, value in vars(self).items() if name not in free}
+
+
+NAMES = tuple(field.name for field in fields(Settings))
+_DEFAULTS = {"accumulation": 1, "validation_fraction": 0.05, "seed": 0, "balancing": 0.001}
+
+
+def read_settings(given: dict[str, Any], defaults: dict[str, Any], limit: int) -> Settings:
+    """None means the default. `limit` is the model's context."""
+    if unknown := [name for name in given if name not in NAMES]:
+        raise TypeError(f"{unknown[0]!r} is not a setting. The settings are {', '.join(NAMES)}.")
+    given, defaults = ({k: v for k, v in d.items() if v is not None} for d in (given, defaults))
+    steps = Config(given, defaults).count("steps", most=2**30)
+    every = min(max(steps // 10, 10), 1000)
+    derived = {"warmup_steps": steps // 20, "eval_every": every, "context": min(limit, 1024)}
+    config = Config(given, _DEFAULTS | derived | defaults)
+    return Settings(
+        steps=steps,
+        batch_size=config.count("batch_size", most=2**16),
+        learning_rate=config.number("learning_rate"),
+        accumulation=config.count("accumulation", most=2**12),
+        context=config.count("context", most=limit),
+        warmup_steps=config.count("warmup_steps", least=0, most=steps),
+        weight_decay=config.number("weight_decay", zero=True),
+        balancing=config.number("balancing", zero=True),
+        validation_fraction=config.number("validation_fraction", zero=True, most=0.5),
+        seed=config.count("seed", least=0, most=2**31 - 1),
+        remat=config.flag("remat"),
+        eval_every=config.count("eval_every"),
+        checkpoint_every=config.optional_count("checkpoint_every") or config.count("eval_every"),
+    )

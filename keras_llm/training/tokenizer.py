@@ -1,0 +1,68 @@
+"""Trains a byte-level BPE tokenizer. Nothing here imports Keras."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import tokenizers
+from tokenizers import decoders, pre_tokenizers
+
+from keras_llm.families.config import Config
+from keras_llm.text.tokenizer import Tokenizer, has_tokenizer
+from keras_llm.training.records import Data, read_records
+
+PAD, START, END = "<pad>", "<|im_start|>", "<|im_end|>"
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def train_tokenizer(
+    data: Data,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    vocab_size: int = 4096,
+    overwrite: bool = False,
+) -> Tokenizer:
+    """Learn a tokenizer that can spell any text, with ChatML's tokens and template.
+
+    Args:
+        data: A file, a folder, a list of files, or an iterable of strings or rows.
+        output: A folder to save it in.
+        vocab_size: The most entries, with the 256 bytes and the 3 special tokens.
+        overwrite: Replace a tokenizer that is in `output`.
+    """
+    vocab_size = Config({"vocab_size": vocab_size}, {}).count("vocab_size", least=259, most=2**20)
+    folder = None if output is None else Path(output).expanduser()
+    if folder and has_tokenizer(folder) and not overwrite:
+        raise FileExistsError(f"{folder} has a tokenizer. Choose another, or pass --overwrite.")
+    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE())
+    pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    pipeline.decoder = decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[PAD, START, END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    pipeline.train_from_iterator(_texts(data), trainer)
+    tokenizer = Tokenizer(pipeline, {"pad_token": PAD, "eos_token": END}, CHATML)
+    if folder:
+        tokenizer.save(folder)
+    return tokenizer
+
+
+def _texts(data: Data) -> Iterator[str]:
+    empty = True
+    for record in read_records(data):
+        turns = [f"{m['role']}\n{m.get('content') or ''}" for m in record.messages]
+        for text in filter(str.strip, [record.text, *turns]):
+            empty = False
+            yield text
+    if empty:
+        raise ValueError("The data is empty.")

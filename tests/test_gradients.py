@@ -1,0 +1,243 @@
+"""The training loss, its gradients and its optimizer, against transformers and Torch's AdamW."""
+
+import math
+
+import keras
+import numpy as np
+import pytest
+
+import keras_llm
+from helpers import (
+    assert_close,
+    checkpoint,
+    copy_of,
+    fresh_model,
+    logits_of,
+    random_ids,
+    run,
+    shared_model,
+)
+from keras_llm.training import losses
+from keras_llm.training.batches import Batches
+from keras_llm.training.objective import Objective
+from keras_llm.training.run import compiled_objective
+from keras_llm.training.settings import read_settings
+from tiny import CONFIGS, judge, judged_logits
+
+torch = pytest.importorskip("torch")
+peft = pytest.importorskip("peft")
+
+BALANCED = ("mixtral", "qwen3_moe", "qwen3_5_moe")  # where transformers has the balancing loss
+NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+
+
+class Rows(list):
+    """Stands for a corpus."""
+
+    longest = 24
+
+
+def settings(**given):
+    defaults = {"steps": 1, "batch_size": 2, "learning_rate": 1e-2, "weight_decay": 0.1}
+    return read_settings(given, defaults | {"validation_fraction": 0}, 24)
+
+
+def rows_with_targets(*counts, seed=0):
+    """Rows of unequal lengths, of which only the last tokens are learned."""
+    rows = Rows(random_ids(min(n + 4, 25), seed=seed + i) for i, n in enumerate(counts))
+    for row, count in zip(rows, counts, strict=True):
+        row[: len(row) - count] = ~row[: len(row) - count]
+    return rows
+
+
+def their_loss(model, rows, **options):
+    width = max(map(len, rows))
+    marked = torch.tensor(
+        np.array([np.pad(r, (0, width - len(r)), constant_values=-1) for r in rows])
+    )
+    # A row's last token is a target only: it is no input, so no expert is chosen for it.
+    real = torch.tensor([[i < len(row) - 1 for i in range(width)] for row in rows])
+    ids, labels = torch.maximum(marked, ~marked).long(), marked.masked_fill(marked < 0, -100).long()
+    return model(input_ids=ids, attention_mask=real, labels=labels, use_cache=False, **options).loss
+
+
+def sgd_step(model, rows, balancing=0.0, remat=False, **given):
+    """With a rate of 1, the weights fall by their gradients."""
+    objective, chosen = Objective(model, None, balancing, remat), settings(**given)
+    accumulation = chosen.accumulation if chosen.accumulation > 1 else None
+    optimizer = keras.optimizers.SGD(1.0, gradient_accumulation_steps=accumulation)
+    objective.compile(optimizer, jit_compile=False if keras.config.backend() != "jax" else "auto")
+    return objective.fit(Batches(rows, chosen, 0), shuffle=False, verbose=0).history["loss"][0]
+
+
+def assert_weights_equal(model, theirs, folder, tolerance):
+    model.save_pretrained(folder)
+    ours = judge(folder).state_dict()
+    for name, expected in theirs.state_dict().items():
+        np.testing.assert_allclose(ours[name], expected, rtol=0, atol=tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("name", "remat"),
+    [(name, False) for name in CONFIGS] + [("gemma4", True), ("qwen3_5_moe", True)],
+)
+def test_loss_and_gradients(name, remat, tmp_path, monkeypatch):
+    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 1000 if name.startswith(("g", "l")) else 10**6)
+    folder = copy_of(name, tmp_path / "start", **NO_DROPOUT if name == "gpt2" else {})
+    model, theirs, rows = keras_llm.from_pretrained(folder), judge(folder), rows_with_targets(20, 3)
+    balancing = 0.5 * (name in BALANCED)
+    theirs.router_aux_loss_coef = theirs.config.router_aux_loss_coef = balancing
+    expected = their_loss(theirs, rows).item()
+    their_loss(theirs, rows, **{"output_router_logits": True} if balancing else {}).backward()
+    torch.optim.SGD(theirs.parameters(), 1.0).step()
+    assert sgd_step(model, rows, balancing, remat) == pytest.approx(expected, abs=1e-4)
+    assert_weights_equal(model, theirs, tmp_path / "end", 1e-4)
+
+
+def test_micro_batches_of_2_20_and_0_targets_give_the_update_of_all(tmp_path):
+    model, theirs, rows = (
+        fresh_model("llama"),
+        judge(checkpoint("llama")),
+        rows_with_targets(2, 20, 0),
+    )
+    sgd_step(model, rows, batch_size=1, accumulation=3)
+    their_loss(theirs, rows).backward()
+    torch.optim.SGD(theirs.parameters(), 1.0).step()
+    assert_weights_equal(model, theirs, tmp_path, 1e-5)
+
+
+class Losses(keras.callbacks.Callback):
+    def __init__(self):
+        self.values = []
+
+    def on_train_batch_end(self, batch, logs):
+        self.values.append(float(logs["loss"]))
+
+
+def fit(model, rows, chosen):
+    batches, seen = Batches(rows, chosen, 0), Losses()
+    compiled_objective(model, None, chosen).fit(batches, shuffle=False, verbose=0, callbacks=[seen])
+    return batches, np.reshape(seen.values, (chosen.steps, -1)).mean(axis=1)
+
+
+@pytest.mark.parametrize(("name", "accumulation"), [("llama", 1), ("qwen3", 2)])
+def test_twenty_adamw_steps(name, accumulation, tmp_path):
+    model, theirs = fresh_model(name), judge(checkpoint(name))
+    chosen = settings(steps=20, warmup_steps=4, accumulation=accumulation)
+    batches, curve = fit(model, rows_with_targets(20, 3, 9, 14, 1, 7), chosen)
+
+    groups = [
+        {
+            "params": [p for p in theirs.parameters() if (p.ndim > 1) == decays],
+            "weight_decay": 0.1 * decays,
+        }
+        for decays in (True, False)
+    ]
+    optimizer, expected = torch.optim.AdamW(groups, betas=(0.9, 0.95)), []
+    for step in range(1, 21):
+        share = step / 4 if step < 4 else 0.55 + 0.45 * math.cos(math.pi * (step - 4) / 16)
+        for group in optimizer.param_groups:
+            group["lr"] = 1e-2 * share
+        optimizer.zero_grad()
+        (loss := their_loss(theirs, batches.rows_of(step - 1))).backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+        optimizer.step()
+        expected.append(loss.item())
+    assert expected[-1] < expected[0] - 0.5
+    assert_close(curve, expected, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["mixed_bfloat16", "mixed_float16"])
+def test_mixed_precision_follows_float32(dtype):
+    rows, chosen = rows_with_targets(20, 9), settings(steps=6)
+    _, curve = fit(fresh_model("qwen2", dtype=dtype), rows, chosen)
+    assert curve[0] == pytest.approx(their_loss(judge(checkpoint("qwen2")), rows).item(), abs=0.03)
+    assert curve[-1] < curve[0] - 0.3
+
+
+def test_a_recomputed_block_drops_the_same_units(tmp_path):
+    folder = copy_of("mistral", tmp_path, attention_dropout=0.3, residual_dropout=0.3)
+    rows, models = rows_with_targets(20, 9), [keras_llm.from_pretrained(folder) for _ in range(2)]
+    kept, recomputed = (sgd_step(m, rows, remat=bool(i)) for i, m in enumerate(models))
+    assert kept == pytest.approx(recomputed, abs=1e-5)
+    assert kept != pytest.approx(their_loss(judge(folder), rows).item(), abs=1e-3)
+    for a, b in zip(*(model.get_weights() for model in models), strict=True):
+        assert_close(a, b, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*(fan_in_fan_out|base_model_name)")
+@pytest.mark.parametrize("name", CONFIGS if keras.config.backend() == "torch" else ["qwen3"])
+def test_peft_loads_our_adapter_and_transformers_the_merged_model(name, tmp_path):
+    model, ids = fresh_model(name), random_ids(1, 9)
+    data = [{"prompt": "a b", "completion": "c d"}]
+    options = {"steps": 2, "learning_rate": 0.05, "remat": name in ("qwen3", "gemma4")}
+    keras_llm.finetune(model, data, tmp_path, lora_rank=2, batch_size=1, verbose=False, **options)
+    ours = logits_of(model, ids)
+    assert np.abs(ours - judged_logits(checkpoint(name), ids)).max() > 0.05
+    assert_close(judged_logits(tmp_path, ids), ours)
+    adapted = peft.PeftModel.from_pretrained(judge(checkpoint(name)), tmp_path / "adapter")
+    assert_close(adapted(input_ids=torch.tensor(ids).long()).logits.detach(), ours)
+    assert len(model.trainable_weights) == len(shared_model(name).trainable_weights)
+
+
+RELOAD = """
+import sys, keras_llm
+model = keras_llm.from_pretrained(sys.argv[1])
+model.load_adapter(sys.argv[2])
+model.save_pretrained(sys.argv[3])
+"""
+
+
+def pefts_adapter(name, folder, **options):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **options)
+    adapted = peft.get_peft_model(judge(checkpoint(name)), config).eval()
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted(input_ids=torch.tensor(random_ids(1, 9)).long()).logits.detach()
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore:.*fan_in_fan_out")
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", {"target_modules": ["v_proj", "up_proj", "lm_head"], "use_rslora": True}),
+        ("qwen3", {"rank_pattern": {"v_proj": 3}, "alpha_pattern": {"1.self_attn.q_proj": 7}}),
+        ("gpt2", {"target_modules": ["c_attn", "c_proj"]}),
+        ("qwen3_5", {"target_modules": "all-linear"}),
+        ("deepseek_v3", {"target_modules": ["kv_b_proj", "q_a_proj"]}),
+    ],
+)
+def test_we_load_pefts_adapter(name, options, tmp_path):
+    expected, model = pefts_adapter(name, tmp_path, **options), fresh_model(name)
+    model.load_adapter(tmp_path)
+    assert_close(logits_of(model, random_ids(1, 9)), expected)
+
+
+@pytest.mark.once
+@pytest.mark.slow
+def test_an_adapter_loads_in_a_new_process(tmp_path):
+    expected = pefts_adapter("qwen3", tmp_path / "adapter")
+    result = run("-c", RELOAD, checkpoint("qwen3"), tmp_path / "adapter", tmp_path / "merged")
+    assert result.returncode == 0, result.stderr
+    assert_close(judged_logits(tmp_path / "merged", random_ids(1, 9)), expected)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("llama", {"use_dora": True}, "use_dora"),
+        ("llama", {"target_modules": ["embed_tokens"]}, "lora_embedding_A"),
+        (
+            "mixtral",
+            {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+            "modules_to_save",
+        ),
+        ("gemma", {"target_modules": ["k_proj"]}, "another model's adapter"),
+    ],
+)
+def test_an_adapter_that_cannot_be_merged_is_refused(name, options, message, tmp_path):
+    pefts_adapter(name, tmp_path, **options)
+    with pytest.raises(ValueError, match=message):
+        shared_model("llama").load_adapter(tmp_path)
