@@ -61,13 +61,22 @@ def their_loss(model, rows, **options):
     return model(input_ids=ids, attention_mask=real, labels=labels, use_cache=False, **options).loss
 
 
+class Losses(keras.callbacks.Callback):
+    def __init__(self):
+        self.values = []
+
+    def on_train_batch_end(self, batch, logs):
+        self.values.append(float(logs["loss"]))
+
+
 def sgd_step(model, rows, balancing=0.0, remat=False, **given):
     """With a rate of 1, the weights fall by their gradients."""
     objective, chosen = Objective(model, None, balancing, remat), settings(**given)
     accumulation = chosen.accumulation if chosen.accumulation > 1 else None
     optimizer = keras.optimizers.SGD(1.0, gradient_accumulation_steps=accumulation)
     objective.compile(optimizer, jit_compile=False if keras.config.backend() != "jax" else "auto")
-    return objective.fit(Batches(rows, chosen, 0), shuffle=False, verbose=0).history["loss"][0]
+    objective.fit(Batches(rows, chosen, 0), shuffle=False, verbose=0, callbacks=[seen := Losses()])
+    return seen.values[0]
 
 
 def assert_weights_equal(model, theirs, folder, tolerance):
@@ -104,14 +113,6 @@ def test_micro_batches_of_2_20_and_0_targets_give_the_update_of_all(tmp_path):
     their_loss(theirs, rows).backward()
     torch.optim.SGD(theirs.parameters(), 1.0).step()
     assert_weights_equal(model, theirs, tmp_path, 1e-5)
-
-
-class Losses(keras.callbacks.Callback):
-    def __init__(self):
-        self.values = []
-
-    def on_train_batch_end(self, batch, logs):
-        self.values.append(float(logs["loss"]))
 
 
 def fit(model, rows, chosen):

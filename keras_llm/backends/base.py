@@ -51,6 +51,12 @@ class Backend(ABC):
     def lay_out(self, kernel: keras.Variable) -> None:  # noqa: B027
         """Give a fresh kernel its fastest order in memory. This may shuffle its values."""
 
+    def scan(
+        self, step: Callable[..., Any], carry: Tree, inputs: list[Tensor]
+    ) -> tuple[Tree, Tensor]:
+        """Loop over the first axis of `inputs`, and stack each step's one float32 output."""
+        return ops.scan(step, carry, inputs)
+
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         """The whole value. If it `spans_processes`, every process has to call this."""
         return ops.convert_to_numpy(tensor)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -32,6 +33,24 @@ class TensorFlow(Backend):
         rows, head_ids, offsets = tf.meshgrid(*map(tf.range, (batch, heads, length)), indexing="ij")
         indices = tf.stack([rows, head_ids, slots[:, None, None] + offsets], axis=-1)
         return tf.tensor_scatter_nd_update(cache, indices, new)
+
+    def scan(
+        self, step: Callable[..., Any], carry: Tree, inputs: list[Tensor]
+    ) -> tuple[Tree, Tensor]:
+        # Keras' own takes neither an unknown length nor an output shaped unlike the carry.
+        count = inputs[0].shape[0] or tf.shape(inputs[0])[0]
+        arrays = [tf.TensorArray(x.dtype, count).unstack(x) for x in inputs]
+
+        def body(index: Tensor, carry: Tree, outputs: Any) -> Any:
+            new, output = step(carry, [array.read(index) for array in arrays])
+            new = tf.nest.map_structure(lambda a, b: tf.ensure_shape(a, b.shape), new, carry)
+            return index + 1, new, outputs.write(index, output)
+
+        start = (0, carry, tf.TensorArray(tf.float32, count))
+        _, carry, outputs = tf.while_loop(
+            lambda i, *_: i < count, body, start, maximum_iterations=count
+        )
+        return carry, outputs.stack()
 
 
 BACKEND = TensorFlow()

@@ -41,7 +41,8 @@ class Stored:
 
     def read(self) -> np.ndarray:
         # safetensors' own NumPy reader knows no float8.
-        flat = np.fromfile(self.file, DTYPES[self.dtype], math.prod(self.shape), offset=self.offset)
+        dtype = (DTYPES | {"I32": np.int32, "I64": np.int64})[self.dtype]
+        flat = np.fromfile(self.file, dtype, math.prod(self.shape), offset=self.offset)
         return flat.reshape(self.shape)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from keras import initializers, ops
 
 from keras_llm.architecture import DeltaNet
-from keras_llm.backends import Tensor
+from keras_llm.backends import Tensor, backend
 from keras_llm.layers.base import (
     ACTIVATIONS,
     DialledLayer,
@@ -59,7 +59,7 @@ def delta_chunks(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         return state * decay + keys_at_end @ (own - carried @ state), state
 
     keys_at_end = _transposed(k * ops.exp(total - faded))
-    state, starts = ops.scan(advance, state, (own, carried, keys_at_end, ops.exp(total)))
+    state, starts = backend.scan(advance, state, [own, carried, keys_at_end, ops.exp(total)])
     y = q * ops.exp(faded) @ starts + (q @ _transposed(k) * between) @ (own - carried @ starts)
     y = ops.reshape(ops.moveaxis(y, 0, 2), (batch, heads, -1, v.shape[-1]))
     return state, y[:, :, :length]

@@ -8,7 +8,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_llm.backends import Tensor
+from keras_llm.backends import Tensor, backend
 from keras_llm.sizing.training import LOGITS_AT_ONCE
 
 
@@ -61,7 +61,9 @@ class CrossEntropy:
             return sums, gradients[0] if gradients else loss
 
         zeros = [ops.zeros(shape, "float32") for shape in [(), head.shape][: max(self.trains, 1)]]
-        (loss, *of_head), of_hidden = ops.scan(step, zeros, [chunked(x) for x in (hidden, *labels)])
+        (loss, *of_head), of_hidden = backend.scan(
+            step, zeros, [chunked(x) for x in (hidden, *labels)]
+        )
         if not self.trains:
             return [loss]
         of_hidden = ops.reshape(ops.swapaxes(of_hidden, 0, 1), (batch, -1, width))[:, :length]

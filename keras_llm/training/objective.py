@@ -58,7 +58,7 @@ class Objective(keras.Model):
         for index, state in enumerate(s for s in states if s.name == "seed_generator_state"):
             state.assign(ops.cast(ops.stack([seed + index * 7919, seed * 0]), state.dtype))
 
-    def compute_loss(self, x: Any = None, y: Any = None, y_pred: Any = None, **_: Any) -> Tensor:
+    def compute_loss(self, x: Any, y: Any, y_pred: Tensor, sample_weight: Any = None) -> Tensor:
         return y_pred[0]
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Tensor, sample_weight: Any = None) -> Any:
