@@ -10,6 +10,7 @@ from keras_llm import _startup
 if TYPE_CHECKING:
     from keras_llm import layers
     from keras_llm.distribution import distribute, layout_map
+    from keras_llm.export.exporter import export_onnx
     from keras_llm.models import (
         GPT2,
         CausalLM,
@@ -56,6 +57,7 @@ __all__ = [
     "SmolLM3",
     "Tokenizer",
     "distribute",
+    "export_onnx",
     "finetune",
     "from_pretrained",
     "inspect",
@@ -70,6 +72,7 @@ _HOMES = {
     "Tokenizer": "keras_llm.text",
     "distribute": "keras_llm.distribution",
     "layout_map": "keras_llm.distribution",
+    "export_onnx": "keras_llm.export.exporter",
     "finetune": "keras_llm.training.recipes",
     "pretrain": "keras_llm.training.recipes",
     "train_tokenizer": "keras_llm.training.tokenizer",

@@ -26,7 +26,10 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
-    if os.environ["KERAS_BACKEND"] != "jax":
-        repeats = [item for item in items if item.get_closest_marker("once")]
-        config.hook.pytest_deselected(items=repeats)
-        items[:] = [item for item in items if item not in repeats]
+    def runs_here(item):
+        chosen = item.get_closest_marker("only_on")
+        backends = ["jax"] if item.get_closest_marker("once") else chosen and chosen.args
+        return not backends or os.environ["KERAS_BACKEND"] in backends
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
+    items[:] = filter(runs_here, items)

@@ -16,6 +16,7 @@ from helpers import (
     every_family,
     logits_of,
     random_ids,
+    run,
     shared_model,
 )
 from keras_llm import verify
@@ -136,8 +137,13 @@ def test_mistral_with_layer_types(tmp_path):
 
 
 @pytest.mark.once
-@every_family
-def test_recorded_fixtures_are_what_transformers_gives(name):
-    recorded = verify.Reference.load(FIXTURES / "logits" / f"{name}.safetensors")
-    live = judged_logits(checkpoint(name), recorded.token_ids)
-    assert_close(recorded.outputs["logits"], live[0], 1e-5)
+@pytest.mark.slow
+def test_recorded_fixtures_are_what_transformers_gives(tmp_path):
+    result = run(FIXTURES.parent / "tiny.py", tmp_path)
+    assert result.returncode == 0, result.stderr
+    for name in CONFIGS:
+        recorded, live = (
+            verify.Reference.load(folder / f"{name}.safetensors").outputs["logits"]
+            for folder in (FIXTURES / "logits", tmp_path)
+        )
+        assert_close(recorded, live, 1e-5)

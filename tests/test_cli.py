@@ -107,7 +107,7 @@ def test_convert_both_ways(command, folder, tmp_path):
         assert tensor.dtype == "float32" and np.array_equal(tensor, tensors_of(folder)[name])
 
 
-@pytest.mark.skipif(keras.config.backend() != "torch", reason="eager calls are quickest on Torch")
+@pytest.mark.only_on("torch")  # eager calls are quickest on Torch
 @every_family
 def test_verify_passes_every_family_block_by_block(command, name):
     recorded = FIXTURES / "logits" / f"{name}.safetensors"

@@ -4,7 +4,6 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import keras
 import numpy as np
 import pytest
 
@@ -13,7 +12,7 @@ from helpers import assert_close, checkpoint, fresh_model, run, shared_model, te
 from tiny import FIXTURES
 
 pytestmark = pytest.mark.slow
-on_jax = pytest.mark.skipif(keras.config.backend() != "jax", reason="needs JAX")
+on_jax = pytest.mark.only_on("jax")
 
 # The replies differ in length, so the devices have unequal numbers of targets.
 DATA = [{"prompt": "say", "completion": "ab " * (1 + 5 * (i % 3))} for i in range(12)]
@@ -93,7 +92,7 @@ def test_two_jax_processes(alone, tensor_parallel, tmp_path):
             assert_same_as_alone(result, tmp_path, alone, tensor_parallel)
 
 
-@pytest.mark.skipif(keras.config.backend() != "torch", reason="needs Torch")
+@pytest.mark.only_on("torch")
 def test_two_processes_under_torchrun(alone, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")

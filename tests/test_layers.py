@@ -1,3 +1,5 @@
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -43,7 +45,7 @@ def test_a_layer_works_alone_is_causal_and_saves(name, tmp_path):
     assert_close(model.predict_on_batch(np.where(np.arange(7)[:, None] < 4, X, 9))[:, :4], y[:, :4])
     model.save(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras")
-    assert loaded.layers[1].get_config() == model.layers[1].get_config()
+    assert json.dumps(loaded.layers[1].get_config()) == json.dumps(model.layers[1].get_config())
     assert_close(loaded.predict_on_batch(X), y, 0)
 
 

@@ -1,6 +1,5 @@
 """Published weights. A test skips, with the Hub's reason, where it cannot have them."""
 
-import keras
 import numpy as np
 import pytest
 
@@ -59,9 +58,7 @@ def test_qwen3_reference_values():
     assert logits.max() == pytest.approx(24.8825, abs=0.05)
 
 
-@pytest.mark.skipif(
-    keras.config.backend() != "torch", reason="random numbers are quickest on Torch"
-)
+@pytest.mark.only_on("torch")  # random numbers are quickest on Torch
 def test_qwen3_at_full_size(tmp_path):
     published.cache_clear()
     model = keras_llm.Qwen3(

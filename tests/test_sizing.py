@@ -73,7 +73,7 @@ def test_known_figures():
     assert not any(size.notes for size in map(keras_llm.inspect, presets.NAMES))
 
 
-@pytest.mark.skipif(keras.config.backend() != "torch", reason="models build most quickly on Torch")
+@pytest.mark.only_on("torch")  # models build most quickly on Torch
 @pytest.mark.parametrize("name", CONFIGS)
 @settings(max_examples=4)
 @given(data=st.data(), batch=st.integers(1, 3), dtype=st.sampled_from(["float32", "bfloat16"]))
@@ -134,7 +134,6 @@ def test_training_memory_against_xlas_analysis(remat, rank):
             step.lower(state, (batch | {"seed": np.ones(8, "int32")},)).compile().memory_analysis()
         )
     ours = training_memory(model._config.architecture, 128, 8, "float32", remat, rank)
-    print(ours, xla)
     assert ours.weights + ours.optimizer == pytest.approx(xla.argument_size_in_bytes, rel=0.01)
     assert ours.total == pytest.approx(
         xla.argument_size_in_bytes + xla.temp_size_in_bytes, rel=0.25

@@ -65,7 +65,7 @@ def test_resuming_after_kill_9_gives_the_unbroken_runs_weights(unbroken, tmp_pat
     assert len(log_of(tmp_path, "step")) == 7
     steps = []
     counter = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, _: steps.append(batch)
+        on_train_batch_end=lambda batch, logs: steps.append(batch)
     )
     keras_llm.pretrain(CONFIG, [PROSE], tmp_path, resume=True, callbacks=[counter], **RUN)
     assert len(steps) == 2 * (12 - 4)
@@ -135,7 +135,7 @@ def test_bad_settings(options, message, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(keras.config.backend() != "torch", reason="Torch needs no minute to compile")
+@pytest.mark.only_on("torch")  # Torch needs no minute to compile
 def test_forty_lora_steps_teach_smollm2_a_name(tmp_path):
     transformers = pytest.importorskip("transformers")
     published(SMOLLM2)

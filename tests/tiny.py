@@ -1,6 +1,8 @@
 """Tiny configs of every family, and checkpoints of them with random weights from transformers."""
 
 import json
+import os
+import sys
 from pathlib import Path
 
 from hypothesis import strategies as st
@@ -203,14 +205,25 @@ def judged_logits(folder, token_ids, dtype="float32"):
         return judge(folder, dtype)(torch.tensor(token_ids).long()).logits.float().numpy()
 
 
-def record_fixtures():
-    """Rewrite tests/fixtures/checkpoints and the reference logits of each."""
+# Torch's kernels differ by processor, and its logits with them by up to 2e-5. These do not.
+PORTABLE_KERNELS = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "MKL_CBWR": "COMPATIBLE",
+    "ONEDNN_MAX_CPU_ISA": "SSE41",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def record_logits(folder):
+    """Record each tiny checkpoint's reference logits, after writing any that is missing."""
+    os.environ.update(PORTABLE_KERNELS)  # before Torch is imported
     from keras_llm.verify import record
 
     for name, config in CONFIGS.items():
-        folder = write_checkpoint(FIXTURES / "checkpoints" / name, config, "bfloat16")
-        record(folder, length=40).save(FIXTURES / "logits" / f"{name}.safetensors")
+        if not (source := FIXTURES / "checkpoints" / name).exists():
+            write_checkpoint(source, config, "bfloat16")
+        record(source, length=40).save(folder / f"{name}.safetensors")
 
 
 if __name__ == "__main__":
-    record_fixtures()
+    record_logits(Path(sys.argv[1]) if sys.argv[1:] else FIXTURES / "logits")

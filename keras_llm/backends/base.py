@@ -57,6 +57,10 @@ class Backend(ABC):
         """Loop over the first axis of `inputs`, and stack each step's one float32 output."""
         return ops.scan(step, carry, inputs)
 
+    def remat(self, function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+        """Keep only the arguments for the gradient. The first result is shaped as the first."""
+        return keras.remat(function)
+
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         """The whole value. If it `spans_processes`, every process has to call this."""
         return ops.convert_to_numpy(tensor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
@@ -55,6 +55,18 @@ class Jax(Backend):
             )
         else:
             variable.assign(jax.device_put(value))
+
+    def remat(self, function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+        if self.device() != "cpu":
+            return super().remat(function)
+
+        # On a CPU, XLA would recompute every block at once. This one has to wait for its gradient.
+        def backward(arguments: Sequence[Tensor], gradients: list[Tensor]) -> Tree:
+            return jax.vjp(function, arguments[0] + 0 * gradients[0], *arguments[1:])[1](gradients)
+
+        wrapped = jax.custom_vjp(function)
+        wrapped.defvjp(lambda *arguments: (function(*arguments), arguments), backward)
+        return wrapped
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         array = keras.ops.convert_to_tensor(tensor)

@@ -11,6 +11,14 @@ import tensorflow as tf
 from keras_llm.backends.base import Backend, Step, Tensor, Tree
 
 
+class _DenseAdamW(keras.optimizers.AdamW):
+    """An embedding's sparse gradient lists a repeated token twice, which falsifies its norm."""
+
+    def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
+        dense = [None if grad is None else tf.convert_to_tensor(grad) for grad in grads]
+        super().apply(dense, trainable_variables)
+
+
 class TensorFlow(Backend):
     def device(self) -> str:
         kinds = {device.device_type.lower() for device in tf.config.list_logical_devices()}
@@ -33,6 +41,9 @@ class TensorFlow(Backend):
         rows, head_ids, offsets = tf.meshgrid(*map(tf.range, (batch, heads, length)), indexing="ij")
         indices = tf.stack([rows, head_ids, slots[:, None, None] + offsets], axis=-1)
         return tf.tensor_scatter_nd_update(cache, indices, new)
+
+    def adamw(self, *args: Any, **kwargs: Any) -> keras.Optimizer:
+        return _DenseAdamW(*args, **kwargs)
 
     def scan(
         self, step: Callable[..., Any], carry: Tree, inputs: list[Tensor]

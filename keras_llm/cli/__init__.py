@@ -9,7 +9,7 @@ import warnings
 
 import typer
 
-from keras_llm.cli import checkpoints, sizing, text, training
+from keras_llm.cli import checkpoints, export, sizing, text, training
 from keras_llm.cli.common import USER_ERRORS, note
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ COMMANDS = (
     *(checkpoints.convert, checkpoints.verify),
     *(sizing.inspect, sizing.pick),
     *(training.train_tokenizer, training.pretrain, training.finetune),
+    *(export.export, export.preview),
 )
 for command in COMMANDS:
     app.command()(command)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -23,6 +24,8 @@ Backend = Annotated[
     typer.Option(help="The default is KERAS_BACKEND, then keras.json, then one that is installed."),
 ]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
+Output = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is in DIR.")]
 Token = Annotated[
     str | None, typer.Option(help="A Hub access token. The default is HF_TOKEN or your login.")
 ]

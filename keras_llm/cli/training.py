@@ -10,12 +10,10 @@ from typing import Annotated, Any, Literal
 import typer
 
 import keras_llm
-from keras_llm.cli.common import Backend, SourceName, note, use_backend
+from keras_llm.cli.common import Backend, Output, Overwrite, SourceName, note, use_backend
 
 _DATA_HELP = "Text, JSONL or a JSON array, or a folder of them. Can be repeated."
 Data = Annotated[list[Path], typer.Option(metavar="FILE", help=_DATA_HELP)]
-Output = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is in DIR.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint in DIR.")]
 
 

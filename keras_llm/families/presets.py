@@ -73,6 +73,7 @@ _MORE: dict[str, dict[str, Any]] = {
         "use_double_wide_mlp": True,
         "final_logit_softcapping": 30.0,
     },
+    "gpt2": {"n_embd": 768, "n_layer": 12, "n_head": 12},
     "deepseek": {"rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
 }
 

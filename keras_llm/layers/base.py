@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import random
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -77,7 +78,7 @@ class Layer(keras.layers.Layer):
         return built(Projection(outputs, use_bias=bias, **self.options(name)), inputs)
 
     def dropout(self, rate: float) -> keras.Layer | None:
-        return keras.layers.Dropout(rate, dtype=self.dtype_policy) if rate else None
+        return make_dropout(rate, dtype=self.dtype_policy)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
@@ -123,6 +124,11 @@ class Kernel(Layer):
     def build(self, input_shape: Shape) -> None:
         shape = (input_shape[-1], self.outputs)
         self.kernel = self.add_weight(shape, self.initializer(), name="kernel")
+
+
+def make_dropout(rate: float, **options: Any) -> keras.Layer | None:
+    # Without a seed, Torch draws from its global state, which a resumed run cannot repeat.
+    return keras.layers.Dropout(rate, seed=random.randrange(2**30), **options) if rate else None
 
 
 def built(layer: keras.Layer, width: int) -> keras.Layer:

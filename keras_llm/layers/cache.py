@@ -48,6 +48,18 @@ class Cache:
         fresh = self.start[:, None] + ops.arange(new.shape[2], dtype="int32")
         return both, ops.concatenate([held(self.start), fresh], axis=1)
 
+    def slide(self, name: str, new: Tensor) -> Tensor:
+        """Put the few stored tokens before `new` [B, T, D], and store as many of the latest."""
+        stored = self.arrays[name]
+        both = ops.concatenate([stored, new], axis=1)
+        last_real = self.count[:, None] + ops.arange(stored.shape[1], dtype="int32")
+        self.arrays[name] = take_per_row(both[:, None], last_real)[:, 0]
+        return both
+
+    def is_real(self, length: int) -> Tensor:
+        """[B, T]: false for padding."""
+        return ops.arange(length) < self.count[:, None]
+
 
 def take_per_row(x: Tensor, indices: Tensor) -> Tensor:
     """Pick `indices` [B, N] along the third axis of `x` [B, H, S, D]."""

@@ -16,7 +16,7 @@ from keras_llm.layers.base import (
     split,
     to_heads,
 )
-from keras_llm.layers.cache import Cache, take_per_row
+from keras_llm.layers.cache import Cache
 from keras_llm.layers.norm import make_norm
 
 CHUNK = 32
@@ -118,7 +118,7 @@ class GatedDeltaNet(DialledLayer[DeltaNet]):
             state = ops.zeros(shape, "float32")
         else:
             state = cache.arrays["state"]
-            real = (ops.arange(x.shape[1]) < cache.count[:, None])[..., None]
+            real = cache.is_real(x.shape[1])[..., None]
             # Padding neither writes to the state nor fades it.
             beta, log_decay = ops.where(real, beta, 0.0), ops.where(real, log_decay, 0.0)
 
@@ -134,12 +134,7 @@ class GatedDeltaNet(DialledLayer[DeltaNet]):
     def _convolve(self, x: Tensor, cache: Cache | None) -> Tensor:
         """Each channel mixes its last few values. The result is float32."""
         past, length = self.dials.conv_width - 1, ops.shape(x)[1]
-        if cache is None:
-            x = ops.pad(x, [(0, 0), (past, 0), (0, 0)])
-        else:
-            x = ops.concatenate([cache.arrays["recent"], x], axis=1)
-            last_real = cache.count[:, None] + ops.arange(past, dtype="int32")
-            cache.arrays["recent"] = take_per_row(x[:, None], last_real)[:, 0]
+        x = ops.pad(x, [(0, 0), (past, 0), (0, 0)]) if cache is None else cache.slide("recent", x)
         x, taps = ops.cast(x, "float32"), ops.cast(self.conv1d, "float32")
         mixed = sum(x[:, tap : tap + length] * taps[:, 0, tap] for tap in range(past + 1))
         return ACTIVATIONS[self.dials.activation](mixed)

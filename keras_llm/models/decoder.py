@@ -18,7 +18,7 @@ import keras
 from keras_llm import architecture as dials
 from keras_llm import layers
 from keras_llm.backends import Tensor, backend
-from keras_llm.layers.base import built, maybe
+from keras_llm.layers.base import built, make_dropout, maybe
 from keras_llm.layers.cache import Cache, CacheSpec
 from keras_llm.layers.embeddings import (
     LearnedPositions,
@@ -75,13 +75,10 @@ class Decoder:
         self.embed_tokens = TokenEmbedding(
             a.vocab_size, a.hidden_size, a.embedding_scale, **options("embed_tokens")
         )
-        self.embed_positions = self.embed_dropout = self.per_layer = None
+        self.embed_positions = self.per_layer = None
         if a.learned_positions:
             self.embed_positions = LearnedPositions(a.context, **options("embed_positions"))
-        if a.embedding_dropout:
-            self.embed_dropout = keras.layers.Dropout(
-                a.embedding_dropout, dtype=dtype, name="embed_dropout"
-            )
+        self.embed_dropout = make_dropout(a.embedding_dropout, dtype=dtype, name="embed_dropout")
         if a.per_layer_inputs:
             self.per_layer = PerLayerEmbedding(
                 len(a.blocks), **vars(a.per_layer_inputs), **options("per_layer")

@@ -77,10 +77,15 @@ def save_pretrained(
     stale = (*WEIGHT_FILES, *tokenizer_files.FILES, *tokenizer_files.FALLBACK_FILES)
     with staged(folder, supersedes=stale if model.tokenizer else WEIGHT_FILES) as new:
         write_tensors(new, model._config, read, int(max_shard_size * 1e9))
-        write_json(new / "config.json", _exported_config(model, dtypes[table[0].path]))
-        write_json(new / "generation_config.json", _exported_generation_config(model))
-        if model.tokenizer:
-            model.tokenizer.save(new)
+        write_description(model, new, dtypes[table[0].path])
+
+
+def write_description(model: CausalLM, folder: Path, dtype: str) -> None:
+    """Every file but the weights."""
+    write_json(folder / "config.json", _exported_config(model, dtype))
+    write_json(folder / "generation_config.json", _exported_generation_config(model))
+    if model.tokenizer:
+        model.tokenizer.save(folder)
 
 
 def _fits(value: np.ndarray, dtype: str) -> bool:

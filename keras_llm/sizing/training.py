@@ -57,18 +57,19 @@ def training_memory(
     if lora_rank:
         trained, frozen = lora_parameters(architecture, lora_rank), trained
     tokens, width, blocks = batch_size * length, architecture.hidden_size, architecture.blocks
-    kept = [_kept_per_token(block, width) for block in blocks]
-    scores = [_scores_per_token(block, length) for block in blocks]
-    if remat:  # each block's input, and the inside of one block at a time
-        kept, scores = [len(blocks) * width, max(kept)], [max(scores)]
-    logits = min(tokens * architecture.vocab_size, LOGITS_AT_ONCE)
+    kept = [size_of(tokens * _kept_per_token(block, width), compute) for block in blocks]
+    scores = [4 * tokens * _scores_per_token(block, length) for block in blocks]
+    loss = 3 * 4 * min(tokens * architecture.vocab_size, LOGITS_AT_ONCE)
+    activations, attention = sum(kept) + loss, 2 * sum(scores)  # before and after the softmax
+    if remat:  # each block's input, and the inside of the loss or of one block at a time
+        activations = size_of(tokens * len(blocks) * width, compute) + max(*kept, loss)
+        attention = 2 * max(scores)
     return TrainingMemory(
         weights=4 * trained + size_of(frozen, dtype),
         gradients=4 * trained,
         optimizer=8 * trained,
-        activations=size_of(tokens * sum(kept), compute) + 2 * 4 * logits,
-        # Each layer's weights, and two more such arrays while one layer's gradient is taken.
-        attention=4 * tokens * (sum(scores) + 2 * max(scores)),
+        activations=activations,
+        attention=attention,
     )
 
 

@@ -108,7 +108,7 @@ class Tokenizer:
             )
         variables |= {"add_generation_prompt": add_generation_prompt}
         return chat_template.render(
-            self.chat_template, messages, _named_tokens(self._settings) | variables
+            self.chat_template, messages, named_tokens(self._settings) | variables
         )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -126,7 +126,7 @@ class Tokenizer:
                 (new / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
 
     def _special_id(self, name: str) -> int | None:
-        token = _named_tokens(self._settings).get(name)
+        token = named_tokens(self._settings).get(name)
         return self._pipeline.token_to_id(token) if token else None
 
 
@@ -148,7 +148,7 @@ def _plain(value: Any) -> Any:
     return value.get("content", value) if isinstance(value, dict) else value
 
 
-def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {k: v for k, v in settings.items() if k.endswith("_token") and isinstance(v, str)}
 
 
@@ -168,7 +168,7 @@ def _add_declared_tokens(pipeline: Any, settings: dict[str, Any], folder: Path) 
     pipeline.add_tokens([token for token in added if token.content not in known])
     known |= {token.content for token in added if token.special}
     special = [
-        *_named_tokens(settings).values(),
+        *named_tokens(settings).values(),
         *(settings.get("additional_special_tokens") or []),
     ]
     pipeline.add_special_tokens([token for token in special if token not in known])

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from keras_llm.backends import Tensor
+from keras_llm.backends import Tensor, backend
 from keras_llm.layers import probes
 from keras_llm.models import CausalLM
 from keras_llm.training.lora import Adapters
@@ -88,7 +88,7 @@ def _rematerialized(
         structure[:] = [tree.map_structure(lambda _: 0, results)]
         return tree.flatten(results)
 
-    flat = keras.remat(pure)(*(leaves[i] for i in moving))
+    flat = backend.remat(pure)(*(leaves[i] for i in moving))
     output, routings = tree.pack_sequence_as(structure[0], tree.flatten(flat))
     for routing in routings:
         probes.record("routing", routing)

@@ -1,0 +1,1 @@
+"""ONNX with a KV cache, and a chat page that runs it in the browser."""

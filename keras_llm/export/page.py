@@ -1,0 +1,94 @@
+"""The static chat page: its files, and a manifest that names the model's by their content."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+from importlib import resources
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from keras_llm.export.interface import cache_arrays
+from keras_llm.files import read_optional_json, write_json
+from keras_llm.parameters import count_parameters
+from keras_llm.text.tokenizer import named_tokens
+
+if TYPE_CHECKING:
+    from keras_llm.models import CausalLM
+
+CDN = "https://cdn.jsdelivr.net/npm"
+MANIFEST = "web.json"
+# Each package's version, and the files that the page loads from it.
+LIBRARIES = {
+    "onnxruntime-web": (
+        "1.31.1",
+        ["ort.wasm.min.mjs", "ort-wasm-simd-threaded.mjs", "ort-wasm-simd-threaded.wasm"],
+    ),
+    "@huggingface/tokenizers": ("0.2.0", ["tokenizers.min.mjs"]),
+    "@huggingface/jinja": ("0.5.13", ["index.js"]),
+}
+_OWN = ("index.html", "style.css", "chat.js", "worker.js", "download.js", "decoder.js")
+FILES = (*_OWN, MANIFEST, "lib-*-*.*js", "lib-*-*.wasm")
+LARGEST_MODEL = 19 * 10**8  # WebAssembly has 4 GiB, and holds a model twice while it loads
+LONGEST_CONTEXT = 4096  # beyond it, the cache would not fit beside the model
+
+
+def check_model(model: CausalLM, int8: bool) -> None:
+    if model.tokenizer is None:
+        raise ValueError("A chat page needs a tokenizer, and this model has none.")
+    if (size := count_parameters(model._config.architecture) * (1 if int8 else 4)) > LARGEST_MODEL:
+        raise ValueError(
+            f"This model takes {size / 1e9:.1f} GB, and a browser loads at most "
+            f"{LARGEST_MODEL / 1e9} GB. Use {'' if int8 else '--int8 or '}a smaller model."
+        )
+
+
+def check_libraries(node_modules: Path) -> None:
+    for package, (version, _) in LIBRARIES.items():
+        if read_optional_json(node_modules / package / "package.json").get("version") != version:
+            wanted = " ".join(f"{name}@{pinned}" for name, (pinned, _) in LIBRARIES.items())
+            raise FileNotFoundError(
+                f"{node_modules} does not have {package} {version}. Run `npm install {wanted}`."
+            )
+
+
+def write(model: CausalLM, folder: Path, node_modules: Path | None) -> None:
+    """`folder` holds the model and its tokenizer already."""
+    assert model.tokenizer
+    for name in _OWN:
+        (folder / name).write_bytes((resources.files(__package__) / "web" / name).read_bytes())
+    architecture, options = model._config.architecture, model._options({}, 1024)
+    manifest = {
+        "name": Path(model._source or "").name or type(model).__name__,
+        "files": {name: _describe(folder / name) for name in ("model.onnx", "tokenizer.json")},
+        "libraries": _libraries(folder, node_modules),
+        "cache": [
+            {"input": array.input, "output": array.output, "shape": array.shape(1, 0)}
+            for array in cache_arrays(architecture)
+        ],
+        "context": min(architecture.context, LONGEST_CONTEXT),
+        "template": model.tokenizer.chat_template,
+        "specialTokens": named_tokens(model.tokenizer._settings),
+        "stopIds": sorted(options.stop_token_ids),
+        "temperature": options.temperature,
+        "topK": options.top_k,
+    }
+    write_json(folder / MANIFEST, manifest)
+
+
+def _describe(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return {"sha256": digest, "size": path.stat().st_size}
+
+
+def _libraries(folder: Path, node_modules: Path | None) -> dict[str, str]:
+    """Each file's address. It has the version in it, so a browser may keep the file for ever."""
+    addresses = {}
+    for package, (version, names) in LIBRARIES.items():
+        for name in names:
+            addresses[name] = f"{CDN}/{package}@{version}/dist/{name}"
+            if node_modules:
+                addresses[name] = f"./lib-{version}-{name}"
+                shutil.copyfile(node_modules / package / "dist" / name, folder / addresses[name])
+    return addresses

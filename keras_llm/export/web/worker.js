@@ -1,0 +1,84 @@
+// Loads the model and writes replies, away from the page's own thread.
+
+import { Decoder, TextStream, choose } from "./decoder.js";
+import { download, get } from "./download.js";
+
+const CHUNK = 32; // prompt tokens in one step: the logits of each are held, and Stop must wait
+const send = (type, fields) => postMessage({ ...fields, type });
+const fail = (error) => send("failed", { reason: error?.message ?? String(error) });
+let stopped = false;
+
+async function load() {
+  const manifest = await (await get("web.json", { cache: "no-cache" })).json();
+  send("manifest", manifest);
+  const address = (name) => new URL(manifest.libraries[name], location).href;
+  const [ort, { Tokenizer }, { Template }] = await Promise.all(
+    ["ort.wasm.min.mjs", "tokenizers.min.mjs", "index.js"].map((name) => import(address(name))),
+  );
+  const progress = (loaded, total) => send("progress", { loaded, total });
+  const { contents, cached } = await download(manifest.files, progress);
+  send("starting");
+  ort.env.wasm.wasmPaths = {
+    mjs: address("ort-wasm-simd-threaded.mjs"),
+    wasm: address("ort-wasm-simd-threaded.wasm"),
+  };
+  ort.env.wasm.numThreads = crossOriginIsolated ? Math.min(navigator.hardwareConcurrency, 4) : 1;
+  const session = await ort.InferenceSession.create(contents["model.onnx"]);
+  const pipeline = await new Response(contents["tokenizer.json"]).json();
+  const model = {
+    manifest,
+    decoder: new Decoder(ort, session, manifest.cache),
+    tokenizer: new Tokenizer(pipeline, {}),
+    template: manifest.template && new Template(manifest.template),
+  };
+  send("ready", { cached });
+  return model;
+}
+
+function encode({ manifest, tokenizer, template }, messages) {
+  if (!template) return tokenizer.encode(messages.at(-1).content).ids;
+  const text = template.render({ ...manifest.specialTokens, messages, add_generation_prompt: true });
+  return tokenizer.encode(text, { add_special_tokens: false }).ids;
+}
+
+// A step never yields to the event loop, so a waiting "stop" needs this to arrive.
+function readMessages() {
+  const { port1, port2 } = new MessageChannel();
+  return new Promise((resolve) => {
+    port1.onmessage = () => resolve(port1.close());
+    port2.postMessage(null);
+  });
+}
+
+async function reply(model, { messages, temperature, topK }) {
+  const { decoder, manifest } = model;
+  const prompt = encode(model, messages);
+  if (prompt.length >= manifest.context) {
+    const reason =
+      `The context of ${manifest.context} tokens is full: this would take ${prompt.length}. ` +
+      "Shorten the message, or start a new chat.";
+    return send("refused", { reason });
+  }
+  const text = new TextStream(model.tokenizer, model.template ? [] : prompt);
+  const unread = decoder.unread(prompt);
+  let [made, first, full] = [0, 0, 0];
+  while (!stopped && !full) {
+    const logits = await decoder.step(unread.splice(0, CHUNK));
+    await readMessages();
+    if (unread.length) continue;
+    const id = choose(logits, temperature, topK);
+    if (manifest.stopIds.includes(id)) break;
+    first ||= performance.now();
+    send("text", { piece: text.push(id), speed: (1000 * made++) / (performance.now() - first) });
+    unread.push(id);
+    if (prompt.length + made === manifest.context) full = manifest.context;
+  }
+  if (!stopped) send("text", { piece: text.held() });
+  send("done", { full });
+}
+
+const loading = load().catch(fail);
+onmessage = async ({ data }) => {
+  stopped = data.type === "stop";
+  if (!stopped) await reply(await loading, data).catch(fail);
+};
