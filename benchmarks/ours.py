@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import resource
 import time
 from pathlib import Path
 from typing import Any
@@ -12,16 +11,25 @@ import keras
 import numpy as np
 
 import keras_llm
+from benchmarks.worker import Contestant, perplexity
 from keras_llm.backends import backend
 from keras_llm.generation.engine import Sequences, slots_for
 from keras_llm.generation.loop import generate_tokens
+from keras_llm.training.batches import Batches
+from keras_llm.training.lora import Adapters
+from keras_llm.training.run import compiled_objective
+from keras_llm.training.settings import read_settings
 
 
 def _size(shape: tuple[int, ...], dtype: str) -> int:
     return math.prod(shape) * np.dtype(dtype).itemsize
 
 
-class Ours:
+class _Rows(list):
+    """Stands for a corpus."""
+
+
+class Ours(Contestant):
     def load(self, folder: str, dtype: str, quantize: str | None = None) -> None:
         self.model = keras_llm.from_pretrained(folder, dtype)
         if quantize:
@@ -49,12 +57,33 @@ class Ours:
             messages.append({"role": "assistant", "content": first + "".join(pieces)})
         return delays
 
-    def perplexity(self, file: str, length: int = 512) -> float:
+    def perplexity(self, file: str) -> float:
         ids = self.model.tokenizer.encode(Path(file).read_text(encoding="utf-8"))
-        rows = np.reshape(ids[: len(ids) // length * length], (-1, length))
-        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        self.model.compile(loss=loss)
-        return math.exp(self.model.evaluate(rows[:, :-1], rows[:, 1:], batch_size=1, verbose=0))
+        return perplexity(self.model.predict_on_batch, ids)
+
+    def prepare_training(self, rank: int | None, shape: tuple[int, int]) -> None:
+        adapters = Adapters(self.model, rank, 2 * rank, seed=0) if rank else None
+        if adapters:
+            self.attached = adapters.attached(self.model)
+            self.attached.__enter__()
+        given = {"steps": 100, "batch_size": shape[0], "learning_rate": 1e-4, "weight_decay": 0.1}
+        self.settings = read_settings(given, {"validation_fraction": 0}, shape[1])
+        self.objective = compiled_objective(self.model, adapters, self.settings)
+        self.rows = _Rows(np.random.default_rng(0).integers(4000, size=(64, shape[1] + 1)))
+        self.rows.longest = shape[1]
+
+    def train(self, steps: int) -> float:
+        """Seconds for each step of `fit` after the first, as `pretrain` and `finetune` call it."""
+        times = []
+
+        def note(batch: int, logs: Any) -> None:
+            assert math.isfinite(logs["loss"])
+            times.append(time.perf_counter())
+
+        batches = Batches(self.rows, self.settings, self.settings.steps - steps - 1)
+        callback = keras.callbacks.LambdaCallback(on_train_batch_end=note)
+        self.objective.fit(batches, shuffle=False, verbose=0, callbacks=[callback])
+        return (times[-1] - times[0]) / steps
 
     def weight_bytes(self) -> int:
         return sum(_size(weight.shape, weight.dtype) for weight in self.model.weights)
@@ -68,6 +97,3 @@ class Ours:
         step = backend.compile(lambda state, x: (state, keras.ops.matmul(x, x)), [])
         keras.ops.convert_to_numpy(step([], np.ones((64, 64), "float32"))[1])
         return self.peak_bytes()
-
-    def peak_bytes(self) -> Any:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

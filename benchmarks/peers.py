@@ -5,14 +5,17 @@ from __future__ import annotations
 import json
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.worker import Contestant, perplexity
 
-class Transformers:
+
+class Transformers(Contestant):
     def load(self, folder: str, dtype: str) -> None:
         import torch
         import transformers
@@ -50,6 +53,31 @@ class Transformers:
         assert len(made) == new
         return made[0] - started, (made[-1] - made[0]) / max(new - 1, 1)
 
+    def prepare_training(self, rank: int | None, shape: tuple[int, int]) -> None:
+        import torch
+
+        if rank:
+            import peft
+
+            config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+            self.model = peft.get_peft_model(self.model, config)
+        self.trained = [p for p in self.model.train().parameters() if p.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.trained, 1e-4, fused=True)
+        self.ids = torch.randint(4000, tuple(shape), device=self.device)
+
+    def train(self, steps: int) -> float:
+        import torch
+
+        started = time.perf_counter()
+        for _ in range(steps):
+            loss = self.model(input_ids=self.ids, labels=self.ids, use_cache=False).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            loss.item()
+        return (time.perf_counter() - started) / steps
+
     def bandwidth(self) -> float:
         """Bytes a second: the best of several passes over 1 GiB, as a matrix-vector product."""
         import torch
@@ -61,6 +89,41 @@ class Transformers:
             read().item()
             fastest = min(fastest, time.perf_counter() - started)
         return matrix.nbytes / fastest
+
+
+class OnnxRuntime:
+    """Our export, one greedy row at a time."""
+
+    def load(self, folder: str, int8: bool, scratch: str) -> None:
+        from keras_llm.export.runtime import Session
+
+        self.folder = Path(scratch, "int8" if int8 else "float32")
+        command = (sys.executable, "-m", "keras_llm", "export", folder, "--output", self.folder)
+        subprocess.run([*command, "--overwrite", *["--int8"] * int8], check=True)
+        self.session = Session(self.folder / "model.onnx")
+
+    def generate(self, prompts: list[list[int]], new: int, sample: bool) -> Any:
+        if sample or len(prompts) > 1 or len(prompts[0]) > 512:
+            return None
+        self.session.start(1)
+        ids, times = np.array(prompts), [time.perf_counter()]
+        for _ in range(new):
+            ids = self.session.step(ids)[:, -1:].argmax(-1)
+            times.append(time.perf_counter())
+        return times[1] - times[0], (times[-1] - times[1]) / max(new - 1, 1)
+
+    def weight_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.folder.glob("model.onnx*"))
+
+    def perplexity(self, file: str) -> float:
+        from keras_llm import Tokenizer
+
+        def logits_of(ids: np.ndarray) -> np.ndarray:
+            self.session.start(1)
+            return self.session.step(ids)
+
+        text = Path(file).read_text(encoding="utf-8")
+        return perplexity(logits_of, Tokenizer.from_folder(self.folder).encode(text))
 
 
 class LlamaCpp:
@@ -136,4 +199,9 @@ class KerasHub:
         return one, (whole - one) / (new - 1)
 
 
-PEERS: dict[str, Any] = {"transformers": Transformers, "llama.cpp": LlamaCpp, "KerasHub": KerasHub}
+PEERS: dict[str, Any] = {
+    "transformers": Transformers,
+    "llama.cpp": LlamaCpp,
+    "KerasHub": KerasHub,
+    "onnxruntime": OnnxRuntime,
+}

@@ -10,10 +10,28 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 BACKENDS = ("jax", "torch", "tensorflow")
+
+
+class Contestant:
+    def peak_bytes(self) -> int:
+        # getrusage would report the parent's peak, if that is higher.
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
+def perplexity(logits_of: Callable[[np.ndarray], Any], ids: list[int], length: int = 512) -> float:
+    losses = []
+    for row in np.reshape(ids[: len(ids) // length * length], (-1, 1, length)).astype("int32"):
+        logits = np.asarray(logits_of(row), "float64")[0, :-1]
+        losses.append(np.log(np.exp(logits).sum(-1)) - logits[np.arange(length - 1), row[0, 1:]])
+    return float(np.exp(np.mean(losses)))
 
 
 class Worker:
@@ -51,12 +69,13 @@ def serve(kind: str) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
     if kind in BACKENDS:
-        from benchmarks.ours import Ours as Contestant
+        from benchmarks.ours import Ours
+
+        contestant = Ours()
     else:
         from benchmarks.peers import PEERS
 
-        Contestant = PEERS[kind]
-    contestant = Contestant()
+        contestant = PEERS[kind]()
     for line in sys.stdin:
         method, arguments = json.loads(line)
         print(json.dumps(getattr(contestant, method)(*arguments)), file=replies, flush=True)

@@ -97,11 +97,8 @@ class Backend(ABC):
         and each tile meets one kernel: shapes are static, and the work is at most twice N rows'.
         """
         count, experts = ops.shape(rows)[0], kernels.shape[0]
-        # Only TensorFlow has sizes that are unknown while tracing.
-        larger, smaller = (max, min) if isinstance(count, int) else (ops.maximum, ops.minimum)
-        tile = larger(count // experts, 1)
-        tiles = (count + smaller(count, experts) * (tile - 1)) // tile
-
+        tile = (count + experts - 1) // experts
+        tiles = (count + experts * (tile - 1)) // tile
         ids = ops.arange(experts, dtype="int32")
         sizes = ops.sum(ops.cast(ops.equal(groups[:, None], ids), "int32"), axis=0)
         padding = -sizes % tile

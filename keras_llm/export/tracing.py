@@ -183,7 +183,9 @@ class _Scans:
         def flat(carry: Tensor, *inputs: Tensor) -> list[Tensor]:
             return [result.clone() for result in step(carry, inputs)]
 
-        inputs: dict[str, Shape] = {f"in_{i}": ("batch_size",) * rank for i, rank in enumerate(ranks)}
+        inputs: dict[str, Shape] = {
+            f"in_{i}": ("batch_size",) * rank for i, rank in enumerate(ranks)
+        }
         graph = _export(flat, inputs, dict.fromkeys(("carry", "output"), ())).graph
         for value in (*graph.input, *graph.output):
             value.type.tensor_type.ClearField("shape")

@@ -59,7 +59,8 @@ def training_memory(
     tokens, width, blocks = batch_size * length, architecture.hidden_size, architecture.blocks
     kept = [size_of(tokens * _kept_per_token(block, width), compute) for block in blocks]
     scores = [4 * tokens * _scores_per_token(block, length) for block in blocks]
-    loss = 3 * 4 * min(tokens * architecture.vocab_size, LOGITS_AT_ONCE)
+    # The logits, their gradient, and its transpose if the head is trained.
+    loss = (2 if lora_rank else 3) * 4 * min(tokens * architecture.vocab_size, LOGITS_AT_ONCE)
     activations, attention = sum(kept) + loss, 2 * sum(scores)  # before and after the softmax
     if remat:  # each block's input, and the inside of the loss or of one block at a time
         activations = size_of(tokens * len(blocks) * width, compute) + max(*kept, loss)

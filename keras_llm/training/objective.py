@@ -74,9 +74,7 @@ def _rematerialized(
     fixed = [(v, ops.copy(value) if "int" in v.dtype else value) for v, value in fixed]
     given = (x, inputs, [ops.convert_to_tensor(variable) for variable in trained])
     leaves = tree.flatten(given)
-    moving = [
-        i for i, leaf in enumerate(leaves) if ops.is_tensor(leaf) and "float" in str(leaf.dtype)
-    ]
+    moving = [index for index, leaf in enumerate(leaves) if ops.is_tensor(leaf)]
     structure: list[Any] = []
 
     def pure(*tensors: Tensor) -> list[Tensor]:

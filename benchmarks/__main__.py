@@ -1,0 +1,47 @@
+"""Measure keras_llm beside its peers, and write the figures into docs/performance.md."""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import generation, report, resources, training
+from benchmarks.models import SMOLLM2
+from benchmarks.worker import BACKENDS
+
+PARTS = {
+    "speed": generation.speed,
+    "experts": generation.experts,
+    "start": resources.start,
+    "memory": resources.memory,
+    "chat": resources.chat,
+    "quantize": resources.quantize,
+    "training": training.speed,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; the default is all")
+parser.add_argument(
+    "--models",
+    nargs="+",
+    default=[SMOLLM2, "qwen3-0.6b"],
+    help=f"presets or config files; all but {SMOLLM2} get random weights",
+)
+parser.add_argument("--works", nargs="+", choices=generation.WORKS, default=list(generation.WORKS))
+parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
+parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+parser.add_argument("--repeats", type=int, default=3)
+parser.add_argument("--keras-hub", metavar="PYTHON", help="a Python that can import keras_hub")
+parser.add_argument("--text", type=Path, help="the text for perplexity; the default is LICENSE")
+parser.add_argument("--write", action="store_true", help="put the results in docs/performance.md")
+options = parser.parse_args()
+if unknown := set(options.parts) - set(PARTS):
+    parser.error(f"{unknown.pop()} is not a part")
+
+for part in options.parts or PARTS:
+    with tempfile.TemporaryDirectory() as scratch:
+        for table in PARTS[part](options, Path(scratch)):
+            print(f"\n{table.markdown()}", flush=True)
+            if options.write:
+                report.write(table)
