@@ -3,7 +3,7 @@ BIN := .venv/bin
 BACKENDS := jax torch tensorflow
 TESTS := $(BACKENDS:%=test-%)
 
-.PHONY: demo test quick lint benchmark $(TESTS)
+.PHONY: demo test quick lint notebooks docs benchmark browser $(TESTS)
 
 # The demo has an environment of its own, with only what a plain `pip install .` brings.
 demo: .venv-demo/ready
@@ -16,6 +16,13 @@ test: lint
 $(TESTS): test-%: .venv/ready
 	KERAS_BACKEND=$* $(BIN)/python -m pytest -q
 
+test-torch: browser
+
+browser:
+	-command -v chromium || command -v google-chrome || \
+		{ [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium >/dev/null; }
+	-cd tests/web && npm install --silent --no-package-lock --ignore-scripts
+
 # Torch compiles nothing, so it is the quickest backend to test on.
 quick: lint
 	KERAS_BACKEND=torch $(BIN)/python -m pytest -q -m "not slow"
@@ -24,6 +31,14 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+notebooks: .venv/ready
+	for backend in $(BACKENDS); do \
+		ALL_NOTEBOOKS=1 KERAS_BACKEND=$$backend $(BIN)/python -m pytest -q tests/test_notebooks.py || exit; \
+	done
+
+docs: .venv/ready
+	$(BIN)/mkdocs build --strict
 
 benchmark: .venv/ready
 	$(BIN)/python -m benchmarks
@@ -35,5 +50,5 @@ benchmark: .venv/ready
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,tensorflow,verify]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,onnx,tensorflow,verify]"
 	touch $@

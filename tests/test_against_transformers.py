@@ -75,6 +75,21 @@ def test_greedy_tokens(penalty):
     assert shared_model("llama").generate_ids(prompt, **options) == expected[:, 6:].tolist()
 
 
+@pytest.mark.parametrize("name", ["gemma2", "deepseek_v3", "qwen3_5_moe"])
+def test_activations(name):
+    ids = random_ids(1, 9)
+    asked = {"output_attentions": True, "output_hidden_states": True}
+    with torch.no_grad():
+        theirs = judge(checkpoint(name))(torch.tensor(ids).long(), **asked)
+    ours = shared_model(name).activations(ids[0])
+    assert list(ours.attention) == ([1] if name == "qwen3_5_moe" else [0, 1])
+    assert_close(np.stack(list(ours.attention.values())), torch.cat(theirs.attentions))
+    assert_close(ours.hidden_states[:-1], torch.cat(theirs.hidden_states[:-1]))
+    assert_close(ours.logits, theirs.logits[0])
+    sparse = {"gemma2": {}, "deepseek_v3": {1: (9, 3)}, "qwen3_5_moe": {0: (9, 2), 1: (9, 2)}}
+    assert {block: chosen.shape for block, chosen in ours.experts.items()} == sparse[name]
+
+
 @every_family
 def test_bfloat16_is_within_twice_transformers_own_error(name):
     ids = random_ids(16, 24)

@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_llm.architecture import Attention
 from keras_llm.backends import Tensor, backend
+from keras_llm.layers import probes
 from keras_llm.layers.base import (
     DialledLayer,
     built,
@@ -45,7 +46,7 @@ def attend(
     dropout: keras.Layer | None = None,
 ) -> Tensor:
     """`softmax(query keysᵀ * scale) values`, for query [B, heads, T, D] and fewer key heads."""
-    if backend.fused_attention and not soft_cap and dropout is None:
+    if backend.fused_attention and not (soft_cap or dropout or probes.is_recording("attention")):
         return backend.fused_attention(query, keys, values, mask, scale)
 
     batch, heads, length, width = ops.shape(query)
@@ -61,6 +62,7 @@ def attend(
         scores = soft_cap * ops.tanh(scores / soft_cap)
     scores = ops.where(mask[:, None], ops.reshape(scores, (batch, heads, length, slots)), -1e30)
     weights = ops.cast(ops.softmax(scores, axis=-1), values.dtype)
+    probes.record("attention", weights)
     weights = ops.reshape(maybe(dropout, weights, training=True), (flat, rows, slots))
     return ops.reshape(ops.einsum("nts,nsd->ntd", weights, values), (batch, heads, length, width))
 

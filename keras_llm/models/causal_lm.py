@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from keras_llm.checkpoints.table import weight_table
 from keras_llm.families import FAMILIES, ModelConfig, read_config
 from keras_llm.generation.options import check_ids
 from keras_llm.models import loading, saving
+from keras_llm.models.activations import Activations, read_activations
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.generating import Generating
 from keras_llm.parameters import count_parameters
@@ -154,6 +156,11 @@ class CausalLM(Generating, keras.Model):
                 backend.assign(
                     variable, adapters.merged(backend.to_numpy(variable), links, adapter)
                 )
+
+    def activations(self, prompt: str | Sequence[int]) -> Activations:
+        """The hidden states, attention maps and chosen experts for one text or row of token ids."""
+        ids = self._required_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt
+        return read_activations(self._decoder, self._checked([ids])[0])
 
     def count_params(self) -> int:
         """The learned parameters, as transformers counts them, quantised or not."""

@@ -97,12 +97,7 @@ class Generating:
         self, prompts: Sequence[Any], options: Mapping[str, Any], chat: bool
     ) -> Iterator[tuple[int, str]]:
         """Checks everything now, and generates when the result is read."""
-        tokenizer = self.tokenizer
-        if tokenizer is None:
-            raise ValueError(
-                "This model has no tokenizer: its folder has neither tokenizer.json nor vocab.json "
-                "with merges.txt. Add one, set model.tokenizer, or use generate_ids."
-            )
+        tokenizer = self._required_tokenizer()
         if chat:
             variables = {k: v for k, v in options.items() if k not in generation_options.NAMES}
             options = {k: v for k, v in options.items() if k not in variables}
@@ -115,6 +110,14 @@ class Generating:
         resolved = self._options(options, REPLY_TOKENS if chat else CONTINUATION_TOKENS)
         rows = self._checked([tokenizer.encode(p, add_special_tokens=not chat) for p in prompts])
         return self._current_generator().pieces(rows, resolved, tokenizer, chat)
+
+    def _required_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError(
+                "This model has no tokenizer: its folder has neither tokenizer.json nor vocab.json "
+                "with merges.txt. Add one, set model.tokenizer, or use generate_ids."
+            )
+        return self.tokenizer
 
     def _checked(self, prompts: Sequence[Sequence[int]]) -> list[list[int]]:
         architecture = self._config.architecture

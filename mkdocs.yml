@@ -1,0 +1,33 @@
+site_name: keras_llm
+theme: readthedocs
+nav:
+  - index.md
+  - models.md
+  - generation.md
+  - saving.md
+  - sizing.md
+  - training.md
+  - devices.md
+  - export.md
+  - performance.md
+  - architecture.md
+  - adding-a-family.md
+  - api.md
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: {warn_unknown_params: false}
+            docstring_section_style: list
+            heading_level: 3
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false

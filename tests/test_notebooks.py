@@ -1,0 +1,38 @@
+"""Runs the notebooks on tiny models. Each backend takes its share, or all with ALL_NOTEBOOKS=1."""
+
+import os
+from pathlib import Path
+
+import keras
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+FOLDER = Path(__file__).parents[1] / "notebooks"
+NOTEBOOKS = sorted(path.name for path in FOLDER.glob("*.ipynb"))
+SHARES = {"jax": ("02", "03", "08"), "tensorflow": ("01", "04", "07")}
+
+
+def runs_here(name):
+    owner = next((backend for backend, own in SHARES.items() if name.startswith(own)), "torch")
+    return owner == keras.config.backend() or os.environ.get("ALL_NOTEBOOKS")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", list(filter(runs_here, NOTEBOOKS)))
+def test_a_notebook_runs_and_says_on_what(name, monkeypatch, tmp_path):
+    for variable, value in {"KERAS_LLM_TINY": 1, "HF_HUB_OFFLINE": 1, "TMPDIR": tmp_path}.items():
+        monkeypatch.setenv(variable, str(value))
+    notebook = nbformat.read(FOLDER / name, as_version=4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": FOLDER}}).execute()
+    printed = "".join(o.get("text", "") for cell in notebook.cells for o in cell.get("outputs", []))
+    assert "RANDOM weights" in printed or "built-in copy" in printed
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_a_notebook_is_committed_with_its_outputs_and_is_small(name):
+    cells = [c for c in nbformat.read(FOLDER / name, as_version=4).cells if c.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert any("image/png" in output.get("data", {}) for cell in cells for output in cell.outputs)
+    assert (FOLDER / name).stat().st_size < 300_000
