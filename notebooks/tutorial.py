@@ -47,7 +47,9 @@ class Lesson:
         self._tensors = {PREFIX.sub("", name): t for name, t in find_tensors(source).items()}
         self.config = {**self.model._config.family.defaults, **self.model.config}
         self.config |= self.config.get("rope_parameters") or {}
-        self._recorded = HERE.parent / f"tests/fixtures/published/{Path(published).name}.safetensors"
+        self._recorded = (
+            HERE.parent / f"tests/fixtures/published/{Path(published).name}.safetensors"
+        )
         what = f"the published weights of {published}"
         if TINY:
             self.tokenizer_folder = HERE / "tiny/tokenizer"

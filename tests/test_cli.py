@@ -1,4 +1,5 @@
 import io
+import shlex
 import sys
 import warnings
 
@@ -9,6 +10,7 @@ import pytest
 import keras_llm
 from helpers import (
     HELLO,
+    PROSE,
     checkpoint,
     copy_of,
     edit_tensors,
@@ -151,3 +153,20 @@ def test_the_converter_scripts(command, folder, tmp_path):
     assert (
         command("verify", tmp_path / "back", "--reference", tmp_path / "logits.safetensors")[0] == 0
     )
+
+
+@pytest.mark.slow
+@pytest.mark.only_on("torch")
+def test_from_a_text_file_to_a_chat_model(tmp_path):
+    (tmp_path / "글 모음.txt").write_text(PROSE * 4, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "chats.jsonl").write_text('{"prompt": "hi", "completion": "The river."}\n')
+    commands = [
+        "train-tokenizer --data '글 모음.txt' --output tokens --vocab-size 300",
+        "pretrain hamster-1m --data '글 모음.txt' --tokenizer tokens --output base --steps 2",
+        "finetune base --data chats.jsonl --output chat --steps 30 --batch-size 1 --learning-rate 3e-3",
+    ]
+    for command in commands:
+        result = run("-m", "keras_llm", *shlex.split(command), cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+    model = keras_llm.from_pretrained(tmp_path / "chat")
+    assert model.chat([{"role": "user", "content": "hi"}]) == "The river."

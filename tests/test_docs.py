@@ -59,4 +59,6 @@ def test_the_manual_builds_and_has_every_public_name(tmp_path):
     result = run("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path, cwd=ROOT)
     assert result.returncode == 0, result.stderr
     built = "".join((tmp_path / page / "index.html").read_text() for page in ("api", "models"))
-    assert [name for name in keras_llm.__all__ + keras_llm.layers.__all__ if name not in built] == []
+    assert [
+        name for name in keras_llm.__all__ + keras_llm.layers.__all__ if name not in built
+    ] == []

@@ -51,6 +51,14 @@ class Backend(ABC):
     def lay_out(self, kernel: keras.Variable) -> None:  # noqa: B027
         """Give a fresh kernel its fastest order in memory. This may shuffle its values."""
 
+    def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor:
+        """`x @ kernel`. If it is `transposed`, the kernel is [out, in]."""
+        return ops.matmul(x, ops.transpose(kernel) if transposed else kernel)
+
+    def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The largest values, sorted, and their indices. Equal ones may come in any order."""
+        return ops.top_k(x, k)
+
     def scan(
         self, step: Callable[..., Any], carry: Tree, inputs: list[Tensor]
     ) -> tuple[Tree, Tensor]:

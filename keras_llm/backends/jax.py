@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +14,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
-from keras_llm.backends.base import Backend, Step, Tensor, Tree
+from keras_llm.backends.base import Step, Tensor, Tree
+from keras_llm.backends.xla import SMALL_KERNEL, XlaBackend
+
+_DECODED_ROWS = 64
 
 
 @functools.cache
@@ -24,7 +28,7 @@ def _keep_programs_between_runs() -> None:
         compilation_cache.reset_cache()  # JAX looks at the setting only once
 
 
-class Jax(Backend):
+class Jax(XlaBackend):
     def device(self) -> str:
         return jax.default_backend()
 
@@ -67,6 +71,18 @@ class Jax(Backend):
         wrapped = jax.custom_vjp(function)
         wrapped.defvjp(lambda *arguments: (function(*arguments), arguments), backward)
         return wrapped
+
+    def grouped_matmul(self, rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
+        count, (experts, outputs, inputs) = rows.shape[0], kernels.shape
+        few = isinstance(count, int) and count <= min(experts, _DECODED_ROWS)
+        if not few or outputs * inputs < SMALL_KERNEL or self.device() != "cpu":
+            return super().grouped_matmul(rows, kernels, groups)
+        # XLA copies a kernel that is picked at run time. Small bands are copied within the cache.
+        each = outputs // math.gcd(outputs, 128)
+        bands = keras.ops.reshape(kernels, (experts * each, -1, inputs))
+        picked = (groups[:, None] * each + np.arange(each)).ravel()
+        products = jax.lax.map(lambda at: bands[at[0]] @ at[1], (picked, rows.repeat(each, axis=0)))
+        return products.reshape(count, outputs)
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         array = keras.ops.convert_to_tensor(tensor)

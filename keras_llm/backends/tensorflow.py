@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_llm.backends.base import Backend, Step, Tensor, Tree
+from keras_llm.backends.base import Step, Tensor, Tree
+from keras_llm.backends.xla import XlaBackend
 
 
 class _DenseAdamW(keras.optimizers.AdamW):
@@ -19,7 +20,7 @@ class _DenseAdamW(keras.optimizers.AdamW):
         super().apply(dense, trainable_variables)
 
 
-class TensorFlow(Backend):
+class TensorFlow(XlaBackend):
     def device(self) -> str:
         kinds = {device.device_type.lower() for device in tf.config.list_logical_devices()}
         return next((kind for kind in ("tpu", "gpu") if kind in kinds), "cpu")

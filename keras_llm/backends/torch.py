@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.overrides import wrap_torch_function
 
 from keras_llm.backends.base import Backend, Step, Tensor, Tree
+from keras_llm.backends.torch_products import multiply_on_cpu
 from keras_llm.backends.torch_recorder import Program, record
 
 
@@ -48,8 +49,9 @@ def _multiply_groups(rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
     used, sizes = torch.unique_consecutive(groups, return_counts=True)
     # Each kernels[i] would get a gradient of the whole stack's size; unbind makes one for all.
     each = kernels.unbind() if torch.is_grad_enabled() else kernels
+    multiply = functional.linear if torch.is_grad_enabled() else multiply_on_cpu
     parts = zip(rows.split(sizes.tolist()), used.tolist(), strict=True)
-    return torch.cat([functional.linear(part, each[index]) for part, index in parts])
+    return torch.cat([multiply(part, each[index]) for part, index in parts])
 
 
 class Torch(Backend):
@@ -76,8 +78,16 @@ class Torch(Backend):
 
     def lay_out(self, kernel: keras.Variable) -> None:
         # 16-bit matrix-vector products are 20 times as fast with [out, in] in memory.
-        if kernel.dtype != "float32":
-            kernel.value.data = kernel.value.data.view(kernel.shape[::-1]).T
+        kernel.value.data = kernel.value.data.view(kernel.shape[::-1]).T
+
+    def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor:
+        weight = kernel if transposed else kernel.T
+        if torch.is_grad_enabled() or not (x.is_cpu and weight.is_contiguous()):
+            return functional.linear(x, weight)
+        return multiply_on_cpu(x, weight)
+
+    def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        return torch.topk(x, k)  # Keras would sort the whole vocabulary
 
     def padded_length(self, length: int, longest: int) -> int:
         return length

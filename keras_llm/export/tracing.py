@@ -107,6 +107,7 @@ def trace(architecture: Architecture) -> onnx.ModelProto:
         "fused_attention": None,
         "fused_rms_norm": None,
         "grouped_matmul": Backend.grouped_matmul.__get__(backend),
+        "project": Backend.project.__get__(backend),
         "scan": scans.mark,
     }
     with mock.patch.multiple(backend, **portable):

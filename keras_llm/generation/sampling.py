@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from keras import ops
 
-from keras_llm.backends import Tensor
+from keras_llm.backends import Tensor, backend
 
 INVALID = -1  # chosen where the logits are NaN or infinite
 
@@ -46,7 +46,7 @@ def choose(
     """
     temperature, top_k, top_p, min_p, penalty = (settings[index] for index in range(5))
     logits = penalize_repeats(ops.cast(logits, "float32"), seen, penalty)
-    best, ids = ops.top_k(logits, candidates)
+    best, ids = backend.top_k(logits, candidates)
     # Not best[:, :1]: XLA would sort the whole vocabulary for a top_k that is sliced again.
     largest = ops.max(best, axis=-1, keepdims=True)
     probabilities = ops.exp((best - largest) / ops.maximum(temperature, 1e-20))

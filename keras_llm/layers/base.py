@@ -13,7 +13,7 @@ import keras
 from keras import ops
 
 from keras_llm import architecture
-from keras_llm.backends import Tensor
+from keras_llm.backends import Tensor, backend
 
 Dials = TypeVar("Dials")
 Shape = tuple[int | None, ...]
@@ -51,7 +51,9 @@ class Projection(keras.layers.Dense):
     adapter: Callable[[Tensor], Tensor] | None = None
 
     def call(self, inputs: Tensor) -> Tensor:
-        y = super().call(inputs)
+        y = backend.project(inputs, ops.convert_to_tensor(self.kernel))
+        if self.bias is not None:
+            y = y + ops.convert_to_tensor(self.bias)
         return y + self.adapter(inputs) if self.adapter else y
 
     def quantize(self, mode: Any = None, type_check: bool = True, config: Any = None) -> None:

@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from keras_llm.architecture import PerLayerInputs
-from keras_llm.backends import Tensor
+from keras_llm.backends import Tensor, backend
 from keras_llm.layers.base import (
     ACTIVATIONS,
     DialledLayer,
@@ -46,7 +46,9 @@ class TokenEmbedding(Layer):
 
     def score(self, x: Tensor) -> Tensor:
         """The product of `x` with every token's vector."""
-        return self.table(x, reverse=True)
+        if self.table.quantization_mode:
+            return self.table(x, reverse=True)
+        return backend.project(x, ops.cast(self.table.embeddings, x.dtype), transposed=True)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape, self.table.output_dim)

@@ -13,10 +13,12 @@ sys.path.insert(0, str(HERE.parents[1] / "tests"))
 
 from helpers import PROSE  # noqa: E402
 from keras_llm.training.tokenizer import CHATML, END, START  # noqa: E402
-from tiny import BASE, CONFIGS, write_checkpoint  # noqa: E402
+from tiny import CONFIGS, write_checkpoint  # noqa: E402
 
 VOCAB = 384
-KOREAN = "대한민국의 수도는 서울입니다. 서울은 대한민국의 큰 도시입니다. 프랑스의 수도는 파리입니다."
+KOREAN = (
+    "대한민국의 수도는 서울입니다. 서울은 대한민국의 큰 도시입니다. 프랑스의 수도는 파리입니다."
+)
 PLAIN = {"vocab_size": VOCAB, "rope_scaling": None, "attention_bias": False}
 CHANGES = {
     "llama": {"mlp_bias": False, "tie_word_embeddings": True, "head_dim": 4},
@@ -28,7 +30,9 @@ CHANGES = {
 configs = {name: CONFIGS[name] | PLAIN | changes for name, changes in CHANGES.items()}
 configs["gpt2"] = CONFIGS["gpt2"] | {"vocab_size": VOCAB, "scale_attn_by_inverse_layer_idx": False}
 for name, config in configs.items():
-    unused = ("rope_scaling", "attention_bias") if name in ("mistral", "mixtral") else ("rope_scaling",)
+    unused = (
+        ("rope_scaling", "attention_bias") if name in ("mistral", "mixtral") else ("rope_scaling",)
+    )
     config = {field: value for field, value in config.items() if field not in unused}
     folder = write_checkpoint(HERE / name, config, "bfloat16")
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
