@@ -11,7 +11,7 @@ demo: .venv-demo/ready
 		"The capital of France is" --temperature 0 --max-new-tokens 40
 
 test: lint
-	$(MAKE) --jobs=2 --output-sync --keep-going $(TESTS)
+	OMP_WAIT_POLICY=PASSIVE $(MAKE) --jobs=3 --output-sync --keep-going $(TESTS)
 
 $(TESTS): test-%: .venv/ready
 	KERAS_BACKEND=$* $(BIN)/python -m pytest -q

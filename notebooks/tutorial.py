@@ -22,7 +22,7 @@ HERE = Path(__file__).parent
 TINY = os.environ.get("KERAS_LLM_TINY", "0") != "0"
 
 plt.rcParams.update({"figure.figsize": (7, 3), "figure.dpi": 80, "image.cmap": "Blues"})
-plt.rcParams.update({"figure.constrained_layout.use": True, "text.parse_math": False})
+plt.rcParams["figure.constrained_layout.use"] = True
 
 
 class Lesson:

@@ -163,7 +163,7 @@ def test_from_a_text_file_to_a_chat_model(tmp_path):
     commands = [
         "train-tokenizer --data '글 모음.txt' --output tokens --vocab-size 300",
         "pretrain hamster-1m --data '글 모음.txt' --tokenizer tokens --output base --steps 2",
-        "finetune base --data chats.jsonl --output chat --steps 30 --batch-size 1 --learning-rate 3e-3",
+        "finetune base --data chats.jsonl --output chat --steps 30 --learning-rate 3e-3",
     ]
     for command in commands:
         result = run("-m", "keras_llm", *shlex.split(command), cwd=tmp_path)

@@ -44,8 +44,10 @@ def read_activations(decoder: Decoder, token_ids: list[int]) -> Activations:
         with probes.recording("attention") as weights, probes.recording("routing") as routings:
             output = block(x, **inputs)
         index = decoder.layers.index(block)
-        attention.update({index: only_row(each) for each in weights})
-        experts.update({index: backend.to_numpy(chosen) for _, chosen in routings})
+        if weights:
+            attention[index] = only_row(weights[0])
+        if routings:
+            experts[index] = backend.to_numpy(routings[0][1])
         return output
 
     ids = np.array(token_ids, "int32")

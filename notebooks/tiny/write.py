@@ -1,4 +1,4 @@
-"""Write the notebooks' stand-ins with transformers: published configs, shrunk, with random weights."""
+"""Have transformers write the notebooks' stand-ins: tiny configs with random weights."""
 
 import json
 import sys
