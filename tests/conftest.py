@@ -33,3 +33,13 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
     items[:] = filter(runs_here, items)
+
+
+@pytest.fixture(scope="module")
+def traced_here():
+    """On Torch, saves an export from starting a process to trace in."""
+    from keras_llm.export import graph, tracing
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(graph, "trace_in_torch", lambda config: tracing.trace(config.architecture))
+        yield

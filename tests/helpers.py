@@ -22,11 +22,11 @@ TEMPLATE = (
 )
 BLOCK = """
 import sys
-class Blocker:
-    def find_spec(name, *_):
-        if name in {!r}:
-            raise ModuleNotFoundError(name)
-sys.meta_path.insert(0, Blocker)
+from importlib.machinery import PathFinder
+class Blind(PathFinder):
+    def find_spec(name, *rest):
+        return None if name in {!r} else PathFinder.find_spec(name, *rest)
+sys.meta_path[sys.meta_path.index(PathFinder)] = Blind
 """
 PROSE = (
     "The river rose in the night and the miller moved his sacks to the loft.\n"
@@ -37,6 +37,11 @@ PROSE = (
 )
 
 every_family = pytest.mark.parametrize("name", CONFIGS)
+
+
+def on_torch(*values, **options):
+    """A further case, which would take the other backends long to compile."""
+    return pytest.param(*values, marks=pytest.mark.only_on("torch"), **options)
 
 
 def checkpoint(name):

@@ -39,7 +39,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_the_commands_parse():
     commands = typer.main.get_command(app).commands
     lines = re.findall(r"(?:^keras-llm|-m keras_llm) (.*)", "".join(blocks("sh", *PAGES)), re.M)
-    for name, *arguments in map(shlex.split, lines):
+    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
         commands[name].make_context(name, arguments)
     assert {line.split()[0] for line in lines} == set(commands)
 

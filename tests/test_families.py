@@ -14,6 +14,7 @@ from helpers import (
     every_family,
     fresh_model,
     logits_of,
+    on_torch,
     random_ids,
     shared_model,
     tensors_of,
@@ -84,7 +85,7 @@ def test_import_then_export_gives_the_same_bits(name, tmp_path):
     assert keras_llm.from_pretrained(tmp_path).count_params() == shared_model(name).count_params()
 
 
-@pytest.mark.parametrize("name", ["mistral", "gpt2", "qwen3_5", "gemma4"])
+@pytest.mark.parametrize("name", [on_torch("mistral"), "gpt2", on_torch("qwen3_5"), "gemma4"])
 def test_generation_across_chunks_and_cache_growth_equals_uncached(name):
     model = shared_model(name)
     prompts = [random_ids(250).tolist(), [5]] if name == "gpt2" else [random_ids(500).tolist(), [5]]
@@ -93,7 +94,9 @@ def test_generation_across_chunks_and_cache_growth_equals_uncached(name):
     assert_greedy(model, prompts, new)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "deepseek_v3", "qwen3_5_moe", "gemma4"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", on_torch("deepseek_v3"), "qwen3_5_moe", on_torch("gemma4")]
+)
 def test_fit_lowers_the_loss_and_reaches_every_trainable_weight(name):
     model = fresh_model(name)
     before = [np.array(variable) for variable in model.trainable_weights]

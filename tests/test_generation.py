@@ -12,6 +12,7 @@ from helpers import (
     copy_of,
     edit_json,
     fresh_model,
+    on_torch,
     random_ids,
     shared_model,
 )
@@ -33,7 +34,7 @@ def test_a_batch_row_equals_its_solo_run(model, options):
 
 
 @pytest.mark.filterwarnings("ignore:On a CPU")
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", on_torch("float16"), on_torch("mixed_bfloat16")])
 @pytest.mark.parametrize("name", ["mistral", "qwen3_5_moe"])
 def test_unequal_rows_in_16_bits(name, dtype):
     policy = keras.config.dtype_policy().name
@@ -206,7 +207,7 @@ def test_the_cache_follows_the_tokens_that_exist(model, monkeypatch):
     assert all(n <= slots_for(n) <= max(n + 511, 1.25 * n) for n in range(1, 200_000, 97))
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma4", "qwen3_5"])
+@pytest.mark.parametrize("name", [on_torch("llama"), on_torch("gemma4"), "qwen3_5"])
 def test_a_chat_turn_reads_only_what_is_new(name, monkeypatch):
     model, read, prefill = shared_model(name), [], Sequences.prefill
     monkeypatch.setattr(Sequences, "prefill", lambda s, r: read.append(len(r[0])) or prefill(s, r))

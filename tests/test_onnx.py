@@ -23,15 +23,7 @@ from keras_llm.export import graph
 from keras_llm.export.runtime import Session
 from tiny import CONFIGS, FIXTURES, judged_logits
 
-on_torch = pytest.mark.only_on("torch")
-
-
-@pytest.fixture
-def traced_here(monkeypatch):
-    """Saves starting a process for each graph."""
-    from keras_llm.export import tracing
-
-    monkeypatch.setattr(graph, "trace_in_torch", lambda config: tracing.trace(config.architecture))
+torch_only = pytest.mark.only_on("torch")
 
 
 def session_of(folder, batch=1):
@@ -40,7 +32,7 @@ def session_of(folder, batch=1):
     return session
 
 
-@on_torch
+@torch_only
 @every_family
 def test_left_padded_rows_with_an_empty_and_a_full_cache(name, tmp_path, traced_here):
     keras_llm.export_onnx(shared_model(name), tmp_path)
@@ -56,7 +48,7 @@ def test_left_padded_rows_with_an_empty_and_a_full_cache(name, tmp_path, traced_
     assert_close(session_of(tmp_path).step([ids[:1]])[0], expected[:1])
 
 
-@on_torch
+@torch_only
 def test_names_shapes_and_one_copy_of_a_tied_embedding(tmp_path, traced_here):
     keras_llm.export_onnx(shared_model("qwen3"), tmp_path)
     session = session_of(tmp_path).session
@@ -73,7 +65,7 @@ def test_names_shapes_and_one_copy_of_a_tied_embedding(tmp_path, traced_here):
     assert keras_llm.inspect(tmp_path).parameters == shared_model("qwen3").count_params()
 
 
-@on_torch
+@torch_only
 def test_a_large_model_has_external_data_which_a_small_one_removes(
     tmp_path, traced_here, monkeypatch
 ):
@@ -89,7 +81,7 @@ def test_a_large_model_has_external_data_which_a_small_one_removes(
     assert not (folder / "model.onnx_data").exists()
 
 
-@on_torch
+@torch_only
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_moe", "gemma4", "deepseek_v3", "gpt2"])
 def test_int8_is_small_and_close(name, tmp_path, traced_here):
     wide = {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": 4096}
@@ -110,7 +102,7 @@ def test_int8_is_small_and_close(name, tmp_path, traced_here):
     assert np.abs(session_of(tmp_path).step(ids) - logits_of(model, ids)).mean() < 1e-3
 
 
-@on_torch
+@torch_only
 def test_a_wrong_graph_is_caught_and_leaves_the_earlier_export(tmp_path, traced_here, monkeypatch):
     keras_llm.export_onnx(shared_model("llama"), tmp_path)
     before, write = (tmp_path / "model.onnx").read_bytes(), graph.write_model
@@ -121,7 +113,8 @@ def test_a_wrong_graph_is_caught_and_leaves_the_earlier_export(tmp_path, traced_
 
 
 @pytest.mark.slow
-def test_the_command_works_on_this_backend(tmp_path):
+@pytest.mark.only_on("jax", "tensorflow")
+def test_the_command_works_from_another_backend(tmp_path):
     result = run("-m", "keras_llm", "export", checkpoint("gemma2"), "--output", tmp_path)
     assert result.returncode == 0, result.stderr
     assert "Largest logit error" in result.stdout
@@ -129,7 +122,7 @@ def test_the_command_works_on_this_backend(tmp_path):
     assert_close(session_of(tmp_path).step(recorded.token_ids)[0], recorded.outputs["logits"])
 
 
-@on_torch
+@torch_only
 def test_what_is_refused(tmp_path, monkeypatch):
     model, output = fresh_model("llama"), tmp_path / "out"
     with pytest.raises(FileNotFoundError, match="npm install onnxruntime-web@"):

@@ -13,6 +13,7 @@ from helpers import (
     every_family,
     fresh_model,
     logits_of,
+    on_torch,
     random_ids,
     run,
     shared_model,
@@ -122,7 +123,7 @@ def test_the_tie_survives_training_and_saving(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:On a CPU")
 @pytest.mark.parametrize(
-    ("name", "mode"), [("llama", "int8"), ("qwen3", "int4"), ("deepseek_v3", "int8")]
+    ("name", "mode"), [("llama", "int8"), ("qwen3", "int4"), on_torch("deepseek_v3", "int8")]
 )
 def test_a_quantised_model_generates_saves_and_reloads(name, mode, tmp_path):
     model, ids, options = fresh_model(name), random_ids(1, 9), {"max_new_tokens": 5}

@@ -38,7 +38,7 @@ def page(browser):
 
 
 @pytest.fixture(scope="module")
-def taught(browser, tmp_path_factory):
+def taught(browser, traced_here, tmp_path_factory):
     """A model that gives REPLY, whose tokenizer spells Korean and emoji byte by byte."""
     folder, tokenizer = tmp_path_factory.mktemp("web"), keras_llm.train_tokenizer([PROSE])
     fields = {"vocab_size": 512, "hidden_size": 32, "max_position_embeddings": 256}

@@ -22,7 +22,8 @@ def write_file(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, s
     path.touch()
     usual = path.stat().st_mode  # safetensors would let nobody else read the file
     try:
-        save_file(tensors, path, metadata)
+        # safetensors writes an array's memory as it lies, whatever its strides.
+        save_file({name: np.asarray(t, order="C") for name, t in tensors.items()}, path, metadata)
     except safetensors.SafetensorError as error:
         raise OSError(f"The weights could not be written: {error}") from error
     path.chmod(usual)
