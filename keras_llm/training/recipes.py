@@ -25,7 +25,7 @@ PathLike = str | os.PathLike[str]
 DTYPES = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
 _PRETRAINING = {"steps": 1000, "batch_size": 32, "learning_rate": 1e-3, "weight_decay": 0.1}
 _RECIPES: dict[str, dict[str, Any]] = {
-    "hamster-1m": {"steps": 800, "batch_size": 16, "learning_rate": 4e-3},
+    "hamster-1m": {"steps": 500, "batch_size": 16, "learning_rate": 4e-3},
     "hamster-88m": {"steps": 20_000},
 }
 _FINETUNING = {"steps": 200, "batch_size": 8, "weight_decay": 0.01}
