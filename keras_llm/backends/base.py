@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -16,6 +17,13 @@ Tree: TypeAlias = Any  # tensors nested in lists, tuples and dicts
 Step: TypeAlias = Callable[..., tuple[Tree, Tensor]]
 
 
+def aligned_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """XLA takes over an array that starts at a multiple of 64 bytes, and copies any other."""
+    memory = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + 64, "uint8")
+    start = -memory.ctypes.data % 64
+    return memory[start : start - 64].view(dtype).reshape(shape)
+
+
 class Backend(ABC):
     # Fused kernels, where a backend has them. The layers hold the formulas that they replace.
     fused_attention: Callable[..., Tensor] | None = None
@@ -23,6 +31,8 @@ class Backend(ABC):
     # Whether its CPU kernels multiply anything but float32 at full speed.
     narrow_types_on_cpu = False
     compiles_training = True
+    # Whether a step runs in the background, and an earlier result can be read meanwhile.
+    queues_steps = False
 
     @abstractmethod
     def device(self) -> str:
@@ -47,6 +57,15 @@ class Backend(ABC):
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
         """Set a variable with as few copies as the backend allows. `value` is given away."""
         variable.assign(value.astype(variable.dtype, copy=False))
+
+    def fill(self, variable: keras.Variable, write: Callable[[np.ndarray], None]) -> None:
+        """Set a variable to what `write` puts into the array that it is given."""
+        write(value := aligned_zeros(variable.shape, variable.dtype))
+        self.assign(variable, value)
+
+    def blank(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        """Zeros that are about to be replaced, and if possible take no memory until then."""
+        return ops.zeros(shape, dtype)
 
     def lay_out(self, kernel: keras.Variable) -> None:  # noqa: B027
         """Give a fresh kernel its fastest order in memory. This may shuffle its values."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,8 +13,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
-from keras_llm.backends.base import Step, Tensor, Tree
-from keras_llm.backends.xla import SMALL_KERNEL, XlaBackend
+from keras_llm.backends.base import Step, Tensor, Tree, aligned_zeros
+from keras_llm.backends.xla import UNROLLED_ROWS, XlaBackend
 
 _DECODED_ROWS = 64
 
@@ -29,6 +28,8 @@ def _keep_programs_between_runs() -> None:
 
 
 class Jax(XlaBackend):
+    queues_steps = True
+
     def device(self) -> str:
         return jax.default_backend()
 
@@ -44,12 +45,18 @@ class Jax(XlaBackend):
 
         return lambda *arguments: pure([variable.value for variable in variables], *arguments)
 
+    # A function of its own is traced once for all the layers, which halves the time to start.
+    @functools.partial(jax.jit, static_argnums=0)
     def write(self, cache: Tensor, slots: Tensor, new: Tensor) -> Tensor:
         # A scatter runs in place. XLA would fuse a dynamic slice update into its readers, and copy.
         rows, heads, offsets = np.ogrid[tuple(map(slice, new.shape[:3]))]
         return cache.at[rows, heads, slots[:, None, None] + offsets].set(
             new, mode="promise_in_bounds", unique_indices=True
         )
+
+    @functools.partial(jax.jit, static_argnums=0, static_argnames="transposed")
+    def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor:
+        return super().project(x, kernel, transposed)
 
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
         value, old = value.astype(variable.dtype, copy=False), variable.value
@@ -59,6 +66,11 @@ class Jax(XlaBackend):
             )
         else:
             variable.assign(jax.device_put(value))
+
+    def blank(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        if self.device() != "cpu" or keras.distribution.distribution():
+            return super().blank(shape, dtype)
+        return jax.device_put(aligned_zeros(shape, dtype))
 
     def remat(self, function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
         if self.device() != "cpu":
@@ -72,17 +84,21 @@ class Jax(XlaBackend):
         wrapped.defvjp(lambda *arguments: (function(*arguments), arguments), backward)
         return wrapped
 
+    def dynamic_slice(self, x: Tensor, start: tuple[Tensor, ...], shape: tuple[int, ...]) -> Tensor:
+        return jax.lax.dynamic_slice(x, start, shape, allow_negative_indices=False)
+
     def grouped_matmul(self, rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
-        count, (experts, outputs, inputs) = rows.shape[0], kernels.shape
-        few = isinstance(count, int) and count <= min(experts, _DECODED_ROWS)
-        if not few or outputs * inputs < SMALL_KERNEL or self.device() != "cpu":
+        if not self.reads_in_place(rows, kernels, _DECODED_ROWS):
             return super().grouped_matmul(rows, kernels, groups)
-        # XLA copies a kernel that is picked at run time. Small bands are copied within the cache.
-        each = outputs // math.gcd(outputs, 128)
-        bands = keras.ops.reshape(kernels, (experts * each, -1, inputs))
-        picked = (groups[:, None] * each + np.arange(each)).ravel()
-        products = jax.lax.map(lambda at: bands[at[0]] @ at[1], (picked, rows.repeat(each, axis=0)))
-        return products.reshape(count, outputs)
+        return self._multiply_bundles(rows, keras.ops.convert_to_tensor(kernels), groups)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _multiply_bundles(self, rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
+        count = len(rows)
+        size = max(n for n in range(1, UNROLLED_ROWS + 1) if count % n == 0)
+        bundles = rows.reshape(-1, size, rows.shape[1]), groups.reshape(-1, size)
+        products = jax.lax.map(lambda b: self.multiply_in_place(b[0], kernels, b[1]), bundles)
+        return products.reshape(count, -1)
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         array = keras.ops.convert_to_tensor(tensor)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from keras_llm.backends.base import Step, Tensor, Tree
-from keras_llm.backends.xla import XlaBackend
+from keras_llm.backends.xla import UNROLLED_ROWS, XlaBackend
+
+_in_step = ContextVar("in_step", default=False)
 
 
 class _DenseAdamW(keras.optimizers.AdamW):
@@ -28,11 +32,12 @@ class TensorFlow(XlaBackend):
     def compile(self, step: Step, variables: Sequence[keras.Variable]) -> Step:
         @tf.function(jit_compile=True, autograph=False)
         def in_place(state: Tree, *inputs: Tensor) -> Tensor:
+            _in_step.set(True)
             new_state, output = step(tf.nest.map_structure(tf.convert_to_tensor, state), *inputs)
             tf.nest.map_structure(lambda buffer, new: buffer.assign(new), state, new_state)
             return output
 
-        return lambda state, *inputs: (state, in_place(state, *inputs))
+        return lambda state, *inputs: (state, copy_context().run(in_place, state, *inputs))
 
     def buffer(self, tensor: Tensor) -> Tensor:
         return tf.Variable(tensor, trainable=False)
@@ -42,6 +47,15 @@ class TensorFlow(XlaBackend):
         rows, head_ids, offsets = tf.meshgrid(*map(tf.range, (batch, heads, length)), indexing="ij")
         indices = tf.stack([rows, head_ids, slots[:, None, None] + offsets], axis=-1)
         return tf.tensor_scatter_nd_update(cache, indices, new)
+
+    def dynamic_slice(self, x: Tensor, start: tuple[Tensor, ...], shape: tuple[int, ...]) -> Tensor:
+        return xla.dynamic_slice(x, start, shape)  # tf.slice would compile again for each start
+
+    def grouped_matmul(self, rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
+        # That slice has no gradient, and runs only under XLA.
+        if _in_step.get() and self.reads_in_place(rows, kernels, UNROLLED_ROWS):
+            return self.multiply_in_place(rows, kernels, groups)
+        return super().grouped_matmul(rows, kernels, groups)
 
     def adamw(self, *args: Any, **kwargs: Any) -> keras.Optimizer:
         return _DenseAdamW(*args, **kwargs)

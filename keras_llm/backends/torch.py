@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -75,6 +75,13 @@ class Torch(Backend):
             tensor = torch.from_numpy(value)
         with torch.no_grad():
             variable.value.copy_(tensor)
+
+    def fill(self, variable: keras.Variable, write: Callable[[np.ndarray], None]) -> None:
+        if variable.value.is_cpu:
+            bits = torch.int16 if variable.dtype == "bfloat16" else variable.value.dtype
+            write(variable.value.detach().view(bits).numpy().view(variable.dtype))
+        else:
+            super().fill(variable, write)
 
     def lay_out(self, kernel: keras.Variable) -> None:
         # 16-bit matrix-vector products are 20 times as fast with [out, in] in memory.

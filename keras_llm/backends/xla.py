@@ -1,24 +1,32 @@
-"""What JAX and TensorFlow share, because both compile with XLA."""
+"""What JAX and TensorFlow share, because both compile with XLA: its quick products on a CPU."""
 
 from __future__ import annotations
 
 import math
+import os
+from abc import abstractmethod
 
 from keras import ops
 
 from keras_llm.backends.base import Backend, Tensor
 
-_PARTS = 8
 SMALL_KERNEL = 2**16  # with fewer weights, a plain product is as fast
+UNROLLED_ROWS = 16  # each adds to the program, and to the time that it takes to compile
+_BANDS = min(16, 1 << ((os.cpu_count() or 1) - 1).bit_length())
+_STRIPS = 4
 
 
 class XlaBackend(Backend):
+    @abstractmethod
+    def dynamic_slice(self, x: Tensor, start: tuple[Tensor, ...], shape: tuple[int, ...]) -> Tensor:
+        """A slice whose `start` is known only at run time."""
+
     def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor:
         one_row = all(size == 1 for size in x.shape[:-1])
         if not one_row or math.prod(kernel.shape) < SMALL_KERNEL or self.device() != "cpu":
             return super().project(x, kernel, transposed)
         # On a CPU, a matrix-vector product gets one thread, and a batch of them gets all.
-        parts = math.gcd(kernel.shape[0], _PARTS)
+        parts = math.gcd(kernel.shape[0], _BANDS)
         bands = ops.reshape(kernel, (parts, -1, kernel.shape[1]))
         if transposed:
             copies = ops.broadcast_to(ops.reshape(x, (1, 1, -1)), (parts, 1, x.shape[-1]))
@@ -26,3 +34,28 @@ class XlaBackend(Backend):
         else:
             y = ops.sum(ops.einsum("pti,pio->pto", ops.reshape(x, (parts, 1, -1)), bands), axis=0)
         return ops.reshape(y, (*x.shape[:-1], -1))
+
+    def reads_in_place(self, rows: Tensor, kernels: Tensor, most: int) -> bool:
+        """Whether `multiply_in_place` is the quicker way, for at `most` so many rows."""
+        count, (experts, outputs, inputs) = rows.shape[0], kernels.shape
+        few = isinstance(count, int) and count <= min(experts, most)
+        return few and outputs * inputs >= SMALL_KERNEL and self.device() == "cpu"
+
+    def multiply_in_place(self, rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
+        """`grouped_matmul`, row by row.
+
+        XLA copies a kernel that is picked at run time before a product or a sum reads it. It does
+        not for elementwise work, so that first folds the kernel's strips into one.
+        """
+        kernels, (_, outputs, inputs) = ops.convert_to_tensor(kernels), kernels.shape
+        width = inputs // math.gcd(inputs, _STRIPS)
+
+        def multiply(row: Tensor, group: Tensor) -> Tensor:
+            folded = sum(
+                self.dynamic_slice(kernels, (group, 0, at), (1, outputs, width))[0]
+                * row[at : at + width]
+                for at in range(0, inputs, width)
+            )
+            return ops.matmul(folded, ops.ones((width, 1), row.dtype))[:, 0]
+
+        return ops.stack([multiply(rows[i], groups[i]) for i in range(rows.shape[0])])

@@ -80,11 +80,13 @@ class Checkpoint:
     def __iter__(self) -> Iterator[tuple[Weight, list[Link]]]:
         return iter(self._table)
 
-    def read(self, weight: Weight, links: list[Link], dtype: str) -> np.ndarray:
-        value = np.empty(weight.shape, dtype)
+    def read_into(self, links: list[Link], value: np.ndarray) -> None:
+        """Fill a weight from its tensors."""
         for link in links:
-            link.view(value)[...] = self._read_tensor(link.name)
-        return value
+            if link.name + SCALE_SUFFIX in self._tensors:
+                link.view(value)[...] = self._read_tensor(link.name)
+            else:
+                self._tensors[link.name].read_into(link.view(value))
 
     def _read_tensor(self, name: str) -> np.ndarray:
         tensor, scales = self._tensors[name], self._tensors.get(name + SCALE_SUFFIX)

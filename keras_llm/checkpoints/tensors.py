@@ -19,6 +19,7 @@ from keras_llm.source import Source
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SCALE_SUFFIX = "_scale_inv"
+_BAND_ROWS = 64
 DTYPES: dict[str, Any] = {
     "F64": np.float64,
     "F32": np.float32,
@@ -39,11 +40,24 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str
 
+    @property
+    def _numpy_dtype(self) -> Any:
+        return (DTYPES | {"I32": np.int32, "I64": np.int64})[self.dtype]
+
     def read(self) -> np.ndarray:
         # safetensors' own NumPy reader knows no float8.
-        dtype = (DTYPES | {"I32": np.int32, "I64": np.int64})[self.dtype]
-        flat = np.fromfile(self.file, dtype, math.prod(self.shape), offset=self.offset)
+        flat = np.fromfile(self.file, self._numpy_dtype, math.prod(self.shape), offset=self.offset)
         return flat.reshape(self.shape)
+
+    def read_into(self, target: np.ndarray) -> None:
+        """In bands of rows, which need no second copy, and are transposed within the cache."""
+        rows = {1: len(target), 2: _BAND_ROWS}.get(target.ndim, 1)
+        with self.file.open("rb") as file:
+            file.seek(self.offset)
+            for start in range(0, len(target), rows):
+                band = target[start : start + rows]
+                stored = file.read(band.size * np.dtype(self._numpy_dtype).itemsize)
+                band[...] = np.frombuffer(stored, self._numpy_dtype).reshape(band.shape)
 
 
 def fp8_block(config: ModelConfig) -> tuple[int, ...] | None:

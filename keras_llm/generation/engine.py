@@ -48,7 +48,9 @@ class Engine:
     def _step(
         self, state: Tree, token_ids: Tensor, start: Tensor, count: Tensor
     ) -> tuple[Tree, Tensor]:
-        """Read `count` [B] of `token_ids` [B, T] from `start` [B] on; give the last logits."""
+        """Read `count` [B] of `token_ids` [B, T] or [B] from `start` [B]; give the last logits."""
+        # The sampler's INVALID may come here before the loop has seen it.
+        token_ids = ops.maximum(ops.reshape(token_ids, (start.shape[0], -1)), 0)
         batch, length = token_ids.shape
         caches = [Cache(arrays, start, count) for arrays in state]
         positions = start[:, None] + ops.arange(length, dtype="int32")
@@ -99,10 +101,10 @@ class Sequences:
             logits = latest if logits is None else ops.where(count[:, None] > 0, latest, logits)
         return logits
 
-    def decode(self, tokens: np.ndarray, active: np.ndarray) -> Tensor:
+    def decode(self, tokens: Tensor, active: np.ndarray) -> Tensor:
         """Append one token to each active row. The others are spoilt, and stay where they are."""
         self.reserve(int(self.lengths.max()) + 1)
-        return self._advance(tokens[:, None], active.astype("int32"))
+        return self._advance(tokens, active.astype("int32"))
 
     def reserve(self, tokens: int) -> None:
         if tokens <= self.slots:
@@ -115,7 +117,7 @@ class Sequences:
             for name, (shape, dtype) in spec.items():
                 arrays[name] = resized(arrays.get(name), shape, dtype)
 
-    def _advance(self, token_ids: np.ndarray, count: np.ndarray) -> Tensor:
+    def _advance(self, token_ids: Tensor, count: np.ndarray) -> Tensor:
         self.state, logits = self.engine.step(self.state, token_ids, self.lengths, count)
         self.lengths = self.lengths + count
         return logits

@@ -60,8 +60,13 @@ def generate_tokens(
     for made in range(1, max(budgets) + 1):
         uniform = np.array([random.random(dtype=np.float32) for random in randoms], "float32")
         seen, chosen = choose(seen, logits, settings, uniform)
-        tokens = np.where(active, backend.to_numpy(chosen), 0).astype("int32")
-        if INVALID in tokens:
+        # The device need not wait while Python reads this token, though a stop then wastes a step.
+        unspent = active & (made < np.array(budgets))
+        ahead = backend.queues_steps and made > 1 and unspent.any()
+        if ahead:
+            logits = sequences.decode(chosen, unspent)
+        tokens = backend.to_numpy(chosen)
+        if INVALID in tokens[active]:
             raise FloatingPointError(
                 "The model's logits are NaN or infinite. In float16 this is usually overflow: use "
                 "bfloat16 or float32. Otherwise the weights are damaged."
@@ -69,14 +74,15 @@ def generate_tokens(
         for row in np.flatnonzero(active).tolist():
             yield row, int(tokens[row])
             ended = tokens[row] in options.stop_token_ids or is_finished(row)
-            active[row] = not ended and made < budgets[row]
+            active[row] = unspent[row] and not ended
             if not ended and made < options.max_new_tokens and len(prompts[row]) + made == context:
                 warnings.warn(
                     f"The context of {context} tokens is full, so the text ends here.", stacklevel=2
                 )
         if not active.any():
             return
-        logits = sequences.decode(tokens, active)
+        if not ahead:
+            logits = sequences.decode(chosen, active)
 
 
 def _random_streams(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_llm.backends import Tensor
+from keras_llm.backends import Tensor, backend
 from keras_llm.families.config import MAX_CONTEXT
 from keras_llm.generation.engine import SHORTEST_CHUNK, Engine, Sequences, resized
 
@@ -23,6 +23,7 @@ class Conversation(Sequences):
         super().__init__(engine, batch=1)
         self.fingerprint = fingerprint
         self.tokens: list[int] = []
+        self._decoded: list[Tensor] = []  # not read until the next turn, so that no step waits
         longer, long = (engine.decoder.cache_spec(1, MAX_CONTEXT + extra) for extra in (1, 0))
         self._overwritten = [
             (layer, name)
@@ -35,6 +36,8 @@ class Conversation(Sequences):
 
     def prefill(self, rows: Sequence[Sequence[int]]) -> Tensor:
         (prompt,) = rows
+        self.tokens += [int(backend.to_numpy(tokens)[0]) for tokens in self._decoded]
+        self._decoded.clear()
         pairs = enumerate(zip(self.tokens, prompt[:-1], strict=False))
         shared = next((i for i, (a, b) in pairs if a != b), min(len(self.tokens), len(prompt) - 1))
         kept = self._go_back(shared)
@@ -46,8 +49,8 @@ class Conversation(Sequences):
         self.tokens = list(prompt)
         return super().prefill([prompt[kept:]])
 
-    def decode(self, tokens: np.ndarray, active: np.ndarray) -> Tensor:
-        self.tokens.append(int(tokens[0]))
+    def decode(self, tokens: Tensor, active: np.ndarray) -> Tensor:
+        self._decoded.append(tokens)
         return super().decode(tokens, active)
 
     def _go_back(self, shared: int) -> int:

@@ -45,6 +45,14 @@ def decode(value: Any) -> Any:
     return kinds[value["dials"]](**fields)
 
 
+@register
+class Blank(keras.Initializer):
+    """Zeros, for weights that are about to be loaded."""
+
+    def __call__(self, shape: tuple[int, ...], dtype: str | None = None) -> Tensor:
+        return backend.blank(tuple(shape), dtype or keras.config.floatx())
+
+
 class Projection(keras.layers.Dense):
     """A Dense layer to whose output LoRA can add, without ever forming `W + A B`."""
 

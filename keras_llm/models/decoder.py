@@ -18,7 +18,7 @@ import keras
 from keras_llm import architecture as dials
 from keras_llm import layers
 from keras_llm.backends import Tensor, backend
-from keras_llm.layers.base import built, make_dropout, maybe
+from keras_llm.layers.base import Blank, built, make_dropout, maybe
 from keras_llm.layers.cache import Cache, CacheSpec
 from keras_llm.layers.embeddings import (
     LearnedPositions,
@@ -64,7 +64,7 @@ class Decoder:
         def initializer() -> keras.Initializer:
             if _random_weights.get():
                 return keras.initializers.RandomNormal(stddev=a.initializer_range)
-            return keras.initializers.Zeros()
+            return Blank()
 
         def options(name: str) -> dict[str, Any]:
             return {"name": name, "dtype": dtype, "kernel_initializer": initializer()}

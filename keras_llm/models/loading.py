@@ -6,6 +6,7 @@ import os
 import warnings
 import zipfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -72,8 +73,7 @@ def _from_checkpoint(cls: Any, checkpoint: Checkpoint, dtype: Any) -> CausalLM:
     with zero_weights():
         model = cls(**checkpoint.config.fields | {"dtype": chosen})
     for weight, links in checkpoint:
-        variable = model._decoder.weight(weight.path)
-        backend.assign(variable, checkpoint.read(weight, links, variable.dtype))
+        backend.fill(model._decoder.weight(weight.path), partial(checkpoint.read_into, links))
     if dtype in ("auto", AS_STORED, checkpoint.dtype):
         model._stored_dtypes = stored
     return model
