@@ -7,12 +7,14 @@ find our classes, although their modules may not have been imported.
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import importlib.machinery
 import importlib.util
 import json
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -63,6 +65,18 @@ def choose_backend() -> str:
     return next(filter(is_installed, [*preferred, *BACKENDS]), BACKENDS[0])
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A quarter of the time to import Keras would go to looking for garbage that is not there."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @dataclass(frozen=True)
 class _Deferred:
     """Stands for a class in Keras' registry until importing its module puts the class there."""
@@ -90,7 +104,8 @@ class _KerasHook:
 
         def exec_module(keras: ModuleType) -> None:
             os.environ["KERAS_BACKEND"] = choose_backend()
-            execute(keras)
+            with _collector_paused():
+                execute(keras)
             sys.meta_path.remove(self)
             self.register(keras)
 

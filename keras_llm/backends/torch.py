@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -127,9 +128,15 @@ class Torch(Backend):
     def fused_attention(
         self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
     ) -> Tensor:
-        return functional.scaled_dot_product_attention(
-            query, keys, values, attn_mask=mask[:, None], scale=scale, enable_gqa=True
-        )
+        attend = functools.partial(functional.scaled_dot_product_attention, scale=scale)
+        (batch, heads, length, width), kv_heads = query.shape, keys.shape[1]
+        if length > 1 and query.is_cpu:
+            return attend(query, keys, values, mask[:, None], enable_gqa=True)
+        # The queries that share a key head become its rows. One bfloat16 token is then three times
+        # as fast, and a GPU needs no kernel that takes both a mask and groups.
+        rows = query.reshape(batch, kv_heads, -1, width)
+        mask = mask.repeat(1, heads // kv_heads, 1)
+        return attend(rows, keys, values, mask[:, None]).reshape(query.shape)
 
     def fused_rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return functional.rms_norm(x, tuple(weight.shape), ops.convert_to_tensor(weight), epsilon)

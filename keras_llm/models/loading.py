@@ -6,6 +6,7 @@ import os
 import warnings
 import zipfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,18 +17,20 @@ import psutil
 
 from keras_llm.backends import backend
 from keras_llm.checkpoints.reader import Checkpoint
+from keras_llm.checkpoints.table import Link
 from keras_llm.families import ModelConfig
 from keras_llm.files import read_optional_json, refuse_lfs_pointer
 from keras_llm.generation import options
 from keras_llm.models.decoder import zero_weights
 from keras_llm.models.saving import DTYPES, describe_quantization
-from keras_llm.parameters import count_parameters, weights
+from keras_llm.parameters import Weight, count_parameters, weights
 from keras_llm.source import Source
 
 if TYPE_CHECKING:
     from keras_llm.models.causal_lm import CausalLM
 
 AS_STORED = object()  # the narrowest dtype that holds every tensor exactly, on any device
+_READERS = min(4, os.cpu_count() or 1)
 ClassFor = Callable[[ModelConfig], Any]
 
 
@@ -72,8 +75,14 @@ def _from_checkpoint(cls: Any, checkpoint: Checkpoint, dtype: Any) -> CausalLM:
     chosen = _choose_dtype(dtype, checkpoint.dtype, flexible)
     with zero_weights():
         model = cls(**checkpoint.config.fields | {"dtype": chosen})
-    for weight, links in checkpoint:
+
+    def fill(entry: tuple[Weight, list[Link]]) -> None:
+        weight, links = entry
         backend.fill(model._decoder.weight(weight.path), partial(checkpoint.read_into, links))
+
+    # Each thread holds a weight, which on a CPU is where it stays, and elsewhere a second copy.
+    with ThreadPoolExecutor(_READERS if backend.device() == "cpu" else 1) as readers:
+        list(readers.map(fill, checkpoint))
     if dtype in ("auto", AS_STORED, checkpoint.dtype):
         model._stored_dtypes = stored
     return model
