@@ -54,7 +54,7 @@ class Jax(XlaBackend):
             new, mode="promise_in_bounds", unique_indices=True
         )
 
-    @functools.partial(jax.jit, static_argnums=0, static_argnames="transposed")
+    @functools.partial(jax.jit, static_argnames=("self", "transposed"))
     def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor:
         return super().project(x, kernel, transposed)
 
