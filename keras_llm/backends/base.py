@@ -28,6 +28,9 @@ class Backend(ABC):
     # Fused kernels, where a backend has them. The layers hold the formulas that they replace.
     fused_attention: Callable[..., Tensor] | None = None
     fused_rms_norm: Callable[..., Tensor] | None = None
+    # Makes a function that is called within compiled steps, and traced once for all those calls.
+    # A backend that has this compiles slowly, so it is worth sharing programs.
+    subroutine: Callable[[Step], Step] | None = None
     # Whether its CPU kernels multiply anything but float32 at full speed.
     narrow_types_on_cpu = False
     compiles_training = True

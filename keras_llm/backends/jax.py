@@ -45,18 +45,15 @@ class Jax(XlaBackend):
 
         return lambda *arguments: pure([variable.value for variable in variables], *arguments)
 
-    # A function of its own is traced once for all the layers, which halves the time to start.
-    @functools.partial(jax.jit, static_argnums=0)
+    def subroutine(self, step: Step) -> Step:
+        return jax.jit(step)
+
     def write(self, cache: Tensor, slots: Tensor, new: Tensor) -> Tensor:
         # A scatter runs in place. XLA would fuse a dynamic slice update into its readers, and copy.
         rows, heads, offsets = np.ogrid[tuple(map(slice, new.shape[:3]))]
         return cache.at[rows, heads, slots[:, None, None] + offsets].set(
             new, mode="promise_in_bounds", unique_indices=True
         )
-
-    @functools.partial(jax.jit, static_argnames=("self", "transposed"))
-    def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor:
-        return super().project(x, kernel, transposed)
 
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
         value, old = value.astype(variable.dtype, copy=False), variable.value

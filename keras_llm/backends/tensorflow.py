@@ -7,13 +7,20 @@ from contextvars import ContextVar, copy_context
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from keras_llm.backends.base import Step, Tensor, Tree
+from keras_llm.backends.base import Step, Tensor, Tree, aligned_zeros
 from keras_llm.backends.xla import UNROLLED_ROWS, XlaBackend
 
 _in_step = ContextVar("in_step", default=False)
+
+
+def _adopt(array: np.ndarray) -> Tensor:
+    """A tensor in the memory of an aligned array. NumPy exports no bfloat16, but its bits do."""
+    bits = tf.experimental.dlpack.from_dlpack(array.view(f"int{8 * array.itemsize}").__dlpack__())
+    return tf.bitcast(bits, array.dtype)
 
 
 class _DenseAdamW(keras.optimizers.AdamW):
@@ -38,6 +45,19 @@ class TensorFlow(XlaBackend):
             return output
 
         return lambda state, *inputs: (state, copy_context().run(in_place, state, *inputs))
+
+    def subroutine(self, step: Step) -> Step:
+        return tf.function(step, autograph=False)
+
+    def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
+        value = value.astype(variable.dtype, copy=False)
+        adoptable = value.flags.carray and value.ctypes.data % 64 == 0 and self.device() == "cpu"
+        variable.assign(_adopt(value) if adoptable else value)
+
+    def blank(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        if self.device() != "cpu":
+            return super().blank(shape, dtype)
+        return _adopt(aligned_zeros(shape, dtype))
 
     def buffer(self, tensor: Tensor) -> Tensor:
         return tf.Variable(tensor, trainable=False)

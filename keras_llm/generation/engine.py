@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Protocol
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import keras
 import numpy as np
@@ -12,6 +13,7 @@ from keras import ops
 
 from keras_llm.backends import Step, Tensor, Tree, backend
 from keras_llm.generation import sampling
+from keras_llm.generation.blockwise import Blockwise
 from keras_llm.layers.cache import Cache, CacheSpec
 
 SHORTEST_CHUNK, LONGEST_CHUNK = 32, 256
@@ -20,8 +22,10 @@ FEWEST_CANDIDATES = 64
 
 
 class Steppable(Protocol):
+    layers: list[keras.Layer]
+
     def cache_spec(self, batch: int, slots: int) -> list[CacheSpec]: ...
-    def hidden(self, token_ids: Tensor, positions: Tensor, caches: Sequence[Cache]) -> Tensor: ...
+    def hidden(self, token_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor: ...
     def logits(self, hidden: Tensor) -> Tensor: ...
 
 
@@ -41,7 +45,14 @@ class Engine:
 
     def __init__(self, decoder: Steppable, variables: Sequence[keras.Variable]) -> None:
         self.decoder, self.variables = decoder, list(variables)
-        self.step = backend.compile(self._step, self.variables)
+        self.read_token = self.read_chunk = backend.compile(self._step, self.variables)
+        self._traced_block: Callable[..., Any] = operator.call
+        if backend.subroutine:
+            self._traced_block = Blockwise(backend.subroutine, decoder.layers, self.variables)
+            compile_block = functools.partial(backend.compile, variables=[])
+            self._compiled_block = Blockwise(compile_block, decoder.layers, self.variables)
+            self._finish = backend.compile(self._last_logits, self.variables)
+            self.read_chunk = self._step_by_blocks
         self._checksums = backend.compile(self._sum_weights, self.variables)
         self._samplers: dict[int, Step] = {}
 
@@ -51,13 +62,28 @@ class Engine:
         """Read `count` [B] of `token_ids` [B, T] or [B] from `start` [B]; give the last logits."""
         # The sampler's INVALID may come here before the loop has seen it.
         token_ids = ops.maximum(ops.reshape(token_ids, (start.shape[0], -1)), 0)
-        batch, length = token_ids.shape
         caches = [Cache(arrays, start, count) for arrays in state]
-        positions = start[:, None] + ops.arange(length, dtype="int32")
-        hidden = self.decoder.hidden(token_ids, positions, caches)
+        positions = start[:, None] + ops.arange(token_ids.shape[1], dtype="int32")
+        hidden = self.decoder.hidden(token_ids, positions, caches, run=self._traced_block)
+        return self._last_logits([cache.arrays for cache in caches], hidden, count)
+
+    def _step_by_blocks(
+        self, state: Tree, token_ids: np.ndarray, start: np.ndarray, count: np.ndarray
+    ) -> tuple[Tree, Tensor]:
+        """`_step`, as a call for each block: a chunk of a new shape then compiles only one."""
+        positions = start[:, None] + np.arange(token_ids.shape[1], dtype="int32")
+        token_ids, positions, start, count = map(
+            ops.convert_to_tensor, (token_ids, positions, start, count)
+        )
+        caches = [Cache(arrays, start, count) for arrays in state]
+        hidden = self.decoder.hidden(token_ids, positions, caches, run=self._compiled_block)
+        return [cache.arrays for cache in caches], self._finish([], hidden, count)[1]
+
+    def _last_logits(self, state: Tree, hidden: Tensor, count: Tensor) -> tuple[Tree, Tensor]:
+        batch, length, _ = hidden.shape
         last = ops.arange(batch, dtype="int32") * length + ops.maximum(count - 1, 0)
         hidden = ops.take(ops.reshape(hidden, (batch * length, -1)), last, axis=0)
-        return [cache.arrays for cache in caches], self.decoder.logits(hidden)
+        return state, self.decoder.logits(hidden)
 
     def sampler(self, top_k: int, vocab_size: int) -> Step:
         candidates = min(power_of_two(top_k, FEWEST_CANDIDATES), vocab_size)
@@ -97,14 +123,16 @@ class Sequences:
         logits = None
         for start, width in zip(starts, widths, strict=True):
             count = np.clip(sizes - start, 0, width)
-            latest = self._advance(token_ids[:, start : start + width], count)
+            latest = self._advance(
+                self.engine.read_chunk, token_ids[:, start : start + width], count
+            )
             logits = latest if logits is None else ops.where(count[:, None] > 0, latest, logits)
         return logits
 
     def decode(self, tokens: Tensor, active: np.ndarray) -> Tensor:
         """Append one token to each active row. The others are spoilt, and stay where they are."""
         self.reserve(int(self.lengths.max()) + 1)
-        return self._advance(tokens, active.astype("int32"))
+        return self._advance(self.engine.read_token, tokens, active.astype("int32"))
 
     def reserve(self, tokens: int) -> None:
         if tokens <= self.slots:
@@ -117,8 +145,8 @@ class Sequences:
             for name, (shape, dtype) in spec.items():
                 arrays[name] = resized(arrays.get(name), shape, dtype)
 
-    def _advance(self, token_ids: Tensor, count: np.ndarray) -> Tensor:
-        self.state, logits = self.engine.step(self.state, token_ids, self.lengths, count)
+    def _advance(self, step: Step, token_ids: Tensor, count: np.ndarray) -> Tensor:
+        self.state, logits = step(self.state, token_ids, self.lengths, count)
         self.lengths = self.lengths + count
         return logits
 
