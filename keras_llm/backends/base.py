@@ -26,7 +26,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
 
 class Backend(ABC):
     # Fused kernels, where a backend has them. The layers hold the formulas that they replace.
-    fused_attention: Callable[..., Tensor] | None = None
+    fused_attention: Callable[..., Tensor | None] | None = None  # None for inputs it cannot take
     fused_rms_norm: Callable[..., Tensor] | None = None
     # Makes a function that is called within compiled steps, and traced once for all those calls.
     # A backend that has this compiles slowly, so it is worth sharing programs.
@@ -138,5 +138,8 @@ class Backend(ABC):
 
         padded = ops.scatter(slots[:, None], rows, (tiles * tile, rows.shape[-1]))
         padded = ops.reshape(padded, (tiles, tile, rows.shape[-1]))
-        products = ops.einsum("nti,noi->nto", padded, ops.take(kernels, owners, axis=0))
+        products = self.multiply_tiles(padded, kernels, owners)
         return ops.take(ops.reshape(products, (-1, kernels.shape[1])), slots, axis=0)
+
+    def multiply_tiles(self, tiles: Tensor, kernels: Tensor, owners: Tensor) -> Tensor:
+        return ops.einsum("nti,noi->nto", tiles, ops.take(kernels, owners, axis=0))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from pathlib import Path
 
 import jax
@@ -14,7 +15,7 @@ from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
 from keras_llm.backends.base import Step, Tensor, Tree, aligned_zeros
-from keras_llm.backends.xla import UNROLLED_ROWS, XlaBackend
+from keras_llm.backends.xla import UNROLLED_ROWS, XlaBackend, in_step
 
 _DECODED_ROWS = 64
 
@@ -40,10 +41,11 @@ class Jax(XlaBackend):
 
         @functools.partial(jax.jit, donate_argnums=1, compiler_options=options)
         def pure(values: list[Tensor], state: Tree, *inputs: Tensor) -> tuple[Tree, Tensor]:
+            in_step.set(True)
             with keras.StatelessScope(list(zip(variables, values, strict=True))):
                 return step(state, *inputs)
 
-        return lambda *arguments: pure([variable.value for variable in variables], *arguments)
+        return lambda *arguments: copy_context().run(pure, [v.value for v in variables], *arguments)
 
     def subroutine(self, step: Step) -> Step:
         return jax.jit(step)
@@ -96,6 +98,17 @@ class Jax(XlaBackend):
         bundles = rows.reshape(-1, size, rows.shape[1]), groups.reshape(-1, size)
         products = jax.lax.map(lambda b: self.multiply_in_place(b[0], kernels, b[1]), bundles)
         return products.reshape(count, -1)
+
+    def fused_attention(
+        self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
+    ) -> Tensor | None:
+        # cuDNN's kernel takes 16 bits, and under a mask has a gradient only for even lengths.
+        suits = query.dtype.itemsize == 2 and query.shape[2] % 2 == keys.shape[2] % 2 == 0
+        if not suits or self.device() != "gpu" or keras.distribution.distribution():
+            return None
+        by_token = [x.swapaxes(1, 2) for x in (query, keys, values)]
+        y = keras.ops.dot_product_attention(*by_token, mask=mask[:, None], scale=scale)
+        return y.swapaxes(1, 2)
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         array = keras.ops.convert_to_tensor(tensor)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from typing import Any
 
 import keras
@@ -12,9 +12,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from keras_llm.backends.base import Step, Tensor, Tree, aligned_zeros
-from keras_llm.backends.xla import UNROLLED_ROWS, XlaBackend
-
-_in_step = ContextVar("in_step", default=False)
+from keras_llm.backends.xla import UNROLLED_ROWS, XlaBackend, in_step
 
 
 def _adopt(array: np.ndarray) -> Tensor:
@@ -39,7 +37,7 @@ class TensorFlow(XlaBackend):
     def compile(self, step: Step, variables: Sequence[keras.Variable]) -> Step:
         @tf.function(jit_compile=True, autograph=False)
         def in_place(state: Tree, *inputs: Tensor) -> Tensor:
-            _in_step.set(True)
+            in_step.set(True)
             new_state, output = step(tf.nest.map_structure(tf.convert_to_tensor, state), *inputs)
             tf.nest.map_structure(lambda buffer, new: buffer.assign(new), state, new_state)
             return output
@@ -73,7 +71,7 @@ class TensorFlow(XlaBackend):
 
     def grouped_matmul(self, rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
         # That slice has no gradient, and runs only under XLA.
-        if _in_step.get() and self.reads_in_place(rows, kernels, UNROLLED_ROWS):
+        if in_step.get() and self.reads_in_place(rows, kernels, UNROLLED_ROWS):
             return self.multiply_in_place(rows, kernels, groups)
         return super().grouped_matmul(rows, kernels, groups)
 

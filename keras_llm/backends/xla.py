@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from abc import abstractmethod
+from contextvars import ContextVar
 
 from keras import ops
 
@@ -14,6 +15,8 @@ SMALL_KERNEL = 2**16  # with fewer weights, a plain product is as fast
 UNROLLED_ROWS = 16  # each adds to the program, and to the time that it takes to compile
 _BANDS = min(16, 1 << ((os.cpu_count() or 1) - 1).bit_length())
 _STRIPS = 4
+# True while `compile` traces a step, which needs no gradient.
+in_step = ContextVar("in_step", default=False)
 
 
 class XlaBackend(Backend):
@@ -34,6 +37,19 @@ class XlaBackend(Backend):
         else:
             y = ops.sum(ops.einsum("pti,pio->pto", ops.reshape(x, (parts, 1, -1)), bands), axis=0)
         return ops.reshape(y, (*x.shape[:-1], -1))
+
+    def multiply_tiles(self, tiles: Tensor, kernels: Tensor, owners: Tensor) -> Tensor:
+        if not in_step.get() or self.device() != "cpu":
+            return super().multiply_tiles(tiles, kernels, owners)
+        kernels = ops.convert_to_tensor(kernels)
+
+        # One at a time, the copy of a tile's kernel stays in the processor's cache.
+        def multiply(nothing: Tensor, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+            tile, owner = inputs
+            kernel = self.dynamic_slice(kernels, (owner, 0, 0), (1, *kernels.shape[1:]))[0]
+            return nothing, ops.cast(ops.einsum("ti,oi->to", tile, kernel), "float32")
+
+        return ops.cast(self.scan(multiply, ops.zeros(()), [tiles, owners])[1], tiles.dtype)
 
     def reads_in_place(self, rows: Tensor, kernels: Tensor, most: int) -> bool:
         """Whether `multiply_in_place` is the quicker way, for at `most` so many rows."""

@@ -46,8 +46,11 @@ def attend(
     dropout: keras.Layer | None = None,
 ) -> Tensor:
     """`softmax(query keysᵀ * scale) values`, for query [B, heads, T, D] and fewer key heads."""
-    if backend.fused_attention and not (soft_cap or dropout or probes.is_recording("attention")):
-        return backend.fused_attention(query, keys, values, mask, scale)
+    fused = (
+        not (soft_cap or dropout or probes.is_recording("attention")) and backend.fused_attention
+    )
+    if fused and (y := fused(query, keys, values, mask, scale)) is not None:
+        return y
 
     batch, heads, length, width = ops.shape(query)
     kv_heads, slots = keys.shape[1], ops.shape(keys)[2]
