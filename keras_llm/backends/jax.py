@@ -105,7 +105,7 @@ class Jax(XlaBackend):
         # cuDNN's kernel takes 16 bits, and under a mask has a gradient only for even lengths.
         suits = query.dtype.itemsize == 2 and query.shape[2] % 2 == keys.shape[2] % 2 == 0
         if not suits or self.device() != "gpu" or keras.distribution.distribution():
-            return None
+            return super().fused_attention(query, keys, values, mask, scale)
         by_token = [x.swapaxes(1, 2) for x in (query, keys, values)]
         y = keras.ops.dot_product_attention(*by_token, mask=mask[:, None], scale=scale)
         return y.swapaxes(1, 2)

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from keras import ops
 
 from keras_llm.backends.base import Backend, Tensor
+from keras_llm.backends.xla_attention import KEY_BLOCK, attend_in_blocks
 
 SMALL_KERNEL = 2**16  # with fewer weights, a plain product is as fast
 UNROLLED_ROWS = 16  # each adds to the program, and to the time that it takes to compile
@@ -37,6 +38,16 @@ class XlaBackend(Backend):
         else:
             y = ops.sum(ops.einsum("pti,pio->pto", ops.reshape(x, (parts, 1, -1)), bands), axis=0)
         return ops.reshape(y, (*x.shape[:-1], -1))
+
+    def fused_attention(
+        self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
+    ) -> Tensor | None:
+        if not in_step.get() or self.device() != "cpu":
+            return None
+        length, slots = query.shape[2], keys.shape[2]
+        if length == 1 or slots == KEY_BLOCK or slots % KEY_BLOCK:
+            return None
+        return attend_in_blocks(query, keys, values, mask, scale, self.dynamic_slice)
 
     def multiply_tiles(self, tiles: Tensor, kernels: Tensor, owners: Tensor) -> Tensor:
         if not in_step.get() or self.device() != "cpu":
