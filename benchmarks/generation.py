@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import statistics
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -46,6 +47,7 @@ WORKS = {
 
 def in_turn(workers: dict[str, Worker], work: Work, repeats: int) -> dict[str, list[float]]:
     """The first round compiles and is dropped."""
+    print(f"Timing: {work.title} ({', '.join(workers)})", file=sys.stderr, flush=True)
     able = {name: worker for name, worker in workers.items() if work.run(worker)}
     rounds = [{name: work.run(worker) for name, worker in able.items()} for _ in range(repeats)]
     return {name: [each[name] or 0 for each in rounds] for name in able}
@@ -68,7 +70,7 @@ def _speed_of(
     contestants |= {f"ours, {backend}": (backend, folder, dtype) for backend in backends}
     if dtype == "float32" and shutil.which("llama-bench") and sizes.family in ("Llama", "Qwen3"):
         contestants["llama.cpp F32"] = ("llama.cpp", folder, dtype, scratch)
-    has_room = 9 * sizes.weight_bytes < psutil.virtual_memory().total
+    has_room = 1.5 * (len(contestants) + 3) * sizes.weight_bytes < psutil.virtual_memory().total
     if dtype == "float32" and has_room:
         contestants["onnxruntime"] = ("onnxruntime", folder, False, scratch)
         contestants["onnxruntime int8"] = ("onnxruntime", folder, True, scratch)

@@ -6,7 +6,10 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks import models
 from benchmarks.generation import WORKS, in_turn
@@ -21,16 +24,19 @@ def _mb(size: float) -> str:
 def start(options: Namespace, scratch: Path) -> Iterator[Table]:
     folder = models.checkpoint(models.SMOLLM2, scratch)
 
-    def seconds(kind: str) -> float:
+    def seconds(kind: str) -> tuple[float, float]:
         started = time.perf_counter()
         with Worker(kind, folder, options.dtype) as worker:
-            worker.call("generate", [[10] * 32], 1, False)
-            return time.perf_counter() - started
+            _, step = worker.call("generate", [[10] * 32], 8, False)
+            whole = time.perf_counter() - started
+        return whole - 7 * step, whole
 
     kinds = ("transformers", *options.backends)
     rounds = [[seconds(kind) for kind in kinds] for _ in range(options.repeats + 1)][1:]
-    caption = "Seconds from starting a process to its first token, from the second run on."
-    yield Table("start", caption, kinds, [[spread(each) for each in zip(*rounds, strict=True)]])
+    table = Table("start", "Seconds from starting a process, from the second run on.", ["", *kinds])
+    for title, samples in zip(("First token", "Eighth token"), np.transpose(rounds), strict=True):
+        table.rows.append([title, *map(spread, samples)])
+    yield table
 
 
 def memory(options: Namespace, scratch: Path) -> Iterator[Table]:
@@ -41,17 +47,17 @@ def memory(options: Namespace, scratch: Path) -> Iterator[Table]:
     )
     for name in options.models:
         folder = models.checkpoint(name, scratch / Path(name).stem)
-        for backend in options.backends:
+        lengths = (32, 800, 8000) if name == models.SMOLLM2 else (32,)
+        for backend, length in product(options.backends, lengths):
             with Worker(backend) as worker:
                 alone = worker.call("footprint")
                 worker.call("load", folder, options.dtype)
                 weights = worker.call("weight_bytes")
-                for length in (32, 800, 8000) if name == models.SMOLLM2 else (32,):
-                    worker.call("generate", [[10] * length], 8, False)
-                    cache, peak = worker.call("cache_bytes", length + 8), worker.call("peak_bytes")
-                    sizes = map(_mb, (alone, weights, cache, peak))
-                    rest = f"{(peak - alone - cache) / weights:.2f}x"
-                    table.rows.append([f"{name}, {backend}", f"{length:,}", *sizes, rest])
+                worker.call("generate", [[10] * length], 8, False)
+                cache, peak = worker.call("cache_bytes", length + 8), worker.call("peak_bytes")
+            sizes = map(_mb, (alone, weights, cache, peak))
+            rest = f"{(peak - alone - cache) / weights:.2f}x"
+            table.rows.append([f"{name}, {backend}", f"{length:,}", *sizes, rest])
     yield table
 
 

@@ -1,11 +1,15 @@
 """The fast routes, which the tiny checkpoints are too small to take, against NumPy."""
 
+import gc
+
+import keras
 import numpy as np
 import pytest
 from keras import ops
 
 from helpers import assert_close
 from keras_llm.backends import backend
+from keras_llm.layers.attention import attend
 
 RANDOM = np.random.default_rng(0)
 
@@ -36,8 +40,62 @@ def test_project(rows, inputs, outputs, transposed, dtype):
     assert_close(actual, x @ kernel, 0)
 
 
-@pytest.mark.parametrize("groups", [[4], [0, 2, 2, 5], [1] * 9 + [3, 5]])
-def test_grouped_matmul(groups):
-    rows, kernels = small_integers(len(groups), 200), small_integers(6, 384, 200)
-    actual = compiled(backend.grouped_matmul, rows, kernels, np.array(groups, "int32"))
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "groups", [[4], [0, 2, 2, 5], [*range(0, 24, 2), *[23] * 8], [1] * 70 + [3, 5]]
+)
+def test_grouped_matmul(groups, dtype):
+    rows, kernels = small_integers(len(groups), 200), small_integers(24, 384, 200)
+    actual = compiled(backend.grouped_matmul, rows, kernels, np.array(groups, "int32"), dtype=dtype)
     assert_close(actual, np.einsum("ni,noi->no", rows, kernels[groups]), 0)
+
+
+def check_attention(length, starts, window, dtype, tolerance):
+    query = small_integers(len(starts), 6, length, 8)
+    keys, values = small_integers(2, len(starts), 2, 768, 8)
+    positions = np.array(starts)[:, None, None] + np.arange(length)[:, None]
+    ages = positions - np.arange(768)
+    mask = (ages >= 0) & (ages < window)
+
+    def attention(query, keys, values, mask):
+        return attend(query, keys, values, mask > 0, 0.25)
+
+    actual = compiled(attention, query, keys, values, mask.astype("float32"), dtype=dtype)
+    weights = np.exp(0.25 * query @ keys.repeat(3, 1).swapaxes(2, 3)) * mask[:, None]
+    assert_close(actual, weights / weights.sum(-1, keepdims=True) @ values.repeat(3, 1), tolerance)
+
+
+# bfloat16 keeps 8 bits, and the results lie within 1 of zero.
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2**-6)])
+@pytest.mark.parametrize(
+    ("length", "starts", "window"),
+    [(1, [0, 700], 768), (32, [225], 768), (32, [0, 736], 768), (32, [600, 300], 40)],
+)
+def test_attention_over_a_long_cache(length, starts, window, dtype, tolerance):
+    check_attention(length, starts, window, dtype, tolerance)
+
+
+@pytest.mark.only_on("jax")
+def test_the_route_to_a_gpus_fused_attention(monkeypatch):
+    calls, fused = [], ops.dot_product_attention
+    monkeypatch.setattr(backend, "device", lambda: "gpu")
+    monkeypatch.setattr(
+        ops, "dot_product_attention", lambda *a, **k: calls.append(1) or fused(*a, **k)
+    )
+    check_attention(32, [0, 600], 40, "bfloat16", 2**-6)
+    assert calls
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_filled_variable_keeps_its_values_and_can_be_trained(dtype):
+    variable, values = (
+        keras.Variable(backend.blank((5, 7), dtype), dtype=dtype),
+        small_integers(5, 7),
+    )
+    assert not backend.to_numpy(variable).any()
+    backend.fill(variable, lambda array: np.copyto(array, values, "unsafe"))
+    gc.collect()
+    variable.assign_add(ops.ones((5, 7), dtype))
+    assert_close(backend.to_numpy(variable).astype("float32"), values + 1, 0)
+    backend.assign(variable, values.astype("float64")[::-1])
+    assert_close(backend.to_numpy(variable).astype("float32"), values[::-1], 0)

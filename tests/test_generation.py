@@ -1,5 +1,6 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -11,11 +12,13 @@ from helpers import (
     assert_greedy,
     copy_of,
     edit_json,
+    every_family,
     fresh_model,
     on_torch,
     random_ids,
     shared_model,
 )
+from keras_llm.generation.blockwise import blueprint
 from keras_llm.generation.engine import Sequences, slots_for
 
 PROMPTS = [[7], [9, 8, 7, 6, 5, 4, 3]]
@@ -252,6 +255,25 @@ def test_no_stale_weights_after_fit_load_weights_or_lora(tmp_path):
     assert adapted != original
     model.save_pretrained(tmp_path / "merged")
     assert keras_llm.from_pretrained(tmp_path / "merged").chat(HELLO, **ENDLESS) == adapted
+
+
+@pytest.mark.once
+@every_family
+def test_blocks_share_a_program_if_and_only_if_their_dials_agree(name):
+    decoder = shared_model(name)._decoder
+    kinds = [blueprint(layer) for layer in decoder.layers]
+    dials = [replace(block, borrows_from=None) for block in decoder.architecture.blocks]
+    assert len(set(kinds)) == len(set(dials))
+    assert [kinds.index(kind) for kind in kinds] == [dials.index(each) for each in dials]
+
+
+def test_a_block_that_was_changed_by_hand_runs_as_changed():
+    model = fresh_model("llama")
+    mlp = model.get_layer("block_1").mlp
+    mlp.call = lambda x, call=mlp.call: -30 * call(x)
+    rows = model.generate_ids(PROMPTS, **ENDLESS)
+    assert rows != shared_model("llama").generate_ids(PROMPTS, **ENDLESS)
+    assert_greedy(model, PROMPTS, rows)
 
 
 def test_threads_get_their_own_answers():

@@ -68,11 +68,11 @@ def test_gemmas_embedding_scale_is_rounded_first():
     assert float(ops.cast(embedding(np.array([[1]])), "float32")[0, 0, 0]) == 55.5
 
 
-@pytest.mark.skipif(backend.fused_attention is None, reason="this backend has no fused attention")
+@pytest.mark.only_on("torch")
 def test_fused_and_plain_attention_agree(monkeypatch):
     layer = layers.GroupedQueryAttention(4, 2, 8, window=4)
     fused = ops.convert_to_numpy(layer(X))
-    monkeypatch.setattr(backend, "fused_attention", None)
+    monkeypatch.setattr(backend, "fused_attention", lambda *_: None)
     assert_close(ops.convert_to_numpy(layer(X)), fused, 1e-5)
 
 

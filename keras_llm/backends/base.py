@@ -25,8 +25,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
 
 
 class Backend(ABC):
-    # Fused kernels, where a backend has them. The layers hold the formulas that they replace.
-    fused_attention: Callable[..., Tensor | None] | None = None  # None for inputs it cannot take
+    # A fused kernel, where a backend has one. The layer holds the formula that it replaces.
     fused_rms_norm: Callable[..., Tensor] | None = None
     # Makes a function that is called within compiled steps, and traced once for all those calls.
     # A backend that has this compiles slowly, so it is worth sharing programs.
@@ -76,6 +75,12 @@ class Backend(ABC):
     def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor:
         """`x @ kernel`. If it is `transposed`, the kernel is [out, in]."""
         return ops.matmul(x, ops.transpose(kernel) if transposed else kernel)
+
+    def fused_attention(
+        self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
+    ) -> Tensor | None:
+        """`layers.attention.attend`, or None if its formula is as good for these inputs."""
+        return None
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The largest values, sorted, and their indices. Equal ones may come in any order."""

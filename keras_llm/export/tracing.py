@@ -104,7 +104,7 @@ def trace(architecture: Architecture) -> onnx.ModelProto:
     outputs |= {a.output: a.shape("batch_size", "total_sequence_length") for a in arrays}
     scans = _Scans()
     portable: dict[str, Any] = {
-        "fused_attention": None,
+        "fused_attention": lambda *_: None,
         "fused_rms_norm": None,
         "grouped_matmul": Backend.grouped_matmul.__get__(backend),
         "project": Backend.project.__get__(backend),

@@ -14,7 +14,7 @@ from keras_llm.layers.cache import Cache
 _NO_EFFECT_ON_A_CALL = ("_", "name", "build", "quantization_config")
 
 
-def blueprint(value: Any) -> Hashable:
+def blueprint(value: Any) -> object:
     """Equal for layers that differ only in their weights' values. In doubt, it is unequal."""
     if isinstance(value, keras.Variable):
         return tuple(value.shape), value.dtype
@@ -46,7 +46,7 @@ class Blockwise:
         # A block that was changed, as by an adapter, may read weights that lie outside it.
         owned = {id(weight) for block in blocks for weight in block.weights}
         outside = [variable for variable in variables if id(variable) not in owned]
-        programs: dict[Hashable, Step] = {}
+        programs: dict[object, Step] = {}
         self._programs = {}
         for block in blocks:
             weights, kind = [*block.weights, *outside], blueprint(block)

@@ -46,10 +46,8 @@ def attend(
     dropout: keras.Layer | None = None,
 ) -> Tensor:
     """`softmax(query keysᵀ * scale) values`, for query [B, heads, T, D] and fewer key heads."""
-    fused = (
-        not (soft_cap or dropout or probes.is_recording("attention")) and backend.fused_attention
-    )
-    if fused and (y := fused(query, keys, values, mask, scale)) is not None:
+    is_plain = not (soft_cap or dropout or probes.is_recording("attention"))
+    if is_plain and (y := backend.fused_attention(query, keys, values, mask, scale)) is not None:
         return y
 
     batch, heads, length, width = ops.shape(query)
