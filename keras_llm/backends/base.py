@@ -76,6 +76,10 @@ class Backend(ABC):
         """`x @ kernel`. If it is `transposed`, the kernel is [out, in]."""
         return ops.matmul(x, ops.transpose(kernel) if transposed else kernel)
 
+    def score(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """The product of each of `queries` [N, T, D] with each of `keys` [N, S, D]."""
+        return ops.einsum("ntd,nsd->nts", queries, keys)
+
     def fused_attention(
         self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
     ) -> Tensor | None:

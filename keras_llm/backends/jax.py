@@ -18,6 +18,7 @@ from keras_llm.backends.base import Step, Tensor, Tree, aligned_zeros
 from keras_llm.backends.xla import UNROLLED_ROWS, XlaBackend, in_step
 
 _DECODED_ROWS = 64
+_LONE_QUERIES = 4
 
 
 @functools.cache
@@ -98,6 +99,15 @@ class Jax(XlaBackend):
         bundles = rows.reshape(-1, size, rows.shape[1]), groups.reshape(-1, size)
         products = jax.lax.map(lambda b: self.multiply_in_place(b[0], kernels, b[1]), bundles)
         return products.reshape(count, -1)
+
+    def score(self, queries: Tensor, keys: Tensor) -> Tensor:
+        score = super().score
+        if not in_step.get() or queries.shape[1] > _LONE_QUERIES or self.device() != "cpu":
+            return score(queries, keys)
+        # A product of matrices would first repack the keys. One with a vector only reads them.
+        return keras.ops.concatenate(
+            [score(row[:, None], keys) for row in queries.swapaxes(0, 1)], 1
+        )
 
     def fused_attention(
         self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float

@@ -58,7 +58,7 @@ def attend(
     query = ops.reshape(query, (flat, rows, width))
     keys, values = (ops.reshape(x, (flat, slots, width)) for x in (keys, values))
 
-    scores = ops.cast(ops.einsum("ntd,nsd->nts", query, keys), "float32") * scale
+    scores = ops.cast(backend.score(query, keys), "float32") * scale
     if soft_cap:
         scores = soft_cap * ops.tanh(scores / soft_cap)
     scores = ops.where(mask[:, None], ops.reshape(scores, (batch, heads, length, slots)), -1e30)
