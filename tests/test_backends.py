@@ -97,5 +97,5 @@ def test_a_filled_variable_keeps_its_values_and_can_be_trained(dtype):
     gc.collect()
     variable.assign_add(ops.ones((5, 7), dtype))
     assert_close(backend.to_numpy(variable).astype("float32"), values + 1, 0)
-    backend.assign(variable, values.astype("float64")[::-1])
-    assert_close(backend.to_numpy(variable).astype("float32"), values[::-1], 0)
+    backend.assign(variable, (-values).astype("float64", order="F"))
+    assert_close(backend.to_numpy(variable).astype("float32"), -values, 0)
