@@ -47,7 +47,7 @@ WORKS = {
 
 def in_turn(workers: dict[str, Worker], work: Work, repeats: int) -> dict[str, list[float]]:
     """The first round compiles and is dropped."""
-    print(f"Timing: {work.title} ({', '.join(workers)})", file=sys.stderr, flush=True)
+    print(f"Timing: {work.title} ({'; '.join(workers)})", file=sys.stderr, flush=True)
     able = {name: worker for name, worker in workers.items() if work.run(worker)}
     rounds = [{name: work.run(worker) for name, worker in able.items()} for _ in range(repeats)]
     return {name: [each[name] or 0 for each in rounds] for name in able}
