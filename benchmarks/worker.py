@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,7 @@ def serve(kind: str) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
     if kind in BACKENDS:
+        import_module("keras_llm")  # before Keras, as in the README: that import is then quicker
         from benchmarks.ours import Ours
 
         contestant = Ours()
