@@ -31,7 +31,7 @@ def small_integers(*shape):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(1, 256, 384), (1, 301, 257), (3, 256, 384)]
+    ("rows", "inputs", "outputs"), [(1, 256, 384), (1, 301, 257), (3, 256, 384), (1, 1024, 1032)]
 )
 def test_project(rows, inputs, outputs, transposed, dtype):
     x, kernel = small_integers(rows, 1, inputs), small_integers(inputs, outputs)

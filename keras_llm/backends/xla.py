@@ -15,6 +15,8 @@ from keras_llm.backends.xla_attention import KEY_BLOCK, attend_in_blocks
 SMALL_KERNEL = 2**16  # with fewer weights, a plain product is as fast
 UNROLLED_ROWS = 16  # each adds to the program, and to the time that it takes to compile
 _BANDS = min(16, 1 << ((os.cpu_count() or 1) - 1).bit_length())
+_LARGE_KERNEL = 2**20  # with more weights, eight bands beat two even on two cores
+_HEAD_ROWS = 32
 _STRIPS = 4
 # True while `compile` traces a step, which needs no gradient.
 in_step = ContextVar("in_step", default=False)
@@ -26,18 +28,22 @@ class XlaBackend(Backend):
         """A slice whose `start` is known only at run time."""
 
     def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor:
-        one_row = all(size == 1 for size in x.shape[:-1])
-        if not one_row or math.prod(kernel.shape) < SMALL_KERNEL or self.device() != "cpu":
+        size, lengths = math.prod(kernel.shape), x.shape[:-1]
+        known = all(isinstance(length, int) for length in lengths)
+        few = known and 0 < math.prod(lengths) <= (_HEAD_ROWS if transposed else 1)
+        if not few or size < SMALL_KERNEL or self.device() != "cpu":
             return super().project(x, kernel, transposed)
         # On a CPU, a matrix-vector product gets one thread, and a batch of them gets all.
-        parts = math.gcd(kernel.shape[0], _BANDS)
+        parts = math.gcd(kernel.shape[0], max(_BANDS, 8) if size > _LARGE_KERNEL else _BANDS)
         bands = ops.reshape(kernel, (parts, -1, kernel.shape[1]))
-        if transposed:
-            copies = ops.broadcast_to(ops.reshape(x, (1, 1, -1)), (parts, 1, x.shape[-1]))
-            y = ops.einsum("pti,poi->pto", copies, bands)
+        if transposed:  # with the kernel on the left, a few rows take half the time
+            columns = ops.transpose(ops.reshape(x, (-1, x.shape[-1])))
+            copies = ops.broadcast_to(columns, (parts, *columns.shape))
+            y = ops.einsum("poi,pit->pot", bands, copies)
+            y = ops.transpose(ops.reshape(y, (kernel.shape[0], -1)))
         else:
             y = ops.sum(ops.einsum("pti,pio->pto", ops.reshape(x, (parts, 1, -1)), bands), axis=0)
-        return ops.reshape(y, (*x.shape[:-1], -1))
+        return ops.reshape(y, (*lengths, -1))
 
     def fused_attention(
         self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
