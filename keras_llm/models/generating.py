@@ -159,8 +159,8 @@ def warn_if_slow(variables: list[keras.Variable]) -> None:
     narrow = sorted({variable.dtype for variable in variables} & {"bfloat16", "float16", "int8"})
     if narrow and backend.device() == "cpu" and not backend.narrow_types_on_cpu:
         warnings.warn(
-            f"On a CPU, {keras.config.backend()} multiplies {narrow[-1]} weights several times "
-            "more slowly than float32. Use float32 for speed, or bfloat16 on the torch backend.",
+            f"On a CPU, {keras.config.backend()} multiplies {narrow[-1]} weights more slowly "
+            "than float32. Use float32 for speed, or bfloat16 on the torch backend.",
             stacklevel=2,
         )
 
