@@ -55,7 +55,7 @@ def in_turn(workers: dict[str, Worker], work: Work, repeats: int) -> dict[str, l
 
 def speed(options: Namespace, scratch: Path) -> Iterator[Table]:
     for name in options.models:
-        folder = models.checkpoint(name, scratch / Path(name).stem)
+        folder = models.checkpoint(name, scratch / models.label(name))
         yield _speed_of(name, folder, options.dtype, options.backends, options, scratch)
         if name == models.SMOLLM2 and options.dtype == "float32" and "torch" in options.backends:
             only_decode = Namespace(**vars(options) | {"works": ["decode"]})
@@ -83,7 +83,7 @@ def _speed_of(
         bandwidth = workers["transformers"].call("bandwidth")
     limit = bandwidth / (sizes.weight_bytes * sizes.active_parameters / sizes.parameters)
     table = Table(
-        f"speed-{Path(name).stem}-{dtype}",
+        f"speed-{models.label(name)}-{dtype}",
         f"{name}, {dtype}: tokens/s, and the ratio to transformers. Memory gave "
         f"{bandwidth / 1e9:.1f} GB/s, which limits one row to {limit:.1f} tokens/s.",
         ["", *(WORKS[key].title for key in results), "Share of the limit"],

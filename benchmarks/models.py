@@ -27,6 +27,10 @@ SPARSE |= {"moe_intermediate_size": 512}
 DENSE = _LAYERS | {"model_type": "qwen3", "intermediate_size": 4 * 512}
 
 
+def label(name: str) -> str:
+    return Path(name).name.removesuffix(".json")  # `stem` would cut qwen3-0.6b at its dot
+
+
 def checkpoint(name: str, scratch: Path) -> Path:
     """`name` is a preset or a config file."""
     if name != SMOLLM2:

@@ -46,7 +46,7 @@ def memory(options: Namespace, scratch: Path) -> Iterator[Table]:
         ["", "Prompt", "Backend alone", "Weights", "Cache", "Peak", "The rest, over the weights"],
     )
     for name in options.models:
-        folder = models.checkpoint(name, scratch / Path(name).stem)
+        folder = models.checkpoint(name, scratch / models.label(name))
         lengths = (32, 800, 8000) if name == models.SMOLLM2 else (32,)
         for backend, length in product(options.backends, lengths):
             with Worker(backend) as worker:
