@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,11 @@ from pathlib import Path
 from typing import Any
 
 MAX_TEXT_BYTES = 256 * 2**20
+
+
+def cache_folder() -> Path:
+    """For what can be made again, such as compiled programs."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "keras_llm"
 
 
 def refuse_lfs_pointer(path: Path) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from keras_llm import architecture as dials
 
@@ -19,6 +20,7 @@ class Weight:
         parts: For a fused projection, the name and width of each part along the last axis.
         float32: It stays in float32 whatever the model's dtype.
         learned: Gradients train it. The few others do not count as parameters.
+        role: What a large matrix does. Only those are packed. A tied embedding is a head.
     """
 
     path: str
@@ -26,6 +28,17 @@ class Weight:
     parts: dict[str, int] = field(default_factory=dict)
     float32: bool = False
     learned: bool = True
+    role: Literal["embedding", "head", "projection", "experts"] | None = None
+
+    @property
+    def transposed(self) -> bool:
+        """Whether it is a kernel, whose rows are inputs."""
+        return self.path.endswith(".kernel")
+
+    @property
+    def matrix_shape(self) -> tuple[int, ...]:
+        """[..., outputs, inputs]"""
+        return self.shape[::-1] if self.transposed else self.shape
 
 
 def count_parameters(architecture: dials.Architecture) -> int:
@@ -43,14 +56,22 @@ def lora_targets(architecture: dials.Architecture) -> Iterator[Weight]:
 
 def weights(architecture: dials.Architecture) -> Iterator[Weight]:
     hidden, vocab = architecture.hidden_size, architecture.vocab_size
-    yield Weight("embed_tokens.table.embeddings", (vocab, hidden))
+    yield Weight(
+        "embed_tokens.table.embeddings",
+        (vocab, hidden),
+        role="head" if architecture.tied else "embedding",
+    )
     if not architecture.tied:
-        yield Weight("lm_head.project.kernel", (hidden, vocab))
+        yield Weight("lm_head.project.kernel", (hidden, vocab), role="head")
     if architecture.learned_positions:
         yield Weight("embed_positions.embeddings", (architecture.context, hidden))
     if side := architecture.per_layer_inputs:
         total = len(architecture.blocks) * side.width
-        yield Weight("per_layer.embed_tokens_per_layer.table.embeddings", (side.vocab_size, total))
+        yield Weight(
+            "per_layer.embed_tokens_per_layer.table.embeddings",
+            (side.vocab_size, total),
+            role="embedding",
+        )
         yield from _dense("per_layer.per_layer_model_projection", hidden, total)
         yield from _norm("per_layer.per_layer_projection_norm", side.norm, side.width)
     for index, block in enumerate(architecture.blocks):
@@ -95,7 +116,10 @@ def _attention(d: dials.Attention | dials.Latent | dials.DeltaNet, hidden: int) 
                 yield from _dense("q_proj", hidden, queries)
             yield from _dense("kv_a_proj_with_mqa", hidden, d.kv_rank + d.rope_dim, d.bias)
             yield from _norm("kv_a_layernorm", dials.Norm(), d.kv_rank)
-            yield from _dense("kv_b_proj", d.kv_rank, d.num_heads * (d.content_dim + d.value_dim))
+            # Decoding folds this one into the queries, so it stays in floats.
+            yield Weight(
+                "kv_b_proj.kernel", (d.kv_rank, d.num_heads * (d.content_dim + d.value_dim))
+            )
             yield from _dense("o_proj", d.num_heads * d.value_dim, hidden, d.bias)
         case dials.DeltaNet():
             yield from _dense("in_proj", hidden, d.projections)
@@ -118,20 +142,22 @@ def _mlp(
             yield from _dense("up_proj", hidden, d.width, d.bias)
             yield from _dense("down_proj", d.width, hidden, d.bias)
         case dials.Experts():
-            yield from _dense("gate", hidden, d.num_experts)
+            yield Weight("gate.kernel", (hidden, d.num_experts))
             if d.groups:
                 yield Weight(
                     "gate.e_score_correction_bias", (d.num_experts,), float32=True, learned=False
                 )
             if d.learned_scales:
                 yield Weight("gate.per_expert_scale", (d.num_experts,))
-            yield Weight("experts.gate_up_proj", (d.num_experts, 2 * d.width, hidden))
-            yield Weight("experts.down_proj", (d.num_experts, hidden, d.width))
+            yield Weight(
+                "experts.gate_up_proj", (d.num_experts, 2 * d.width, hidden), role="experts"
+            )
+            yield Weight("experts.down_proj", (d.num_experts, hidden, d.width), role="experts")
             if d.shared_width:
                 shared = dials.GatedFeedForward(d.shared_width)
                 yield from _under("shared_experts", _mlp(shared, hidden))
             if d.shared_gate:
-                yield from _dense("shared_expert_gate", hidden, 1)
+                yield Weight("shared_expert_gate.kernel", (hidden, 1))
         case dials.DenseAndExperts():
             yield from _under("dense_mlp", _mlp(d.dense, hidden))
             yield from _under("sparse", _mlp(d.experts, hidden))
@@ -143,7 +169,7 @@ def _dense(
     name: str, inputs: int, outputs: int | dict[str, int], bias: bool = False
 ) -> Iterator[Weight]:
     parts, width = ({}, outputs) if isinstance(outputs, int) else (outputs, sum(outputs.values()))
-    yield Weight(f"{name}.kernel", (inputs, width), parts)
+    yield Weight(f"{name}.kernel", (inputs, width), parts, role="projection")
     if bias:
         yield Weight(f"{name}.bias", (width,), parts)
 

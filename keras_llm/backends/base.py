@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,7 +11,8 @@ import keras
 import numpy as np
 from keras import ops
 
-Tensor: TypeAlias = Any
+from keras_llm.backends.kernel_routes import KernelRoutes, Tensor
+
 Tree: TypeAlias = Any  # tensors nested in lists, tuples and dicts
 # (state, *inputs) -> (new state, output)
 Step: TypeAlias = Callable[..., tuple[Tree, Tensor]]
@@ -24,7 +25,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     return memory[start : start - 64].view(dtype).reshape(shape)
 
 
-class Backend(ABC):
+class Backend(KernelRoutes):
     # A fused kernel, where a backend has one. The layer holds the formula that it replaces.
     fused_rms_norm: Callable[..., Tensor] | None = None
     # Makes a function that is called within compiled steps, and traced once for all those calls.
@@ -35,10 +36,6 @@ class Backend(ABC):
     compiles_training = True
     # Whether a step runs in the background, and an earlier result can be read meanwhile.
     queues_steps = False
-
-    @abstractmethod
-    def device(self) -> str:
-        """`"cpu"`, `"gpu"`, `"tpu"` or the backend's own name for another kind."""
 
     @abstractmethod
     def compile(self, step: Step, variables: Sequence[keras.Variable]) -> Step:
@@ -65,11 +62,14 @@ class Backend(ABC):
         write(value := aligned_zeros(variable.shape, variable.dtype))
         self.assign(variable, value)
 
+    def retrack(self, model: keras.Layer) -> None:
+        """Forget the variables that the layers of `model` have given up, and note their new ones."""
+
     def blank(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         """Zeros that are about to be replaced, and if possible take no memory until then."""
         return ops.zeros(shape, dtype)
 
-    def lay_out(self, kernel: keras.Variable) -> None:  # noqa: B027
+    def lay_out(self, kernel: keras.Variable) -> None:
         """Give a fresh kernel its fastest order in memory. This may shuffle its values."""
 
     def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor:

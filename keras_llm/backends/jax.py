@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
-from pathlib import Path
 
 import jax
 import keras
@@ -15,7 +15,11 @@ from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
 from keras_llm.backends.base import Step, Tensor, Tree, aligned_zeros
-from keras_llm.backends.xla import UNROLLED_ROWS, XlaBackend, in_step
+from keras_llm.backends.kernel_routes import in_step
+from keras_llm.backends.native.calls import XLA_TARGET, Call
+from keras_llm.backends.native.runtime import runtime
+from keras_llm.backends.xla import UNROLLED_ROWS, XlaBackend
+from keras_llm.files import cache_folder
 
 _DECODED_ROWS = 64
 _LONE_QUERIES = 4
@@ -24,9 +28,14 @@ _LONE_QUERIES = 4
 @functools.cache
 def _keep_programs_between_runs() -> None:
     if jax.config.jax_compilation_cache_dir is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        compilation_cache.set_cache_dir(str(home / "keras_llm" / "jax"))
+        compilation_cache.set_cache_dir(str(cache_folder() / "jax"))
         compilation_cache.reset_cache()  # JAX looks at the setting only once
+
+
+@functools.cache
+def _register_kernels() -> None:
+    handler = ctypes.CFUNCTYPE(None)(runtime().load("pool.handle"))
+    jax.ffi.register_ffi_target(XLA_TARGET, jax.ffi.pycapsule(handler), platform="cpu")
 
 
 class Jax(XlaBackend):
@@ -47,6 +56,11 @@ class Jax(XlaBackend):
                 return step(state, *inputs)
 
         return lambda *arguments: copy_context().run(pure, [v.value for v in variables], *arguments)
+
+    def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
+        _register_kernels()
+        results = [jax.ShapeDtypeStruct(*result) for result in call.results]
+        return jax.ffi.ffi_call(XLA_TARGET, results)(call.plan, *operands)[0]
 
     def subroutine(self, step: Step) -> Step:
         return jax.jit(step)

@@ -11,8 +11,11 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
+from keras_llm.backends import tensorflow_kernels
 from keras_llm.backends.base import Step, Tensor, Tree, aligned_zeros
-from keras_llm.backends.xla import UNROLLED_ROWS, XlaBackend, in_step
+from keras_llm.backends.kernel_routes import in_step
+from keras_llm.backends.native.calls import Call
+from keras_llm.backends.xla import UNROLLED_ROWS, XlaBackend
 
 
 def _adopt(array: np.ndarray) -> Tensor:
@@ -43,6 +46,12 @@ class TensorFlow(XlaBackend):
             return output
 
         return lambda state, *inputs: (state, copy_context().run(in_place, state, *inputs))
+
+    def runs_kernels(self) -> bool:
+        return super().runs_kernels() and tensorflow_kernels.register()
+
+    def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
+        return tensorflow_kernels.call_kernels(call, *operands)
 
     def subroutine(self, step: Step) -> Step:
         return tf.function(step, autograph=False)

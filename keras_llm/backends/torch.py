@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from typing import Any
 
 import keras
@@ -14,7 +15,9 @@ from keras import ops, tree
 from torch.nn import functional
 from torch.overrides import wrap_torch_function
 
-from keras_llm.backends.base import Backend, Step, Tensor, Tree
+from keras_llm.backends.base import Backend, Step, Tensor, Tree, aligned_zeros
+from keras_llm.backends.kernel_routes import in_step
+from keras_llm.backends.native.calls import Call
 from keras_llm.backends.torch_products import multiply_on_cpu
 from keras_llm.backends.torch_recorder import Program, record
 
@@ -32,7 +35,9 @@ class _RecordedStep:
         arguments = (*(variable.value for variable in self.variables), *buffers, *tensors)
 
         def run() -> list[Tensor]:
-            new_state, output = self.step(state, *tensors)
+            context = copy_context()
+            context.run(in_step.set, True)
+            new_state, output = context.run(self.step, state, *tensors)
             return [*tree.flatten(new_state), output]
 
         if program := self.programs.get(shapes):
@@ -55,6 +60,27 @@ def _multiply_groups(rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
     return torch.cat([multiply(part, each[index]) for part, index in parts])
 
 
+@functools.lru_cache(maxsize=1024)
+def _as_operation(call: Call) -> Callable[..., Tensor]:
+    """The one place where a step may take a tensor's address: a recording keeps it as one call."""
+    kinds = [(shape, getattr(torch, dtype)) for shape, dtype in call.results]
+
+    @wrap_torch_function(lambda *tensors: tensors)
+    def native(*operands: Tensor) -> Tensor:
+        results = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in kinds]
+        buffers = [*map(torch.Tensor.contiguous, operands), *results]
+        call.run([*map(torch.Tensor.data_ptr, buffers)])
+        return results[0]
+
+    return native
+
+
+def _from_numpy(value: np.ndarray) -> Tensor:
+    if value.dtype.name == "bfloat16":  # which Torch cannot take from NumPy
+        return torch.from_numpy(value.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(value)
+
+
 class Torch(Backend):
     narrow_types_on_cpu = True
     compiles_training = False
@@ -65,17 +91,16 @@ class Torch(Backend):
     def compile(self, step: Step, variables: Sequence[keras.Variable]) -> Step:
         return _RecordedStep(step, variables)
 
+    def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
+        return _as_operation(call)(*operands)
+
     def write(self, cache: Tensor, slots: Tensor, new: Tensor) -> Tensor:
         offsets = torch.arange(new.shape[2], device=new.device)
         return cache.scatter_(2, (slots[:, None] + offsets)[:, None, :, None].expand_as(new), new)
 
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
-        if value.dtype.name == "bfloat16":  # which Torch cannot take from NumPy
-            tensor = torch.from_numpy(value.view("int16")).view(torch.bfloat16)
-        else:
-            tensor = torch.from_numpy(value)
         with torch.no_grad():
-            variable.value.copy_(tensor)
+            variable.value.copy_(_from_numpy(value))
 
     def fill(self, variable: keras.Variable, write: Callable[[np.ndarray], None]) -> None:
         if variable.value.is_cpu:
@@ -84,12 +109,24 @@ class Torch(Backend):
         else:
             super().fill(variable, write)
 
+    def blank(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        if self.device() != "cpu":
+            return super().blank(shape, dtype)
+        return _from_numpy(aligned_zeros(shape, dtype))
+
+    def retrack(self, model: keras.Layer) -> None:
+        for layer in [module for module in model.modules() if isinstance(module, keras.Layer)]:
+            layer.torch_params.clear()
+            layer.torch_params.update({v.path: v.value for v in layer.variables})
+
     def lay_out(self, kernel: keras.Variable) -> None:
         # 16-bit matrix-vector products are 20 times as fast with [out, in] in memory.
         kernel.value.data = kernel.value.data.view(kernel.shape[::-1]).T
 
     def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor:
         weight = kernel if transposed else kernel.T
+        if weight.is_contiguous() and (y := self.multiply_floats(x, weight, True)) is not None:
+            return y
         if torch.is_grad_enabled() or not (x.is_cpu and weight.is_contiguous()):
             return functional.linear(x, weight)
         return multiply_on_cpu(x, weight)

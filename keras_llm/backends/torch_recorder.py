@@ -17,7 +17,11 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 Program = Callable[..., Sequence[torch.Tensor]]
-_READS_VALUES = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
+# What is done with these is hidden from the recording, which would repeat this run's result.
+_READS_VALUES = {
+    *("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"),
+    *("data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__"),
+}
 
 
 def record(function: Program, inputs: Sequence[torch.Tensor]) -> tuple[Program, Any]:

@@ -5,21 +5,18 @@ from __future__ import annotations
 import math
 import os
 from abc import abstractmethod
-from contextvars import ContextVar
 
 from keras import ops
 
 from keras_llm.backends.base import Backend, Tensor
+from keras_llm.backends.kernel_routes import SMALL_KERNEL, in_step
 from keras_llm.backends.xla_attention import KEY_BLOCK, attend_in_blocks
 
-SMALL_KERNEL = 2**16  # with fewer weights, a plain product is as fast
 UNROLLED_ROWS = 16  # each adds to the program, and to the time that it takes to compile
 _BANDS = min(16, 1 << ((os.cpu_count() or 1) - 1).bit_length())
 _LARGE_KERNEL = 2**20  # with more weights, eight bands beat two even on two cores
 _HEAD_ROWS = 32
 _STRIPS = 4
-# True while `compile` traces a step, which needs no gradient.
-in_step = ContextVar("in_step", default=False)
 
 
 class XlaBackend(Backend):
@@ -28,6 +25,8 @@ class XlaBackend(Backend):
         """A slice whose `start` is known only at run time."""
 
     def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor:
+        if (y := self.multiply_floats(x, kernel, transposed)) is not None:
+            return y
         size, lengths = math.prod(kernel.shape), x.shape[:-1]
         known = all(isinstance(length, int) for length in lengths)
         few = known and 0 < math.prod(lengths) <= (_HEAD_ROWS if transposed else 1)

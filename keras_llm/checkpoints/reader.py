@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
+import itertools
 import math
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -87,6 +90,39 @@ class Checkpoint:
                 link.view(value)[...] = self._read_tensor(link.name)
             else:
                 self._tensors[link.name].read_into(link.view(value))
+
+    def row_reader(self, weight: Weight, links: list[Link]) -> Callable[[int, int], np.ndarray]:
+        """Gives the rows from `start` to `stop` of a weight's `matrix_shape`, as they are stored."""
+        inputs = weight.matrix_shape[-1]
+        edges = [0, *itertools.accumulate(math.prod(link.shape) // inputs for link in links)]
+
+        @functools.lru_cache(maxsize=1)
+        def whole(name: str, flipped: bool) -> np.ndarray:
+            tensor = self._read_tensor(name)
+            return tensor.T if flipped else tensor.reshape(-1, inputs)
+
+        def read(start: int, stop: int) -> np.ndarray:
+            pieces = []
+            for index in range(bisect.bisect(edges, start) - 1, bisect.bisect_left(edges, stop)):
+                link, first = links[index], edges[index]
+                rows = max(start, first) - first, min(stop, edges[index + 1]) - first
+                flipped = link.transposed != weight.transposed
+                if flipped or link.name + SCALE_SUFFIX in self._tensors:
+                    pieces.append(whole(link.name, flipped)[slice(*rows)])
+                else:
+                    pieces.append(self._tensors[link.name].read_rows(*rows))
+            return (
+                np.concatenate(pieces, dtype="float32", casting="unsafe")
+                if pieces[1:]
+                else pieces[0]
+            )
+
+        return read
+
+    def is_bfloat16(self, links: list[Link]) -> bool:
+        names = [link.name for link in links]
+        scaled = any(name + SCALE_SUFFIX in self._tensors for name in names)
+        return not scaled and all(self._tensors[name].dtype == "BF16" for name in names)
 
     def _read_tensor(self, name: str) -> np.ndarray:
         tensor, scales = self._tensors[name], self._tensors.get(name + SCALE_SUFFIX)

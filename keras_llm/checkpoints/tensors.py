@@ -49,6 +49,13 @@ class Stored:
         flat = np.fromfile(self.file, self._numpy_dtype, math.prod(self.shape), offset=self.offset)
         return flat.reshape(self.shape)
 
+    def read_rows(self, start: int, stop: int) -> np.ndarray:
+        """Of the tensor as one matrix, with its leading axes merged."""
+        width = self.shape[-1]
+        offset = self.offset + start * width * np.dtype(self._numpy_dtype).itemsize
+        flat = np.fromfile(self.file, self._numpy_dtype, (stop - start) * width, offset=offset)
+        return flat.reshape(-1, width)
+
     def read_into(self, target: np.ndarray) -> None:
         """In bands of rows, which need no second copy, and are transposed within the cache."""
         rows = {1: len(target), 2: _BAND_ROWS}.get(target.ndim, 1)
@@ -69,7 +76,7 @@ def fp8_block(config: ModelConfig) -> tuple[int, ...] | None:
         raise ValueError(
             f"quantization_config says that this checkpoint is quantised with {method.upper()}, "
             "which is not supported. Load the original safetensors checkpoint, or its FP8 one; "
-            'model.quantize("int8") or "int4" then shrinks it.'
+            'quantize="q8" or "q4" shrinks it as it loads.'
         )
     block = settings.get("weight_block_size")
     if block is None:

@@ -45,16 +45,25 @@ def use_backend(name: str | None) -> None:
 
 
 def load_model(
-    source: str, backend: str | None, dtype: str, revision: str | None, token: str | None = None
+    source: str,
+    backend: str | None,
+    dtype: str,
+    revision: str | None,
+    token: str | None = None,
+    quantize: str | None = None,
+    pack_if_lossless: bool = False,
 ) -> CausalLM:
     use_backend(backend)
     import keras
 
-    from keras_llm import backends, models
+    from keras_llm import backends
+    from keras_llm.models import CausalLM, loading, quantizing
 
-    model = models.from_pretrained(source, dtype, revision, token=token)
+    mode = loading.IF_LOSSLESS if pack_if_lossless and not quantize else quantize
+    model = loading.load(CausalLM._class_for, source, dtype, revision, token, quantize=mode)
+    stored = quantizing.mode_of(model._decoder) or model.dtype_policy.name
     note(
         f"{type(model).__name__}, {model.count_params():,} parameters "
-        f"in {model.dtype_policy.name}, on {keras.config.backend()} ({backends.backend.device()})"
+        f"in {stored}, on {keras.config.backend()} ({backends.backend.device()})"
     )
     return model

@@ -41,7 +41,13 @@ Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
     typer.Option(help="auto is float32 on a CPU, and the checkpoint's dtype elsewhere."),
 ]
-Quantize = Annotated[Literal["int8", "int4"] | None, typer.Option(help="Quantise after loading.")]
+Quantize = Annotated[
+    Literal["bf16", "q8", "q4", "int8", "int4"] | None,
+    typer.Option(
+        help="The weights' format. On a CPU, bf16, q8 and q4 are quick and Keras' int8 and int4 "
+        "slow. Without this or --dtype, a bfloat16 checkpoint runs there as bf16, which is exact."
+    ),
+]
 
 
 def generate(
@@ -147,10 +153,8 @@ def _print_stream(pieces: Iterator[str], printed: list[str]) -> None:
 
 
 def _model(params: dict[str, Any]) -> CausalLM:
-    model = load_model(*(params[k] for k in ("source", "backend", "dtype", "revision", "token")))
-    if params["quantize"]:
-        model.quantize(params["quantize"])
-    return model
+    names = ("source", "backend", "dtype", "revision", "token", "quantize")
+    return load_model(*(params[k] for k in names), pack_if_lossless=params["dtype"] == "auto")
 
 
 def _generation_options(params: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from keras_llm.backends import backend
 from keras_llm.export import page
 from keras_llm.files import staged
-from keras_llm.models import CausalLM, saving
+from keras_llm.models import CausalLM, quantizing, saving
 
 TOLERANCE = 1e-3
 
@@ -61,7 +61,7 @@ def export_onnx(
 
     if not isinstance(model, CausalLM):
         model = CausalLM.from_pretrained(model, "float32")
-    if saving.describe_quantization(model):
+    if quantizing.mode_of(model._decoder):
         raise ValueError("This model is quantised. Export the original, with int8 if you like.")
     if web:
         page.check_model(model, int8)

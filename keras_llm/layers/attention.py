@@ -46,9 +46,12 @@ def attend(
     dropout: keras.Layer | None = None,
 ) -> Tensor:
     """`softmax(query keysᵀ * scale) values`, for query [B, heads, T, D] and fewer key heads."""
-    is_plain = not (soft_cap or dropout or probes.is_recording("attention"))
-    if is_plain and (y := backend.fused_attention(query, keys, values, mask, scale)) is not None:
-        return y
+    if not (dropout or probes.is_recording("attention")):
+        y = backend.attend_to_filled(query, keys, values, mask, scale, soft_cap or 0.0)
+        if y is None and not soft_cap:
+            y = backend.fused_attention(query, keys, values, mask, scale)
+        if y is not None:
+            return y
 
     batch, heads, length, width = ops.shape(query)
     kv_heads, slots = keys.shape[1], ops.shape(keys)[2]

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import inspect
 import random
-from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeVar
 
 import keras
@@ -14,6 +13,7 @@ from keras import ops
 
 from keras_llm import architecture
 from keras_llm.backends import Tensor, backend
+from keras_llm.layers.linear import Linear
 
 Dials = TypeVar("Dials")
 Shape = tuple[int | None, ...]
@@ -53,21 +53,6 @@ class Blank(keras.Initializer):
         return backend.blank(tuple(shape), dtype or keras.config.floatx())
 
 
-class Projection(keras.layers.Dense):
-    """A Dense layer to whose output LoRA can add, without ever forming `W + A B`."""
-
-    adapter: Callable[[Tensor], Tensor] | None = None
-
-    def call(self, inputs: Tensor) -> Tensor:
-        y = backend.project(inputs, ops.convert_to_tensor(self.kernel))
-        if self.bias is not None:
-            y = y + ops.convert_to_tensor(self.bias)
-        return y + self.adapter(inputs) if self.adapter else y
-
-    def quantize(self, mode: Any = None, type_check: bool = True, config: Any = None) -> None:
-        super().quantize(mode, type_check=False, config=config)  # the check refuses subclasses
-
-
 class Layer(keras.layers.Layer):
     """A layer whose output has its input's shape, and which makes its own projections."""
 
@@ -85,7 +70,7 @@ class Layer(keras.layers.Layer):
         return {"name": name, "dtype": self.dtype_policy, "kernel_initializer": self.initializer()}
 
     def dense(self, name: str, inputs: int, outputs: int, bias: bool = False) -> keras.Layer:
-        return built(Projection(outputs, use_bias=bias, **self.options(name)), inputs)
+        return built(Linear(outputs, use_bias=bias, **self.options(name)), inputs)
 
     def dropout(self, rate: float) -> keras.Layer | None:
         return make_dropout(rate, dtype=self.dtype_policy)

@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from keras_llm.architecture import PerLayerInputs
-from keras_llm.backends import Tensor, backend
+from keras_llm.backends import Tensor
 from keras_llm.layers.base import (
     ACTIVATIONS,
     DialledLayer,
@@ -19,6 +19,7 @@ from keras_llm.layers.base import (
     maybe,
     positions_or_default,
 )
+from keras_llm.layers.linear import Table
 from keras_llm.layers.norm import make_norm
 
 
@@ -28,7 +29,7 @@ class TokenEmbedding(Layer):
     def __init__(self, vocab_size: int, width: int, scale: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.scale = scale
-        self.table = keras.layers.ReversibleEmbedding(
+        self.table = Table(
             vocab_size,
             width,
             embeddings_initializer=self.initializer(),
@@ -46,9 +47,7 @@ class TokenEmbedding(Layer):
 
     def score(self, x: Tensor) -> Tensor:
         """The product of `x` with every token's vector."""
-        if self.table.quantization_mode:
-            return self.table(x, reverse=True)
-        return backend.project(x, ops.cast(self.table.embeddings, x.dtype), transposed=True)
+        return self.table(x, reverse=True)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape, self.table.output_dim)

@@ -10,6 +10,7 @@ from keras_llm.layers import probes
 from keras_llm.layers.base import DialledLayer, built, register
 from keras_llm.layers.mlp import GatedMLP, gated
 from keras_llm.layers.norm import make_norm
+from keras_llm.layers.packed import PackedMatrix
 
 
 class Router(DialledLayer[Experts]):
@@ -64,6 +65,13 @@ class ExpertStack(DialledLayer[Experts]):
         up, down = (count, 2 * inner, width), (count, width, inner)
         self.gate_up_proj = self.add_weight(up, self.initializer(), name="gate_up_proj")
         self.down_proj = self.add_weight(down, self.initializer(), name="down_proj")
+        self.packed_gate_up_proj = PackedMatrix("packed_gate_up_proj")
+        self.packed_down_proj = PackedMatrix("packed_down_proj")
+
+    def _multiply(self, name: str, rows: Tensor, experts: Tensor) -> Tensor:
+        if (packed := getattr(self, f"packed_{name}")).parts:
+            return packed.multiply(rows, experts)
+        return backend.grouped_matmul(rows, getattr(self, name), experts)
 
     def call(self, x: Tensor, chosen: Tensor) -> Tensor:
         """[N, width] and [N, top_k] -> [N, top_k, width]. Only chosen experts do any work."""
@@ -71,10 +79,8 @@ class ExpertStack(DialledLayer[Experts]):
         by_expert = ops.argsort(chosen)
         experts = ops.take(chosen, by_expert)
         rows = ops.take(x, by_expert // self.dials.top_k, axis=0)
-        rows = gated(
-            backend.grouped_matmul(rows, self.gate_up_proj, experts), self.dials.activation
-        )
-        rows = backend.grouped_matmul(rows, self.down_proj, experts)
+        rows = gated(self._multiply("gate_up_proj", rows, experts), self.dials.activation)
+        rows = self._multiply("down_proj", rows, experts)
         by_token = ops.take(rows, ops.argsort(by_expert), axis=0)
         return ops.reshape(by_token, (-1, self.dials.top_k, x.shape[-1]))
 

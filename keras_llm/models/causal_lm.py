@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
 import os
@@ -17,15 +18,16 @@ from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.table import weight_table
 from keras_llm.families import FAMILIES, ModelConfig, read_config
 from keras_llm.generation.options import check_ids
-from keras_llm.models import loading, saving
+from keras_llm.models import loading, quantizing, saving
 from keras_llm.models.activations import Activations, read_activations
-from keras_llm.models.decoder import Decoder
+from keras_llm.models.decoder import Decoder, zero_weights
 from keras_llm.models.generating import Generating
+from keras_llm.packing import FORMATS
 from keras_llm.parameters import count_parameters
 from keras_llm.source import Source
 from keras_llm.text.tokenizer import Tokenizer, has_tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only a model with packed weights needs it; the others are saved as 1
 
 
 class CausalLM(Generating, keras.Model):
@@ -111,6 +113,7 @@ class CausalLM(Generating, keras.Model):
         load_weights: bool = True,
         *,
         token: str | bool | None = None,
+        quantize: str | None = None,
     ) -> Self:
         """Load a checkpoint with its tokenizer and generation defaults.
 
@@ -121,8 +124,10 @@ class CausalLM(Generating, keras.Model):
             revision: A branch, tag or commit on the Hub.
             load_weights: False gives random weights and downloads none.
             token: A Hub access token. The default is that of `hf auth login` or HF_TOKEN.
+            quantize: A mode of `quantize`. `"bf16"`, `"q8"` and `"q4"` pack each tensor as it is
+                read, so the model never exists in floats.
         """
-        return loading.load(cls._class_for, source, dtype, revision, token, load_weights)
+        return loading.load(cls._class_for, source, dtype, revision, token, load_weights, quantize)
 
     def save_pretrained(
         self,
@@ -148,7 +153,7 @@ class CausalLM(Generating, keras.Model):
         )
 
     def _merge_adapter(self, adapter: adapters.Adapter) -> None:
-        if saving.describe_quantization(self):
+        if quantizing.mode_of(self._decoder):
             raise ValueError("A quantised model takes no adapter. Load it first, then quantise.")
         for weight, links in weight_table(self._config.architecture, self._config.family.tensors):
             if any(link.name in adapter for link in links):
@@ -167,9 +172,26 @@ class CausalLM(Generating, keras.Model):
         return count_parameters(self._config.architecture)
 
     def quantize(self, mode: str | None = None, config: Any = None, **kwargs: Any) -> Any:
-        """Store the projections and embeddings as `"int8"` or `"int4"`, in place."""
-        with saving.quantizing():
-            return super().quantize(mode, config, **{"verbose": False} | kwargs)
+        """Store the large matrices in fewer bits, in place. They are then not trained.
+
+        Args:
+            mode: `"bf16"`, `"q8"` or `"q4"`, which run on our CPU kernels; or one of Keras' own,
+                `"int8"` and `"int4"`, to which the other arguments apply.
+        """
+        if mode not in FORMATS:
+            if self._decoder.packing():
+                quantizing.refuse_twice(self._decoder, mode)
+            with quantizing.keras_quantizing():
+                return super().quantize(mode, config, **{"verbose": False} | kwargs)
+        if extra := ["config"] * (config is not None) + list(kwargs):
+            raise TypeError(f"{extra[0]} applies to Keras' own modes, not to {mode}.")
+        try:
+            quantizing.pack(self._decoder, mode)
+        finally:
+            backend.retrack(self)
+            self.train_function = self.test_function = self.predict_function = None
+            self._generator = None  # it holds the floats
+        return None
 
     # Keras' own entry points, with checked token ids and atomic files.
 
@@ -208,8 +230,8 @@ class CausalLM(Generating, keras.Model):
             super().save_weights(path, overwrite=overwrite, max_shard_size=max_shard_size)
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            "format_version": FORMAT_VERSION,
+        config = {
+            "format_version": 1,
             "name": self.name,
             "trainable": self.trainable,
             "dtype": self.dtype_policy.name,
@@ -217,18 +239,23 @@ class CausalLM(Generating, keras.Model):
             "config_json": json.dumps(self._config.fields),
             "generation_config_json": json.dumps(self.generation_config),
             "stored_dtypes": dict(self._stored_dtypes),
-            "quantized": saving.describe_quantization(self),
+            "quantized": quantizing.describe_quantization(self._decoder),
         }
+        if packed := quantizing.describe_packing(self._decoder):
+            config |= {"format_version": FORMAT_VERSION, "packed": packed}
+        return config
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         if config["format_version"] > FORMAT_VERSION:
             raise ValueError("This model was saved by a later keras_llm. Upgrade keras_llm.")
         fields = json.loads(config["config_json"])
-        model = cls(**fields | {"dtype": config["dtype"], "name": config["name"]})
+        packing = quantizing.read_packing(config.get("packed", {}))
+        with zero_weights(packing) if packing else contextlib.nullcontext():
+            model = cls(**fields | {"dtype": config["dtype"], "name": config["name"]})
         model.generation_config = json.loads(config["generation_config_json"])
         model._stored_dtypes = dict(config["stored_dtypes"])
-        saving.restore_quantization(model, config["quantized"])
+        quantizing.restore_quantization(model._decoder, config["quantized"])
         if not config["trainable"]:
             model.trainable = False
         return model

@@ -6,6 +6,7 @@ The one walk makes the functional graph, given a symbolic input, and decodes, gi
 from __future__ import annotations
 
 import functools
+import gc
 import operator
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_llm import architecture as dials
 from keras_llm import layers
@@ -28,7 +30,10 @@ from keras_llm.layers.embeddings import (
 )
 from keras_llm.layers.experts import DenseAndSparseMLP
 from keras_llm.layers.norm import make_norm
-from keras_llm.parameters import weights
+from keras_llm.layers.packed import PackedMatrix, pack_weight
+from keras_llm.packing import Part
+from keras_llm.parameters import Weight, weights
+from keras_llm.sizing.packed import Packing
 
 _LAYER_FOR = {
     layer.dials_class: layer
@@ -42,17 +47,34 @@ _LAYER_FOR = {
         DenseAndSparseMLP,
     )
 }
-_random_weights = ContextVar("random_weights", default=True)
+_about_to_load: ContextVar[Packing | None] = ContextVar("about_to_load", default=None)
 
 
 @contextmanager
-def zero_weights() -> Iterator[None]:
-    """Decoders built in here start from zeros, which is quicker when weights are about to load."""
-    token = _random_weights.set(False)
+def zero_weights(packing: Packing | None = None) -> Iterator[None]:
+    """Decoders built in here start from zeros, which is quicker when weights are about to load.
+
+    The matrices that `packing` names are packed as each layer is built.
+    """
+    token = _about_to_load.set(packing or {})
     try:
         yield
     finally:
-        _random_weights.reset(token)
+        _about_to_load.reset(token)
+
+
+def coming_packing() -> Packing:
+    return _about_to_load.get() or {}
+
+
+@contextmanager
+def quick_collections() -> Iterator[None]:
+    """Keras collects garbage whenever a layer gives up a weight, which is slow over a process."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 class Decoder:
@@ -62,7 +84,7 @@ class Decoder:
         self.architecture = a = architecture
 
         def initializer() -> keras.Initializer:
-            if _random_weights.get():
+            if _about_to_load.get() is None:
                 return keras.initializers.RandomNormal(stddev=a.initializer_range)
             return Blank()
 
@@ -100,11 +122,18 @@ class Decoder:
         tied = self.embed_tokens.score if a.tied else None
         self.lm_head = OutputHead(a.vocab_size, tied, a.logit_soft_cap, **options("lm_head"))
 
-        stem = filter(None, (self.embed_tokens, self.embed_positions, self.per_layer))
-        for layer in (*stem, *self.layers, self.norm, self.lm_head):
-            built(layer, a.hidden_size)
-        for weight in weights(a):
-            if weight.path.endswith(".kernel"):
+        blocks = [f"layers.{index}" for index in range(len(self.layers))]
+        table, packing = list(weights(a)), coming_packing()
+        for path in ("embed_tokens", "embed_positions", "per_layer", *blocks, "norm", "lm_head"):
+            if layer := self.weight(path):
+                built(layer, a.hidden_size)
+            # Layer by layer, because on an accelerator even blank floats take their memory.
+            if own := [w for w in table if w.path in packing and w.path.startswith(f"{path}.")]:
+                for weight in own:
+                    self.pack(weight, packing[weight.path])
+                backend.retrack(layer)
+        for weight in table:
+            if weight.transposed and weight.path not in packing:
                 backend.lay_out(self.weight(weight.path))
 
     def weight(self, path: str) -> keras.Variable:
@@ -112,6 +141,27 @@ class Decoder:
             return owner[int(name)] if name.isdigit() else getattr(owner, name)
 
         return functools.reduce(step, path.split("."), self)
+
+    def packed(self, weight: Weight) -> PackedMatrix | None:
+        owner, _, name = weight.path.rpartition(".")
+        matrix = weight.role and self.weight(f"{owner}.packed_{name}")
+        return matrix if matrix and matrix.parts else None
+
+    def packing(self) -> Packing:
+        matrices = {weight.path: self.packed(weight) for weight in weights(self.architecture)}
+        return {path: tuple(matrix.parts) for path, matrix in matrices.items() if matrix}
+
+    def pack(self, weight: Weight, parts: Sequence[Part]) -> PackedMatrix:
+        """Replace a weight by a blank packed one."""
+        owner, _, name = weight.path.rpartition(".")
+        with quick_collections():
+            return pack_weight(self.weight(owner), name, parts, weight.matrix_shape)
+
+    def value(self, weight: Weight) -> np.ndarray:
+        """A packed weight is unpacked, to float32."""
+        if matrix := self.packed(weight):
+            return matrix.to_numpy().T if weight.transposed else matrix.to_numpy()
+        return backend.to_numpy(self.weight(weight.path))
 
     def walk(
         self,

@@ -156,12 +156,13 @@ class Generating:
 
 
 def warn_if_slow(variables: list[keras.Variable]) -> None:
-    narrow = sorted({variable.dtype for variable in variables} & {"bfloat16", "float16", "int8"})
+    dtypes = {variable.dtype for variable in variables if "/packed_" not in variable.path}
+    narrow = sorted(dtypes & {"bfloat16", "float16", "int8"})
     if narrow and backend.device() == "cpu" and not backend.narrow_types_on_cpu:
         kind = "quantised" if "int8" in narrow else narrow[-1]  # int4 is packed in int8
         warnings.warn(
             f"On a CPU, {keras.config.backend()} multiplies {kind} weights more slowly "
-            "than float32. Use float32 for speed, or bfloat16 on the torch backend.",
+            'than float32. For speed, load the model with quantize="bf16", "q8" or "q4".',
             stacklevel=2,
         )
 

@@ -21,15 +21,19 @@ from keras_llm.checkpoints.table import Link
 from keras_llm.families import ModelConfig
 from keras_llm.files import read_optional_json, refuse_lfs_pointer
 from keras_llm.generation import options
-from keras_llm.models.decoder import zero_weights
-from keras_llm.models.saving import DTYPES, describe_quantization
+from keras_llm.models import quantizing
+from keras_llm.models.decoder import coming_packing, zero_weights
+from keras_llm.models.saving import DTYPES, fits
+from keras_llm.packing import FORMATS
 from keras_llm.parameters import Weight, count_parameters, weights
+from keras_llm.sizing.packed import Packing, choose_packing, model_bytes
 from keras_llm.source import Source
 
 if TYPE_CHECKING:
     from keras_llm.models.causal_lm import CausalLM
 
 AS_STORED = object()  # the narrowest dtype that holds every tensor exactly, on any device
+IF_LOSSLESS = object()  # quantize as "bf16" if the weights are on a CPU and that loses nothing
 _READERS = min(4, os.cpu_count() or 1)
 ClassFor = Callable[[ModelConfig], Any]
 
@@ -41,24 +45,57 @@ def load(
     revision: str | None = None,
     token: str | bool | None = None,
     load_weights: bool = True,
+    quantize: Any = None,
 ) -> Any:
     names = ("auto", *DTYPES, "mixed_bfloat16", "mixed_float16")
     if dtype not in (AS_STORED, *names) and not isinstance(dtype, keras.DTypePolicy):
         raise ValueError(f"dtype is {dtype!r}, but must be one of {', '.join(names)}.")
+    if quantize not in (None, IF_LOSSLESS, *quantizing.MODES):
+        raise ValueError(
+            f"quantize is {quantize!r}, but must be one of {', '.join(quantizing.MODES)}."
+        )
+    if quantize is IF_LOSSLESS and backend.device() != "cpu":
+        quantize = None
     if os.fspath(name).endswith(".keras"):
-        return _from_keras_file(class_for, Path(name).expanduser(), dtype, load_weights)
+        model = _from_keras_file(class_for, Path(name).expanduser(), dtype, load_weights)
+    else:
+        model = _from_source(
+            class_for, Source(name, revision, token), dtype, load_weights, quantize
+        )
+    if quantize is IF_LOSSLESS:
+        quantize = "bf16" if os.fspath(name).endswith(".keras") and _is_bfloat16(model) else None
+    if quantize and quantize != quantizing.mode_of(model._decoder):
+        model.quantize(quantize)
+    return model
 
-    source = Source(name, revision, token)
+
+def _is_bfloat16(model: CausalLM) -> bool:
+    decoder = model._decoder
+    matrices = (weight for weight in weights(decoder.architecture) if weight.role)
+    return not quantizing.mode_of(decoder) and all(
+        fits(decoder.value(weight), "bfloat16") for weight in matrices
+    )
+
+
+def _packing_for(config: ModelConfig, quantize: Any) -> Packing:
+    name = "bf16" if quantize is IF_LOSSLESS else quantize
+    return choose_packing(config.architecture, name) if name in FORMATS else {}
+
+
+def _from_source(
+    class_for: ClassFor, source: Source, dtype: Any, load_weights: bool, quantize: Any
+) -> CausalLM:
     config = source.config()
     cls = class_for(config)
     if source.on_hub and backend.device() == "cpu":  # before a download that would be in vain
-        _check_memory(config, _choose_dtype(dtype, "bfloat16", {"bfloat16"}))
+        narrowest = _choose_dtype(dtype, "bfloat16", {"bfloat16"})
+        _check_memory(config, narrowest, _packing_for(config, quantize))
     tokenizer = source.tokenizer()
     source.fetch(["generation_config.json"])
     generation_config = read_optional_json(source.folder / "generation_config.json")
 
     if load_weights:
-        model = _from_checkpoint(cls, Checkpoint(source, config), dtype)
+        model = _from_checkpoint(cls, Checkpoint(source, config), dtype, quantize)
     else:
         declared = config.get("dtype") or config.get("torch_dtype") or "float32"
         model = cls(**config.fields | {"dtype": _choose_dtype(dtype, declared, {declared})})
@@ -69,16 +106,24 @@ def load(
     return model
 
 
-def _from_checkpoint(cls: Any, checkpoint: Checkpoint, dtype: Any) -> CausalLM:
+def _from_checkpoint(cls: Any, checkpoint: Checkpoint, dtype: Any, quantize: Any) -> CausalLM:
+    matrices = [links for weight, links in checkpoint if weight.role]
+    if quantize is IF_LOSSLESS and not all(map(checkpoint.is_bfloat16, matrices)):
+        quantize = None
     stored = checkpoint.dtypes
     flexible = {stored[weight.path] for weight, _ in checkpoint if not weight.float32}
     chosen = _choose_dtype(dtype, checkpoint.dtype, flexible)
-    with zero_weights():
+    if quantize == "bf16" and dtype == "auto":
+        chosen = "float32"
+    with zero_weights(_packing_for(checkpoint.config, quantize)):
         model = cls(**checkpoint.config.fields | {"dtype": chosen})
 
     def fill(entry: tuple[Weight, list[Link]]) -> None:
         weight, links = entry
-        backend.fill(model._decoder.weight(weight.path), partial(checkpoint.read_into, links))
+        if matrix := model._decoder.packed(weight):
+            matrix.fill(checkpoint.row_reader(weight, links))
+        else:
+            backend.fill(model._decoder.weight(weight.path), partial(checkpoint.read_into, links))
 
     # Each thread holds a weight, which on a CPU is where it stays, and elsewhere a second copy.
     with ThreadPoolExecutor(_READERS if backend.device() == "cpu" else 1) as readers:
@@ -105,8 +150,8 @@ def _from_keras_file(class_for: ClassFor, path: Path, dtype: Any, load_weights: 
         raise ValueError(f"{path} holds a {type(saved).__name__}, not a keras_llm model.")
     cls, own = class_for(saved._config), saved.dtype_policy.name
     chosen = _choose_dtype(dtype, own, {own})
-    quantized = bool(describe_quantization(saved))
-    if chosen == own or (quantized and dtype == "auto"):
+    quantized = quantizing.mode_of(saved._decoder)
+    if chosen == own or (quantized and dtype in ("auto", AS_STORED)):
         if dtype == own == "float32":
             saved._stored_dtypes = {}
         return saved
@@ -133,7 +178,7 @@ def _choose_dtype(asked: Any, main: str, all_stored: set[str]) -> Any:
 
 def check_can_run(config: ModelConfig, policy: keras.DTypePolicy) -> None:
     if backend.device() == "cpu":
-        _check_memory(config, policy)
+        _check_memory(config, policy, coming_packing())
     if config.family.overflows_float16 and policy.compute_dtype == "float16":
         warnings.warn(
             f"The activations of {config.family.name} overflow float16. Use bfloat16 or float32.",
@@ -141,14 +186,21 @@ def check_can_run(config: ModelConfig, policy: keras.DTypePolicy) -> None:
         )
 
 
-def _check_memory(config: ModelConfig, dtype: Any) -> None:
-    dtype = keras.dtype_policies.get(dtype).variable_dtype
-    parameters = count_parameters(config.architecture)
-    needed = parameters * np.dtype(dtype).itemsize
+def _check_memory(config: ModelConfig, dtype: Any, packing: Packing) -> None:
+    dtype, architecture = keras.dtype_policies.get(dtype).variable_dtype, config.architecture
+    needed = model_bytes(architecture, packing, dtype)
     available = psutil.virtual_memory().total + psutil.swap_memory().total
-    if needed > available:
-        advice = 'Try dtype="bfloat16", which halves that, or a' if dtype == "float32" else "Use a"
-        raise ValueError(
-            f"The {parameters:,} parameters of this config need {needed / 2**30:,.1f} GiB in "
-            f"{dtype}, and this machine has {available / 2**30:,.1f} GiB. {advice} smaller model."
-        )
+    if needed <= available:
+        return
+    sizes = {
+        name: model_bytes(architecture, choose_packing(architecture, name)) for name in FORMATS
+    }
+    fitting = next((name for name, size in sizes.items() if size <= available), None)
+    advice = "Use a smaller model."
+    if fitting:
+        advice = f'Try quantize="{fitting}", which needs {sizes[fitting] / 2**30:,.1f} GiB.'
+    raise ValueError(
+        f"The {count_parameters(architecture):,} parameters of this config need "
+        f"{needed / 2**30:,.1f} GiB {'when packed' if packing else f'in {dtype}'}, and this "
+        f"machine has {available / 2**30:,.1f} GiB. {advice}"
+    )

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,6 +17,7 @@ from keras_llm.checkpoints.adapters import Adapter, merged
 from keras_llm.checkpoints.table import weight_table
 from keras_llm.checkpoints.writer import WEIGHT_FILES, write_tensors
 from keras_llm.files import staged, write_json
+from keras_llm.models.quantizing import describe_quantization
 from keras_llm.parameters import Weight, weights
 from keras_llm.text import tokenizer as tokenizer_files
 
@@ -42,7 +41,7 @@ def save_pretrained(
         raise ValueError(f"dtype is {dtype!r}, but must be one of {', '.join(DTYPES)}.")
     if not isinstance(max_shard_size, int | float) or not max_shard_size > 0:
         raise ValueError(f"max_shard_size is {max_shard_size!r}, but must be gigabytes, above 0.")
-    if describe_quantization(model):
+    if describe_quantization(model._decoder):
         raise ValueError(
             "transformers cannot read Keras' quantised weights. Save this model as a .keras file, "
             "or call save_pretrained before quantize."
@@ -54,12 +53,11 @@ def save_pretrained(
     }
 
     def value_of(weight: Weight) -> np.ndarray:
-        value = backend.to_numpy(model._decoder.weight(weight.path))
-        return merged(value, links[weight.path], adapter or {})
+        return merged(model._decoder.value(weight), links[weight.path], adapter or {})
 
     table = list(weights(model._config.architecture))
     dtypes = dict(model._stored_dtypes)
-    if dtype or not dtypes or not all(_fits(value_of(w), dtypes[w.path]) for w in table):
+    if dtype or not dtypes or not all(fits(value_of(w), dtypes[w.path]) for w in table):
         dtypes = {w.path: "float32" if w.float32 else dtype or model.variable_dtype for w in table}
 
     def read(weight: Weight) -> np.ndarray:
@@ -88,7 +86,7 @@ def write_description(model: CausalLM, folder: Path, dtype: str) -> None:
         model.tokenizer.save(folder)
 
 
-def _fits(value: np.ndarray, dtype: str) -> bool:
+def fits(value: np.ndarray, dtype: str) -> bool:
     return value.dtype == dtype or np.array_equal(value.astype(dtype).astype(value.dtype), value)
 
 
@@ -127,36 +125,3 @@ def _staged_file(filepath: Any, wanted: bool) -> Iterator[Any]:
     path = Path(filepath)
     with staged(path.parent) as folder:
         yield str(folder / path.name)
-
-
-@contextmanager
-def quantizing() -> Iterator[None]:
-    gc.freeze()  # Keras collects garbage after every layer, which is slow over a whole process
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*skipped")  # norms and containers, as intended
-            yield
-    finally:
-        gc.unfreeze()
-
-
-def _quantizable(model: CausalLM) -> dict[str, keras.Layer]:
-    paths = [weight.path.rpartition(".") for weight in weights(model._config.architecture)]
-    owners = [owner for owner, _, leaf in paths if leaf in ("kernel", "embeddings")]
-    return {owner: model._decoder.weight(owner) for owner in owners}
-
-
-def describe_quantization(model: CausalLM) -> dict[str, Any]:
-    """How each quantised layer is quantised, by its path."""
-    return {
-        path: keras.saving.serialize_keras_object(layer.quantization_config)
-        for path, layer in _quantizable(model).items()
-        if layer.quantization_mode
-    }
-
-
-def restore_quantization(model: CausalLM, description: dict[str, Any]) -> None:
-    with quantizing():
-        for path, saved in description.items():
-            config = keras.saving.deserialize_keras_object(saved)
-            model._decoder.weight(path).quantize(config=config)

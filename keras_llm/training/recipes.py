@@ -12,7 +12,7 @@ import keras
 from keras_llm.backends import backend
 from keras_llm.families import ModelConfig, presets, read_config
 from keras_llm.families.config import Config
-from keras_llm.models import CausalLM, saving
+from keras_llm.models import CausalLM, quantizing
 from keras_llm.source import Source, config_fields
 from keras_llm.text import Tokenizer
 from keras_llm.training.corpus import Layout
@@ -149,7 +149,7 @@ def _training_dtype(dtype: str, frozen: bool = False) -> str:
 def _check_trainable(model: CausalLM, lora: bool) -> None:
     if model.tokenizer is None:
         raise ValueError("This model has no tokenizer to read the data with. Set model.tokenizer.")
-    if saving.describe_quantization(model):
+    if quantizing.mode_of(model._decoder):
         raise ValueError("A quantised model cannot be trained. Train first, then quantise.")
     if model.variable_dtype != "float32" and not lora:
         raise ValueError(

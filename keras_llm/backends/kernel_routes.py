@@ -1,0 +1,75 @@
+"""When a compiled step on a CPU calls our own kernels. A route gives None where it declines."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+import keras
+from keras import ops
+
+from keras_llm.backends.native import calls
+from keras_llm.packing import GROUP, Format
+
+Tensor: TypeAlias = Any
+
+SMALL_KERNEL = 2**16  # with fewer float weights, a plain product is as fast
+_FLOAT_ROWS = 8  # with more, a backend's matrix product is faster
+# True while `compile` traces a step, which needs no gradient and has static shapes.
+in_step = ContextVar("in_step", default=False)
+
+
+def _is_float32(*tensors: Tensor) -> bool:
+    return all(keras.backend.standardize_dtype(x.dtype) == "float32" for x in tensors)
+
+
+class KernelRoutes(ABC):
+    @abstractmethod
+    def device(self) -> str:
+        """`"cpu"`, `"gpu"`, `"tpu"` or the backend's own name for another kind."""
+
+    @abstractmethod
+    def call_kernels(self, call: calls.Call, *operands: Tensor) -> Tensor:
+        """The first result of `call`, as one operation of the step."""
+
+    def runs_kernels(self) -> bool:
+        return in_step.get() and self.device() == "cpu" and not keras.distribution.distribution()
+
+    def multiply_packed(
+        self, x: Tensor, arrays: list[Tensor], format: Format, owners: Tensor | None
+    ) -> Tensor:
+        """`x` [..., whole groups] times codes and scales -> [..., whole panels], if `runs_kernels`."""
+        *lead, inputs = x.shape
+        call = calls.multiply(
+            format, (*lead,), inputs // GROUP, arrays[0].shape[-2], owners is not None
+        )
+        operands = [
+            ops.cast(x, "float32"),
+            *arrays,
+            *([] if owners is None else [ops.cast(owners, "int32")]),
+        ]
+        return ops.cast(self.call_kernels(call, *operands), x.dtype)
+
+    def multiply_floats(self, x: Tensor, kernel: Tensor, transposed: bool) -> Tensor | None:
+        """`Backend.project`, for a kernel that lies in memory as its shape says."""
+        if not (self.runs_kernels() and _is_float32(x, kernel)):
+            return None
+        *lead, inputs = x.shape
+        outputs = kernel.shape[0 if transposed else 1]
+        if math.prod(lead) > _FLOAT_ROWS or inputs * outputs < SMALL_KERNEL:
+            return None
+        call = calls.multiply_floats((*lead,), inputs, outputs, transposed)
+        return call and self.call_kernels(call, x, kernel)
+
+    def attend_to_filled(
+        self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float
+    ) -> Tensor | None:
+        """`layers.attention.attend`. A `cap` of 0 is none."""
+        if not (self.runs_kernels() and _is_float32(query, keys, values)):
+            return None
+        call = calls.attend((*query.shape,), (*keys.shape,), mask.shape[0], scale, cap)
+        if call and calls.in_tiles(query.shape[2]):
+            mask = ops.swapaxes(mask, 1, 2)
+        return call and self.call_kernels(call, query, keys, values, mask)

@@ -1,0 +1,167 @@
+"""Each piece of native work, described for given shapes: its kernels, its tasks and its results."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_llm.backends.native.layout import (
+    NOTES,
+    PANEL,
+    QUERIES,
+    SEGMENT,
+    STRIP,
+    WIDEST_HEAD,
+    WIDEST_TILE,
+    input_bytes,
+)
+from keras_llm.backends.native.runtime import KERNELS, runtime, thread_count
+from keras_llm.packing import Format
+
+XLA_TARGET = "keras_llm_kernels"
+Result = tuple[tuple[int, ...], str]
+_CACHED_BYTES = 2**18  # of weights, which stay in a core's own cache while every row meets them
+_TASKS_PER_THREAD = 3  # more would balance better, but read memory in shorter runs
+
+
+class Stage(NamedTuple):
+    """The kernel is called with a task's number, the addresses of `buffers`, and then `sizes`."""
+
+    kernel: str
+    tasks: int
+    buffers: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """Buffers are counted through the operands and then the results, which are all contiguous.
+
+    The first result is the answer, and any other is scratch.
+    """
+
+    stages: tuple[Stage, ...]
+    results: tuple[Result, ...] = ()
+
+    @functools.cached_property
+    def plan(self) -> np.ndarray:
+        """The stages as `pool.run` reads them. Their kernels are loaded now."""
+        runtime().prepare(*(stage.kernel for stage in self.stages))
+        words = [len(self.stages)]
+        for kernel, tasks, buffers, sizes in self.stages:
+            words += [KERNELS.index(kernel), tasks, len(buffers), len(buffers + sizes)]
+            words += buffers + sizes
+        return np.array(words, "int32")
+
+    @functools.cached_property
+    def _plan_address(self) -> int:
+        return self.plan.ctypes.data
+
+    def run(self, addresses: Sequence[int]) -> None:
+        plan, pool = self._plan_address, runtime()
+        if not pool.has_workers:
+            pool.prepare()
+        pool.run(plan, (ctypes.c_int64 * len(addresses))(*addresses))
+
+
+def _ceil(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+@functools.lru_cache(maxsize=1024)
+def multiply(
+    format: Format, lead: tuple[int, ...], groups: int, panels: int, stacked: bool
+) -> Call:
+    """(x, codes, scales if any, owners if stacked) -> [*lead, 16 panels]"""
+    rows = math.prod(lead)
+    x, codes, scales = 0, 1, 2 if format.scale_dtype else 1
+    y = scales + stacked + 1
+    stages, results = [], [((*lead, panels * PANEL), "float32")]
+    if format.scale_dtype:
+        kernel, x, share = f"products.round_inputs.{format.name}", y + 1, 512
+        stages.append(Stage(kernel, _ceil(rows * groups, share), (0, x), (rows * groups, share)))
+        results.append(((rows * groups * input_bytes(format),), "uint8"))
+    share = _ceil(panels, _TASKS_PER_THREAD * thread_count())
+    if rows > 1:
+        share = min(share, _ceil(_CACHED_BYTES, groups * PANEL * format.code_bytes))
+    share = _ceil(share, WIDEST_TILE) * WIDEST_TILE
+    sizes = (rows, groups, panels, share, stacked)
+    kernel = f"products.multiply.{format.name}"
+    stages.append(Stage(kernel, _ceil(panels, share), (x, codes, scales, y - 1, y), sizes))
+    return Call(tuple(stages), tuple(results))
+
+
+@functools.lru_cache(maxsize=1024)
+def multiply_floats(
+    lead: tuple[int, ...], inputs: int, outputs: int, transposed: bool
+) -> Call | None:
+    """(x, matrix) -> [*lead, outputs]. The matrix is [outputs, inputs] if `transposed`."""
+    if inputs % PANEL or outputs % PANEL:
+        return None
+    rows = math.prod(lead)
+    y, sizes = ((*lead, outputs), "float32"), (rows, inputs, outputs)
+    if transposed:
+        band = STRIP * max(1, 2**12 // inputs * 2)
+        return Call(
+            (Stage("floats.by_outputs", _ceil(outputs, band), (0, 1, 2), (*sizes, band)),), (y,)
+        )
+    band, share = STRIP * max(4, inputs // 256), 2**11
+    bands, size = _ceil(inputs, band), rows * outputs
+    stages = (
+        Stage("floats.by_inputs", bands, (0, 1, 3), (*sizes, band)),
+        Stage("floats.add_bands", _ceil(size, share), (3, 2), (bands, size, share)),
+    )
+    return Call(stages, (y, ((bands * size,), "float32")))
+
+
+def in_tiles(length: int) -> bool:
+    """Whether `attend` takes so many queries in tiles, for which the mask is [B, S, T]."""
+    return length % QUERIES == 0
+
+
+@functools.lru_cache(maxsize=1024)
+def attend(
+    query: tuple[int, ...], keys: tuple[int, ...], masks: int, scale: float, cap: float
+) -> Call | None:
+    """(query, keys, values, mask) -> the query's shape. `masks` is the mask's batch size."""
+    (batch, heads, length, width), (_, kv_heads, slots, _) = query, keys
+    if width % PANEL or width > WIDEST_HEAD or slots % STRIP or length * slots >= 2**31:
+        return None
+    y, group = (query, "float32"), heads // kv_heads
+    bits = np.array([scale, cap], "float32").view("int32").tolist()
+    sizes = (length, slots, width, length * slots if masks > 1 else 0, *bits)
+    if in_tiles(length):
+        tasks = batch * heads * length // QUERIES
+        stage = Stage("attention.attend_in_tiles", tasks, (0, 1, 2, 3, 4), (heads, group, *sizes))
+        return Call((stage,), (y,))
+    if length > QUERIES:
+        return None
+    flat, rows, segments = batch * kv_heads, group * length, _ceil(slots, SEGMENT)
+    share = max(1, 2**14 // (rows * segments * width))
+    stages = (
+        Stage(
+            "attention.attend_to_segment",
+            flat * segments,
+            (0, 1, 2, 3, 5),
+            (kv_heads, rows, *sizes),
+        ),
+        Stage(
+            "attention.join_segments",
+            _ceil(flat, share),
+            (5, 4),
+            (flat, rows, segments, width, share),
+        ),
+    )
+    return Call(stages, (y, ((flat * segments * rows * (SEGMENT + width + NOTES),), "float32")))
+
+
+@functools.lru_cache(maxsize=1024)
+def pack(format: Format, panels: int, groups: int, itemsize: int) -> Call:
+    """(matrix, codes, scales), of which it fills the last two."""
+    return Call((Stage(f"packer.pack.{format.name}", 1, (0, 1, 2), (panels, groups, itemsize)),))

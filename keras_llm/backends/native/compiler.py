@@ -1,0 +1,55 @@
+"""Turns a kernel's source into an object file that runs without Numba."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+
+import llvmlite.binding as llvm
+import numba
+
+from keras_llm.backends.native.store import ENTRY
+from keras_llm.backends.native.target import target
+from keras_llm.packing import FORMATS
+
+
+def compile_kernel(name: str) -> bytes:
+    """`name` is `module.function`, or `module.function.format` for one that makes a kernel."""
+    module_name, function_name, *format = name.split(".")
+    function = getattr(
+        importlib.import_module(f"{__package__}.kernels.{module_name}"), function_name
+    )
+    if format:
+        function = function(FORMATS[format[0]])
+    arguments = [numba.int64] * len(inspect.signature(function).parameters)
+    compiled = numba.cfunc(
+        numba.int64(*arguments) if name == "pool.handle" else numba.void(*arguments),
+        error_model="numpy",
+    )(function)
+
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    for defined in (*module.functions, *module.global_variables):
+        if defined.name == compiled.native_name:
+            defined.name = ENTRY
+        elif not defined.is_declaration:
+            defined.linkage = "internal"
+    # With only the entry left, LLVM sees that nothing raises, and drops the calls into Python.
+    machine = target().machine()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_ipsccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    import os
+
+    if os.environ.get("DUMP"):
+        open(f"/tmp/{name}.s", "w").write(machine.emit_assembly(module))
+        print(
+            name,
+            [
+                f.name
+                for f in module.functions
+                if f.is_declaration and not f.name.startswith("llvm")
+            ],
+        )
+    return machine.emit_object(module)

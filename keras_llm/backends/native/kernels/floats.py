@@ -1,0 +1,95 @@
+"""`x @ matrix` for a few rows and a float32 matrix, which is read eight rows at a time."""
+
+from __future__ import annotations
+
+from keras_llm.backends.native.kernels.arithmetic import sum_each
+from keras_llm.backends.native.kernels.vectors import (
+    F32,
+    LANES,
+    Cell,
+    Value,
+    constant,
+    load,
+    loop,
+    multiply_add,
+    store,
+    vectorised,
+)
+from keras_llm.backends.native.layout import STRIP
+
+
+def dot_strip(strip: Value, x: Value, width: Value) -> Value:
+    """The product of `x` [width] with each row of `strip` [8, width]."""
+    sums = [Cell(constant(0)) for _ in range(STRIP)]
+    for at in loop(0, 4 * width, 4 * LANES):
+        for row, cell in enumerate(sums):
+            cell.value = multiply_add(load(strip + 4 * row * width + at), load(x + at), cell.value)
+    return sum_each([cell.value for cell in sums])
+
+
+def add_strip(
+    strip: Value, width: Value, x: Value, x_step: Value, y: Value, y_step: Value, rows: Value
+) -> None:
+    """`y` [rows, width] += `x` [rows, 8] @ `strip` [8, width]. The steps are bytes to a next row."""
+    for at in loop(0, 4 * width, 4 * LANES):
+        weights = [load(strip + 4 * i * width + at) for i in range(STRIP)]
+        for row in loop(0, rows):
+            total = load(y + row * y_step + at)
+            for i, weight in enumerate(weights):
+                total = multiply_add(weight, load(x + row * x_step + 4 * i, F32, 1), total)
+            store(y + row * y_step + at, total)
+
+
+def clear(y: Value, count: Value) -> None:
+    for at in loop(0, 4 * count, 4 * LANES):
+        store(y + at, constant(0))
+
+
+@vectorised
+def _dot_band(
+    x: Value, matrix: Value, y: Value, rows: Value, inputs: Value, outputs: Value, band: Value
+) -> None:
+    for output in loop(0, band, STRIP):
+        for row in loop(0, rows):
+            sums = dot_strip(matrix + 4 * output * inputs, x + 4 * row * inputs, inputs)
+            store(y + 4 * (row * outputs + output), sums)
+
+
+def by_outputs(
+    task: int, x: int, matrix: int, y: int, rows: int, inputs: int, outputs: int, band: int
+) -> None:
+    """The matrix is [outputs, inputs], and a task is a band of outputs."""
+    first = task * band
+    band = min(band, outputs - first)
+    _dot_band(x, matrix + 4 * first * inputs, y + 4 * first, rows, inputs, outputs, band)
+
+
+@vectorised
+def _sum_band(
+    x: Value, matrix: Value, y: Value, rows: Value, inputs: Value, outputs: Value, band: Value
+) -> None:
+    clear(y, rows * outputs)
+    for i in loop(0, band, STRIP):
+        add_strip(matrix + 4 * i * outputs, outputs, x + 4 * i, 4 * inputs, y, 4 * outputs, rows)
+
+
+def by_inputs(
+    task: int, x: int, matrix: int, parts: int, rows: int, inputs: int, outputs: int, band: int
+) -> None:
+    """The matrix is [inputs, outputs]. A task is a band of inputs, and gives a part of the sum."""
+    first, part = task * band, parts + 4 * task * rows * outputs
+    band = min(band, inputs - first)
+    _sum_band(x + 4 * first, matrix + 4 * first * outputs, part, rows, inputs, outputs, band)
+
+
+@vectorised
+def _add_parts(parts: Value, y: Value, count: Value, step: Value, size: Value) -> None:
+    clear(y, size)
+    for part in loop(0, count):
+        for at in loop(0, 4 * size, 4 * LANES):
+            store(y + at, load(y + at) + load(parts + 4 * part * step + at))
+
+
+def add_bands(task: int, parts: int, y: int, count: int, size: int, share: int) -> None:
+    first = task * share
+    _add_parts(parts + 4 * first, y + 4 * first, count, size, min(share, size - first))

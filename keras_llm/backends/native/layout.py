@@ -1,0 +1,42 @@
+"""What the kernels and their callers agree on: the shapes of panels, scratch and the pool."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+from keras_llm.packing import GROUP, Format
+
+# A packed matrix lies in panels of 16 outputs. A cache line of a panel holds the same four bytes
+# of each of those rows, so a product reads memory in order and never sums across a vector.
+PANEL, WORD = 16, 4
+LINE = PANEL * WORD
+WIDEST_TILE = 4  # panels read side by side. One stream alone gets two thirds of the bandwidth.
+
+# Attention reads so many slots in a task for a few queries, and so many queries in one for many.
+SEGMENT, QUERIES = 256, 32
+WIDEST_HEAD = 640
+NOTES = 16  # floats that end a query's record of a segment: a line, of which two are used
+STRIP = 8  # the rows of a float matrix, or the slots of a cache, that are read together
+
+MOST_ARGUMENTS = 16
+
+
+class Pool(IntEnum):
+    """The 64-bit words of the pool's state. Those that threads contend for have a line each."""
+
+    RUN, ACQUIRE, RELEASE, YIELD, WORKERS = range(5)
+    BUSY, LEFT, DONE = 16, 32, 48
+    KERNEL, TASKS, ARGUMENTS = 33, 34, 35
+    KERNELS = 64  # the address of each that is loaded
+    SLEEPERS = 128  # for each worker: whether it sleeps, and its lock
+
+
+POOL_SYMBOL = "keras_llm_pool"
+
+
+def input_bytes(format: Format) -> int:
+    """Of a group of inputs, as `format` multiplies them. Integers come with a scale and a sum.
+
+    Rounding the inputs to twice the codes' bits adds next to nothing to the codes' own error.
+    """
+    return GROUP * 2 * format.bits // 8 + (8 if format.scale_dtype else 0)

@@ -1,0 +1,78 @@
+"""Moves a packed matrix between plain rows and the panels that the kernels read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+
+from keras_llm import packing
+from keras_llm.backends.native import calls
+from keras_llm.backends.native.layout import PANEL, WORD
+from keras_llm.packing import GROUP, Format, Part
+from keras_llm.packing.formats import groups_in
+
+ReadRows = Callable[[int, int], np.ndarray]  # (start, stop) -> [stop - start, inputs]
+_BAND = 2**19  # weights, which stay in the processor's cache between reading and packing
+_WORTH_A_KERNEL = 2**14
+
+
+def panel_arrays(part: Part, inputs: int) -> dict[str, tuple[tuple[int, int], str]]:
+    """The shape and dtype of its codes and, if it has them, its scales."""
+    format, panels, groups = part.format, -(-part.outputs // PANEL), groups_in(inputs)
+    codes = groups * format.code_bytes // np.dtype(format.code_dtype).itemsize
+    arrays = {"codes": ((panels, PANEL * codes), format.code_dtype)}
+    if format.scale_dtype:
+        arrays["scales"] = (panels, PANEL * groups), format.scale_dtype
+    return arrays
+
+
+def run_length(dtype: str) -> int:
+    """How many of a row's numbers lie together in a panel: one scale, or a word of codes."""
+    return 1 if dtype == "float16" else WORD // np.dtype(dtype).itemsize
+
+
+def _runs(array: np.ndarray) -> np.ndarray:
+    size = array.itemsize * run_length(array.dtype.name)
+    return np.ascontiguousarray(array).view(f"uint{8 * size}")
+
+
+def to_panels(rows: np.ndarray) -> np.ndarray:
+    """[..., outputs, n] -> [..., panels, 16 n]"""
+    *stack, outputs, _ = rows.shape
+    runs = np.pad(_runs(rows), [*[(0, 0)] * len(stack), (0, -outputs % PANEL), (0, 0)])
+    panels = runs.reshape(*stack, -1, PANEL, runs.shape[-1]).swapaxes(-1, -2)
+    return np.ascontiguousarray(panels).reshape(*panels.shape[:-2], -1).view(rows.dtype)
+
+
+def from_panels(panels: np.ndarray, outputs: int) -> np.ndarray:
+    rows = _runs(panels).reshape(*panels.shape[:-1], -1, PANEL).swapaxes(-1, -2)
+    rows = np.ascontiguousarray(rows).reshape(*panels.shape[:-2], -1, rows.shape[-1])
+    return rows.view(panels.dtype)[..., :outputs, :]
+
+
+def pack_band(band: np.ndarray, format: Format, arrays: list[np.ndarray]) -> None:
+    """Fill `arrays` with `to_panels` of each array of `packing.pack(band, format)`."""
+    if band.dtype != ml_dtypes.bfloat16:
+        band = band.astype("float32" if format.scale_dtype else ml_dtypes.bfloat16, copy=False)
+    if band.shape[0] % PANEL or band.shape[1] % GROUP:
+        band = np.pad(band, [(0, -band.shape[0] % PANEL), (0, -band.shape[1] % GROUP)])
+    band = np.ascontiguousarray(band)
+    call = calls.pack(format, len(band) // PANEL, band.shape[1] // GROUP, band.itemsize)
+    call.run([array.ctypes.data for array in (band, arrays[0], arrays[-1])])
+
+
+def pack_rows(
+    read: ReadRows, first: int, part: Part, inputs: int, arrays: list[np.ndarray]
+) -> None:
+    """Pack the rows from `first` on into `arrays`, which are as `panel_arrays` says."""
+    if part.outputs * inputs < _WORTH_A_KERNEL:
+        packed = packing.pack(read(first, first + part.outputs), part.format)
+        for array, rows in zip(arrays, packed, strict=False):
+            array[...] = to_panels(rows)
+        return
+    step = max(1, _BAND // (PANEL * inputs))
+    for panel in range(0, len(arrays[0]), step):
+        band = read(first + panel * PANEL, first + min((panel + step) * PANEL, part.outputs))
+        pack_band(band, part.format, [array[panel : panel + step] for array in arrays])

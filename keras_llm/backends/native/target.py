@@ -1,0 +1,78 @@
+"""The processor to compile for: this one, or the one that NUMBA_CPU_NAME names."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+# A processor's name implies its features. The instructions chosen for this code reveal them.
+_PROBE = """
+declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
+define <32 x i16> @widest(<32 x i16> %a, <32 x i16> %b) {
+  %sum = add <32 x i16> %a, %b
+  ret <32 x i16> %sum
+}
+define i32 @dot(<16 x i8> %a, <16 x i8> %b) {
+  %x = sext <16 x i8> %a to <16 x i32>
+  %y = sext <16 x i8> %b to <16 x i32>
+  %products = mul <16 x i32> %x, %y
+  %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
+  ret i32 %sum
+}
+"""
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    name: str
+    features: str
+
+    def machine(self) -> llvm.TargetMachine:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        llvm.initialize_native_asmparser()
+        return llvm.Target.from_triple(self.triple).create_target_machine(
+            self.name, self.features, opt=3, jit=True
+        )
+
+    @functools.cached_property
+    def _probed(self) -> str:
+        return self.machine().emit_assembly(llvm.parse_assembly(_PROBE))
+
+    @property
+    def lanes(self) -> int:
+        """The 32-bit numbers in a vector: 16 with AVX-512, 8 with AVX2, and else 4."""
+        widest = self._probed.partition("dot:")[0]
+        return 16 if "zmm" in widest else 8 if "vpaddw\t%ymm" in widest else 4
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.is_arm or self.lanes == 16 else 16
+
+    @property
+    def has_vnni(self) -> bool:
+        return {16: "+avx512vnni", 8: "+avxvnni"}.get(self.lanes) in self.features.split(",")
+
+    @property
+    def has_sdot(self) -> bool:
+        return self.is_arm and "sdot" in self._probed
+
+    @property
+    def converts_float16(self) -> bool:
+        return self.is_arm or self.lanes > 4
+
+
+@functools.cache
+def target() -> Target:
+    name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+    if features is None:
+        features = "" if name else llvm.get_host_cpu_features().flatten()
+    return Target(llvm.get_process_triple(), name or llvm.get_host_cpu_name(), features)

@@ -1,0 +1,100 @@
+"""Narrows a decoder's weights, in our packed formats or Keras' own, and describes the result."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_llm.backends import backend
+from keras_llm.layers.packed import DAMAGED
+from keras_llm.models.decoder import Decoder, quick_collections
+from keras_llm.packing import FORMATS, Part
+from keras_llm.packing.rounding import largest_weight
+from keras_llm.parameters import weights
+from keras_llm.sizing.packed import Packing, choose_packing
+
+MODES = (*FORMATS, "int8", "int4")
+
+
+def pack(decoder: Decoder, name: str) -> None:
+    """In place, a matrix at a time."""
+    refuse_twice(decoder, name)
+    packing = choose_packing(decoder.architecture, name)
+    matrices = [weight for weight in weights(decoder.architecture) if weight.path in packing]
+    for weight in matrices:  # first, so that a refusal leaves the model as it was
+        scaled = [part.format for part in packing[weight.path] if part.format.scale_dtype]
+        peak = ops.max(ops.abs(ops.cast(decoder.weight(weight.path), "float32")))
+        if any(not float(backend.to_numpy(peak)) < largest_weight(format) for format in scaled):
+            raise ValueError(DAMAGED.format(weight.path, name))
+    for weight in matrices:
+        value = decoder.value(weight)
+        rows = value.T if weight.transposed else value.reshape(-1, value.shape[-1])
+        decoder.pack(weight, packing[weight.path]).fill(functools.partial(_between, rows))
+
+
+def _between(rows: np.ndarray, start: int, stop: int) -> np.ndarray:
+    return rows[start:stop]
+
+
+def refuse_twice(decoder: Decoder, mode: str | None) -> None:
+    if earlier := mode_of(decoder):
+        raise ValueError(
+            f"This model is quantised as {earlier} already, and {mode} would round it a second time. Start "
+            "from the original checkpoint."
+        )
+
+
+def mode_of(decoder: Decoder) -> str | None:
+    """What the decoder was quantised as, if anything. Some matrices may be wider than that."""
+    if formats := [part.format for parts in decoder.packing().values() for part in parts]:
+        return min(formats, key=lambda format: format.bits).name
+    layers = map(decoder.weight, describe_quantization(decoder))
+    return next((layer.quantization_mode for layer in layers), None)
+
+
+def describe_packing(decoder: Decoder) -> dict[str, Any]:
+    return {
+        path: [[part.format.name, part.outputs] for part in parts]
+        for path, parts in decoder.packing().items()
+    }
+
+
+def read_packing(description: dict[str, Any]) -> Packing:
+    return {
+        path: tuple(Part(FORMATS[name], outputs) for name, outputs in parts)
+        for path, parts in description.items()
+    }
+
+
+# Keras' own int8 and int4.
+
+
+@contextmanager
+def keras_quantizing() -> Iterator[None]:
+    with quick_collections(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*skipped")  # norms and containers, as intended
+        yield
+
+
+def describe_quantization(decoder: Decoder) -> dict[str, Any]:
+    """How each quantised layer is quantised, by its path."""
+    paths = [weight.path.rpartition(".") for weight in weights(decoder.architecture)]
+    owners = [owner for owner, _, leaf in paths if leaf in ("kernel", "embeddings")]
+    return {
+        owner: keras.saving.serialize_keras_object(layer.quantization_config)
+        for owner in owners
+        if (layer := decoder.weight(owner)).quantization_mode
+    }
+
+
+def restore_quantization(decoder: Decoder, description: dict[str, Any]) -> None:
+    with keras_quantizing():
+        for path, saved in description.items():
+            decoder.weight(path).quantize(config=keras.saving.deserialize_keras_object(saved))

@@ -1,0 +1,75 @@
+"""From floats to codes and scales, and back."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from keras_llm.packing.formats import GROUP, Format
+
+# For a format's bits: the codes to which a group's largest weight is tried.
+PEAK_CODES = {8: (127.0,), 4: (-8.0, -7.0, -7.5, -8.5, -9.0, 7.0)}
+
+
+class Packed(NamedTuple):
+    """`codes` [..., outputs, n] are GGUF's rows without their `scales` [..., outputs, groups]."""
+
+    codes: np.ndarray
+    scales: np.ndarray | None = None
+
+
+def code_range(format: Format) -> tuple[int, int]:
+    """After the offset. Q8_0 leaves -128 unused."""
+    return -(format.offset or 127), 2 ** (format.bits - 1) - 1
+
+
+def largest_weight(format: Format) -> float:
+    """Below this, every scale that is tried is finite."""
+    return float(np.finfo(format.scale_dtype).max) * code_range(format)[1] / 2
+
+
+def pack(matrix: np.ndarray, format: Format) -> Packed:
+    """`matrix` is [..., outputs, inputs]."""
+    *lead, inputs = matrix.shape
+    matrix = np.pad(matrix.astype("float32"), [*[(0, 0)] * len(lead), (0, -inputs % GROUP)])
+    if not format.scale_dtype:
+        return Packed(matrix.astype(ml_dtypes.bfloat16, order="C"))
+    groups = np.moveaxis(matrix.reshape(*lead, -1, GROUP), -1, 0)  # [32, ..., groups]
+    with np.errstate(all="ignore"):
+        scales = _best_scales(groups, format).astype(format.scale_dtype, order="C")
+        codes = _codes(groups, 1 / scales.astype("float32"), format) + format.offset
+    codes = np.moveaxis(codes, 0, -1).astype(format.code_dtype, order="C")
+    if format.bits == 4:
+        codes = codes[..., : GROUP // 2] | codes[..., GROUP // 2 :] << 4
+    return Packed(codes.reshape(*lead, -1), scales)
+
+
+def _codes(groups: np.ndarray, factor: np.ndarray, format: Format) -> np.ndarray:
+    low, high = code_range(format)
+    return np.rint(np.fmin(np.fmax(groups * factor, low), high))
+
+
+def _best_scales(groups: np.ndarray, format: Format) -> np.ndarray:
+    """Each way to round a group has a least-squares scale. Take the one with the least error."""
+    peak = np.take_along_axis(groups, np.abs(groups).argmax(0)[None], 0)[0]
+    best, best_fit = peak / PEAK_CODES[format.bits][0], np.zeros_like(peak)
+    for code in PEAK_CODES[format.bits]:
+        codes = _codes(groups, code / peak, format)
+        along, square = sum(groups * codes), sum(codes * codes)
+        scale = along / square
+        better = scale * along > best_fit
+        best, best_fit = np.where(better, scale, best), np.where(better, scale * along, best_fit)
+    return best
+
+
+def unpack(packed: Packed, format: Format, inputs: int) -> np.ndarray:
+    """[..., outputs, inputs] in float32, which holds every packed value exactly."""
+    if packed.scales is None:
+        return packed.codes[..., :inputs].astype("float32")
+    codes = packed.codes.reshape(*packed.scales.shape, -1)
+    if format.bits == 4:
+        codes = np.concatenate([codes & 15, codes >> 4], axis=-1)
+    values = (codes.view("int8") - format.offset) * packed.scales[..., None].astype("float32")
+    return values.reshape(*packed.scales.shape[:-1], -1)[..., :inputs]
