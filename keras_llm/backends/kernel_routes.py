@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
@@ -11,7 +13,9 @@ import keras
 from keras import ops
 
 from keras_llm.backends.native import calls
-from keras_llm.packing import GROUP, Format
+from keras_llm.packing import GROUP, Part
+from keras_llm.packing.formats import groups_in
+from keras_llm.backends.native.layout import PANEL
 
 Tensor: TypeAlias = Any
 
@@ -38,19 +42,23 @@ class KernelRoutes(ABC):
         return in_step.get() and self.device() == "cpu" and not keras.distribution.distribution()
 
     def multiply_packed(
-        self, x: Tensor, arrays: list[Tensor], format: Format, owners: Tensor | None
-    ) -> Tensor:
-        """`x` [..., whole groups] times codes and scales -> [..., whole panels], if `runs_kernels`."""
+        self, x: Tensor, parts: Sequence[Part], arrays: list[Tensor], owners: Tensor | None
+    ) -> Tensor | None:
+        """`PackedMatrix.multiply`. `arrays` are the codes and scales of each part in turn."""
+        if not self.runs_kernels():
+            return None
         *lead, inputs = x.shape
-        call = calls.multiply(
-            format, (*lead,), inputs // GROUP, arrays[0].shape[-2], owners is not None
-        )
-        operands = [
-            ops.cast(x, "float32"),
-            *arrays,
-            *([] if owners is None else [ops.cast(owners, "int32")]),
-        ]
-        return ops.cast(self.call_kernels(call, *operands), x.dtype)
+        call = calls.multiply((*parts,), (*lead,), groups_in(inputs), owners is not None)
+        wide = ops.cast(x, "float32")
+        if inputs % GROUP:
+            wide = ops.pad(wide, [*[(0, 0)] * len(lead), (0, -inputs % GROUP)])
+        chosen = [] if owners is None else [ops.cast(owners, "int32")]
+        y = ops.cast(self.call_kernels(call, wide, *arrays, *chosen), x.dtype)
+        if not any(part.outputs % PANEL for part in parts):
+            return y
+        starts = accumulate((part.outputs + -part.outputs % PANEL for part in parts), initial=0)
+        pieces = [y[..., at : at + part.outputs] for at, part in zip(starts, parts, strict=False)]
+        return ops.concatenate(pieces, axis=-1)
 
     def multiply_floats(self, x: Tensor, kernel: Tensor, transposed: bool) -> Tensor | None:
         """`Backend.project`, for a kernel that lies in memory as its shape says."""

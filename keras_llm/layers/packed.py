@@ -113,18 +113,12 @@ class PackedMatrix(keras.layers.Layer):
 
     def multiply(self, x: Tensor, owners: Tensor | None = None) -> Tensor:
         """`x @ matrixᵀ`. For a stack, `x` is [N, inputs], and the sorted `owners` [N] choose."""
-        if not backend.runs_kernels():
-            matrix = self.unpacked(x.dtype)
-            if owners is None:
-                return backend.project(x, matrix, transposed=True)
-            return backend.grouped_matmul(x, matrix, owners)
-        if padding := -self.inputs % GROUP:
-            x = ops.pad(x, [*[(0, 0)] * (len(x.shape) - 1), (0, padding)])
-        products = []
-        for part, arrays in self._each():
-            y = backend.multiply_packed(x, arrays, part.format, owners)
-            products.append(y[..., : part.outputs] if part.outputs % PANEL else y)
-        return ops.concatenate(products, axis=-1) if products[1:] else products[0]
+        arrays = [ops.convert_to_tensor(variable) for variable in self.weights]
+        if (y := backend.multiply_packed(x, self.parts, arrays, owners)) is not None:
+            return y
+        if owners is None:
+            return backend.project(x, self.unpacked(x.dtype), transposed=True)
+        return backend.grouped_matmul(x, self.unpacked(x.dtype), owners)
 
     def rows(self, ids: Tensor, dtype: str) -> Tensor:
         """[...] -> [..., inputs]"""

@@ -10,7 +10,7 @@ import numpy as np
 from keras_llm.packing.formats import GROUP, Format
 
 # For a format's bits: the codes to which a group's largest weight is tried.
-PEAK_CODES = {8: (127.0,), 4: (-8.0, -7.0, -7.5, -8.5, -9.0, 7.0)}
+PEAK_CODES = {8: (127.0, 126.0, 125.0), 4: (-8.0, -7.0, -7.5, -8.5)}
 
 
 class Packed(NamedTuple):
@@ -52,12 +52,17 @@ def _codes(groups: np.ndarray, factor: np.ndarray, format: Format) -> np.ndarray
 
 
 def _best_scales(groups: np.ndarray, format: Format) -> np.ndarray:
-    """Each way to round a group has a least-squares scale. Take the one with the least error."""
+    """Each way to round a group has a least-squares scale. Take the one with the least error.
+
+    An error counts by the square of its weight. Plain least squares would clip the large weights,
+    and a model then does no better than with no search at all.
+    """
     peak = np.take_along_axis(groups, np.abs(groups).argmax(0)[None], 0)[0]
     best, best_fit = peak / PEAK_CODES[format.bits][0], np.zeros_like(peak)
     for code in PEAK_CODES[format.bits]:
         codes = _codes(groups, code / peak, format)
-        along, square = sum(groups * codes), sum(codes * codes)
+        weighted = groups * groups * codes
+        along, square = sum(weighted * groups), sum(weighted * codes)
         scale = along / square
         better = scale * along > best_fit
         best, best_fit = np.where(better, scale, best), np.where(better, scale * along, best_fit)

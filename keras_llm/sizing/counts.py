@@ -16,7 +16,8 @@ from keras_llm.architecture import (
     Experts,
     Latent,
 )
-from keras_llm.parameters import Weight, weights
+from keras_llm.parameters import Weight, count_parameters, weights
+from keras_llm.sizing.packed import SCALED, choose_packing, model_bytes, weight_bytes
 from keras_llm.sizing.units import size_of
 
 # The first pattern that a weight's path matches names its component.
@@ -62,14 +63,34 @@ def active_parameters(architecture: Architecture) -> int:
     return sum(size for _, size in _used_per_token(architecture))
 
 
+def _multiplied(architecture: Architecture) -> Iterator[tuple[Weight, int]]:
+    """What a token is multiplied by, and so must be read. Of a table it reads one row."""
+    for weight, size in _used_per_token(architecture):
+        is_table = weight.path.endswith(".embeddings") and weight.role != "head"
+        if len(weight.shape) > 1 and not is_table:
+            yield weight, size
+
+
 def multiplied_parameters(architecture: Architecture) -> int:
-    """Those that a token is multiplied by, and so must be read. Of a table it reads one row."""
-    head = architecture.vocab_size * architecture.hidden_size if architecture.tied else 0
-    return head + sum(
-        size
-        for weight, size in _used_per_token(architecture)
-        if len(weight.shape) > 1 and not weight.path.endswith(".embeddings")
-    )
+    return sum(size for _, size in _multiplied(architecture))
+
+
+def stored_bytes(architecture: Architecture, dtype: str) -> int:
+    if dtype in SCALED:
+        return model_bytes(architecture, choose_packing(architecture, dtype))
+    return size_of(count_parameters(architecture), dtype)
+
+
+def read_bytes(architecture: Architecture, dtype: str, every_expert: bool = False) -> int:
+    """Of the weights that decoding a token reads."""
+    read = [
+        (weight, math.prod(weight.shape) if every_expert else size)
+        for weight, size in _multiplied(architecture)
+    ]
+    if dtype not in SCALED:
+        return size_of(sum(size for _, size in read), dtype)
+    packing = choose_packing(architecture, dtype)
+    return sum(weight_bytes(w, packing, "float32") * n // math.prod(w.shape) for w, n in read)
 
 
 def flops_per_token(architecture: Architecture, context: int) -> int:

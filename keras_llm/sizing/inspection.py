@@ -10,6 +10,7 @@ from typing import Any, overload
 
 from keras_llm.plots import figure
 from keras_llm.sizing import counts, dials, explain
+from keras_llm.sizing.packed import SCALED
 from keras_llm.sizing.reading import Reading, read_source
 from keras_llm.sizing.tables import Displayed, Table
 from keras_llm.sizing.training import LORA_RANK, training_memory
@@ -32,7 +33,7 @@ class Inspection(Displayed):
         parameters: All learned numbers, as transformers counts them.
         active_parameters: Those without the experts that a token does not choose.
         parameters_by_component: `parameters`, divided up.
-        weight_bytes: The parameters in `dtype`.
+        weight_bytes: The parameters in `dtype`. For q8 and q4, what the packed model holds.
         flops_per_token: The operations that decode one token at `context`.
         kv_cache_elements_per_token: What a token adds to the cache while no window is full.
         kv_cache_bytes: The cache of `batch_size` sequences of `context` tokens, in `kv_dtype`.
@@ -57,7 +58,7 @@ class Inspection(Displayed):
         self.parameters_by_component = counts.parameters_by_component(a)
         self.parameters = sum(self.parameters_by_component.values())
         self.active_parameters = counts.active_parameters(a)
-        self.weight_bytes = size_of(self.parameters, dtype)
+        self.weight_bytes = counts.stored_bytes(a, dtype)
         self.flops_per_token = counts.flops_per_token(a, self.context)
         self.kv_cache_elements_per_token = counts.cache_elements(a, 1)
         self.kv_cache_bytes = self._cache_bytes(self.context)
@@ -219,15 +220,15 @@ def inspect(  # type: ignore[misc]
         source: A preset's name, a config file, a folder or a Hub id.
         context: Tokens in a sequence, as `32768` or `"32k"`. The default is the config's limit.
         batch_size: The number of sequences.
-        dtype: Of the weights: float32, bfloat16, float16, float8, int8 or int4.
-        kv_dtype: Of the cache. The default is `dtype`.
+        dtype: Of the weights: float32, bfloat16, float16, float8, q8, q4, int8 or int4.
+        kv_dtype: Of the cache. The default is `dtype`; for q8 and q4 it is float32, as on a CPU.
         family: The `model_type` of a config that has none.
         explain: Also say what each field means, and where the file misleads.
         revision: A branch, tag or commit on the Hub.
     """
     tokens = None if context is None else parse_count(context, "context")
-    batch, dtype = parse_count(batch_size, "batch_size"), parse_dtype(dtype)
-    kv_dtype = parse_dtype(kv_dtype or dtype, "kv_dtype")
+    batch, dtype = parse_count(batch_size, "batch_size"), parse_dtype(dtype, also=SCALED)
+    kv_dtype = parse_dtype(kv_dtype or ("float32" if dtype in SCALED else dtype), "kv_dtype")
     inspections = [
         Inspection(read_source(each, family, revision), tokens, batch, dtype, kv_dtype, explain)
         for each in (source, *others)

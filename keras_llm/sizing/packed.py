@@ -5,23 +5,30 @@ from __future__ import annotations
 import math
 
 from keras_llm.architecture import Architecture
-from keras_llm.packing import FORMATS, Q4, Q8, Part
+from keras_llm.packing import FORMATS, Q4, Q8, Format, Part
 from keras_llm.parameters import Weight, weights
 from keras_llm.sizing.units import size_of
 
 Packing = dict[str, tuple[Part, ...]]  # by the weight's path
+SCALED = ("q8", "q4")  # to `inspect`, bf16 is short for bfloat16
 
 
 def choose_packing(architecture: Architecture, name: str) -> Packing:
-    """The head's error goes straight into the logits, so in a q4 model it keeps 8 bits."""
-    asked = FORMATS[name]
-    return {
-        weight.path: (
-            Part(Q8 if asked is Q4 and weight.role == "head" else asked, weight.matrix_shape[-2]),
-        )
-        for weight in weights(architecture)
-        if weight.role
-    }
+    matrices = (weight for weight in weights(architecture) if weight.role)
+    return {weight.path: _parts(weight, FORMATS[name]) for weight in matrices}
+
+
+def _parts(weight: Weight, format: Format) -> tuple[Part, ...]:
+    """In a q4 model, what does the most harm for its size keeps 8 bits.
+
+    That is the head, and values that three or more query heads share.
+    """
+    outputs, values = weight.matrix_shape[-2], weight.parts.get("v_proj", 0)
+    if format == Q4 and weight.role == "head":
+        return (Part(Q8, outputs),)
+    if format == Q4 and values and 3 * values <= weight.parts["q_proj"]:
+        return Part(Q4, outputs - values), Part(Q8, values)
+    return (Part(format, outputs),)
 
 
 def weight_bytes(weight: Weight, packing: Packing, dtype: str) -> int:

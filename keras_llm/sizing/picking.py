@@ -11,7 +11,7 @@ from keras_llm.parameters import count_parameters
 from keras_llm.sizing import counts, dials, units
 from keras_llm.sizing.tables import Displayed, Table
 
-PRECISIONS = ("bfloat16", "int8", "int4")
+PRECISIONS = ("bfloat16", "q8", "q4")
 RESERVE = 0.1  # of the memory, for activations and the runtime
 
 
@@ -51,20 +51,19 @@ class _Needs:
         total, active = count_parameters(a), counts.active_parameters(a)
         one_cache = counts.cache_bytes(a, self.context, self.kv_dtype)
         cache = self.batch_size * one_cache
-        # A step reads each weight once, and at best all rows choose the same experts.
-        read = counts.multiplied_parameters(a)
         for dtype in PRECISIONS:
-            if self._allows(total, read, dtype, cache):
+            # A step reads each weight once, and at best all rows choose the same experts.
+            weights, read = counts.stored_bytes(a, dtype), counts.read_bytes(a, dtype)
+            if self._allows(weights, read, cache):
                 break
         else:
             return None
         plain = counts.plain_cache_elements(a) * self.context * self.batch_size
         because = [] if dtype == PRECISIONS[0] else [f"{dtype} weights"]
-        if not self._allows(total, read, dtype, units.size_of(plain, self.kv_dtype)):
+        if not self._allows(weights, read, units.size_of(plain, self.kv_dtype)):
             because += dials.cache_savers(a, self.context)
-        if not self._allows(total, read + total - active, dtype, cache):
+        if not self._allows(weights, counts.read_bytes(a, dtype, every_expert=True), cache):
             because.append("experts")
-        weights = units.size_of(total, dtype)
         return Fit(
             name,
             total,
@@ -74,16 +73,16 @@ class _Needs:
             cache,
             headroom_bytes=self.usable - weights - cache,
             sequences=(self.usable - weights) // one_cache,
-            tokens_per_second=self._speed(read, dtype, cache),
+            tokens_per_second=self._speed(read, cache),
             because=tuple(because),
         )
 
-    def _speed(self, read: int, dtype: str, cache: int) -> float | None:
-        return self.bandwidth and self.bandwidth / (units.size_of(read, dtype) + cache)
+    def _speed(self, read: int, cache: int) -> float | None:
+        return self.bandwidth and self.bandwidth / (read + cache)
 
-    def _allows(self, total: int, read: int, dtype: str, cache: int) -> bool:
-        fast_enough = (self._speed(read, dtype, cache) or 0) >= self.least_speed
-        return fast_enough and units.size_of(total, dtype) + cache <= self.usable
+    def _allows(self, weights: int, read: int, cache: int) -> bool:
+        fast_enough = (self._speed(read, cache) or 0) >= self.least_speed
+        return fast_enough and weights + cache <= self.usable
 
 
 class Picks(Displayed, tuple[Fit, ...]):
@@ -128,7 +127,7 @@ def pick(
     min_tokens_per_second: float | None = None,
     kv_dtype: str = "bfloat16",
 ) -> Picks:
-    """List the presets that fit, each at the widest of bfloat16, int8 and int4 that does.
+    """List the presets that fit, each at the widest of bfloat16, q8 and q4 that does.
 
     Args:
         memory: Of one device, as bytes or as `"80GB"`. A tenth is kept in reserve.

@@ -13,7 +13,7 @@ from keras_llm.architecture import (
     GatedFeedForward,
 )
 from keras_llm.parameters import count_parameters, lora_targets
-from keras_llm.sizing.counts import experts_of, head_widths
+from keras_llm.sizing.counts import experts_of, head_widths, stored_bytes
 from keras_llm.sizing.units import size_of
 
 LORA_RANK = 16
@@ -53,9 +53,10 @@ def training_memory(
 ) -> TrainingMemory:
     """With AdamW. What is trained is float32; activations and frozen weights are `dtype`."""
     compute = "float32" if dtype == "float32" else "bfloat16"
-    trained, frozen = count_parameters(architecture), 0
+    trained, frozen_bytes = count_parameters(architecture), 0
     if lora_rank:
-        trained, frozen = lora_parameters(architecture, lora_rank), trained
+        trained = lora_parameters(architecture, lora_rank)
+        frozen_bytes = stored_bytes(architecture, dtype)
     tokens, width, blocks = batch_size * length, architecture.hidden_size, architecture.blocks
     kept = [size_of(tokens * _kept_per_token(block, width), compute) for block in blocks]
     scores = [4 * tokens * _scores_per_token(block, length) for block in blocks]
@@ -66,7 +67,7 @@ def training_memory(
         activations = size_of(tokens * len(blocks) * width, compute) + max(*kept, loss)
         attention = 2 * max(scores)
     return TrainingMemory(
-        weights=4 * trained + size_of(frozen, dtype),
+        weights=4 * trained + frozen_bytes,
         gradients=4 * trained,
         optimizer=8 * trained,
         activations=activations,

@@ -11,10 +11,10 @@ _SHORT = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "floa
 _NUMBER = r"(\d{1,3}(?:[,_]\d{3}){1,6}|\d{1,20}(?:\.\d{0,9})?|\.\d{1,9})"
 
 
-def parse_dtype(name: str, what: str = "dtype") -> str:
-    dtype = _SHORT.get(str(name).lower(), str(name).lower())
-    if dtype not in _BITS:
-        raise ValueError(f"{what} is {name!r}, but must be one of {', '.join(_BITS)}.")
+def parse_dtype(name: str, what: str = "dtype", also: tuple[str, ...] = ()) -> str:
+    dtype, known = _SHORT.get(str(name).lower(), str(name).lower()), (*_BITS, *also)
+    if dtype not in known:
+        raise ValueError(f"{what} is {name!r}, but must be one of {', '.join(known)}.")
     return dtype
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_llm.backends.native.layout import (
+    LINE,
     NOTES,
     PANEL,
     QUERIES,
@@ -22,11 +23,12 @@ from keras_llm.backends.native.layout import (
     input_bytes,
 )
 from keras_llm.backends.native.runtime import KERNELS, runtime, thread_count
-from keras_llm.packing import Format
+from keras_llm.packing import Format, Part
 
 XLA_TARGET = "keras_llm_kernels"
 Result = tuple[tuple[int, ...], str]
 _CACHED_BYTES = 2**18  # of weights, which stay in a core's own cache while every row meets them
+_ROUNDED = 512  # groups of inputs in a task
 _TASKS_PER_THREAD = 3  # more would balance better, but read memory in shorter runs
 
 
@@ -75,26 +77,35 @@ def _ceil(size: int, step: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def multiply(
-    format: Format, lead: tuple[int, ...], groups: int, panels: int, stacked: bool
-) -> Call:
-    """(x, codes, scales if any, owners if stacked) -> [*lead, 16 panels]"""
-    rows = math.prod(lead)
-    x, codes, scales = 0, 1, 2 if format.scale_dtype else 1
-    y = scales + stacked + 1
-    stages, results = [], [((*lead, panels * PANEL), "float32")]
-    if format.scale_dtype:
-        kernel, x, share = f"products.round_inputs.{format.name}", y + 1, 512
-        stages.append(Stage(kernel, _ceil(rows * groups, share), (0, x), (rows * groups, share)))
-        results.append(((rows * groups * input_bytes(format),), "uint8"))
+def multiply(parts: tuple[Part, ...], lead: tuple[int, ...], groups: int, stacked: bool) -> Call:
+    """(x, each part's codes and any scales, owners if `stacked`) -> [*lead, outputs]
+
+    Each part's outputs are padded to whole panels.
+    """
+    rows, widths = math.prod(lead), [_ceil(part.outputs, PANEL) for part in parts]
+    y = 1 + sum(2 if part.format.scale_dtype else 1 for part in parts) + stacked
+    results, stages = [((*lead, sum(widths) * PANEL), "float32")], []
+    codes = 1
+    for index, ((format, _), panels) in enumerate(zip(parts, widths, strict=True)):
+        x, scales = 0, codes
+        if format.scale_dtype:
+            x, scales, count = y + len(results), codes + 1, rows * groups
+            results.append(((count * input_bytes(format),), "uint8"))
+            kernel = f"products.round_inputs.{format.name}"
+            stages.append(Stage(kernel, _ceil(count, _ROUNDED), (0, x), (count, _ROUNDED)))
+        share = _panels_per_task(panels, groups * PANEL * format.code_bytes, rows)
+        sizes = rows, groups, panels, share, stacked, sum(widths[:index]) * LINE, sum(widths) * LINE
+        kernel = f"products.multiply.{format.name}"
+        stages.append(Stage(kernel, _ceil(panels, share), (x, codes, scales, y - 1, y), sizes))
+        codes = scales + 1
+    return Call(tuple(stages), tuple(results))
+
+
+def _panels_per_task(panels: int, panel_bytes: int, rows: int) -> int:
     share = _ceil(panels, _TASKS_PER_THREAD * thread_count())
     if rows > 1:
-        share = min(share, _ceil(_CACHED_BYTES, groups * PANEL * format.code_bytes))
-    share = _ceil(share, WIDEST_TILE) * WIDEST_TILE
-    sizes = (rows, groups, panels, share, stacked)
-    kernel = f"products.multiply.{format.name}"
-    stages.append(Stage(kernel, _ceil(panels, share), (x, codes, scales, y - 1, y), sizes))
-    return Call(tuple(stages), tuple(results))
+        share = min(share, _ceil(_CACHED_BYTES, panel_bytes))
+    return _ceil(share, WIDEST_TILE) * WIDEST_TILE
 
 
 @functools.lru_cache(maxsize=1024)

@@ -20,7 +20,6 @@ from keras_llm.backends.native.kernels.vectors import (
     loop,
     maximum,
     minimum,
-    multiply_add,
     stack,
     store,
     vectorised,
@@ -59,9 +58,11 @@ def _best_scales(lines: Value, format: Format) -> Value:
     for code in PEAK_CODES[format.bits]:
         factor, along, square = zero.like(code) / peak.value, Cell(zero), Cell(zero)
         for i in loop(0, GROUP):
-            codes = _rounded(_line(lines, i), factor, format) - ROUNDER
-            along.value += _line(lines, i) * codes
-            square.value = multiply_add(codes, codes, square.value)
+            weights = _line(lines, i)
+            codes = _rounded(weights, factor, format) - ROUNDER
+            weighted = weights * weights * codes
+            along.value += weighted * weights
+            square.value += weighted * codes
         scale = along.value / square.value
         better = scale * along.value > best_fit
         best, best_fit = where(better, scale, best), where(better, scale * along.value, best_fit)

@@ -22,7 +22,8 @@ from keras_llm.backends.native.kernels.vectors import (
 )
 from keras_llm.backends.native.layout import MOST_ARGUMENTS, POOL_SYMBOL, Pool
 
-SPINS = 2000  # about a millisecond, which bridges the gap between two tokens
+_LOOKS = 1024  # for work, between two yields
+_YIELDS = 1000  # before a worker sleeps: about a millisecond, which bridges two tokens
 _inlined = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
@@ -90,11 +91,11 @@ def work(sleeper: int) -> None:
     pool, idle = numbers(_address(0), np.int64), 0
     while True:
         idle = 0 if _take_tasks() else idle + 1
-        if idle > 16 * SPINS:
+        if idle > _LOOKS * _YIELDS:
             _swap(_address(sleeper), 1)
             _invoke(pool[Pool.ACQUIRE.value], pool[sleeper + 1], 1)
             idle = 0
-        elif idle % 16 == 15:
+        elif idle % _LOOKS == _LOOKS - 1:
             _invoke(pool[Pool.YIELD.value], 0, 0)
 
 
@@ -121,8 +122,11 @@ def run(plan: int, buffers: int) -> None:
             if _read(_address(sleeper)) and _swap(_address(sleeper), 0):
                 _invoke(pool[Pool.RELEASE.value], pool[sleeper + 1], 0)
         _take_tasks()
+        waited = 0
         while _read(_address(Pool.DONE)) < tasks:
-            _invoke(pool[Pool.YIELD.value], 0, 0)
+            waited += 1
+            if waited % _LOOKS == 0:
+                _invoke(pool[Pool.YIELD.value], 0, 0)
         _swap(_address(Pool.BUSY), 0)
 
 

@@ -147,7 +147,7 @@ def multiply(format: Format) -> Kernel:
         y: Value,
         count: Value,
         groups: Value,
-        panels: Value,
+        y_step: Value,
         first: Value,
         last: Value,
     ) -> Value:
@@ -167,7 +167,7 @@ def multiply(format: Format) -> Kernel:
                     outputs = [panel * LINE + 4 * i for panel in own for i in lanes]
                     for row, cells in enumerate(tile(rows, own, codes, scales, groups)):
                         for output, cell in zip(outputs, cells, strict=True):
-                            store(y + panels * (row * LINE) + output, cell.value)
+                            store(y + row * y_step + output, cell.value)
         return taken.value
 
     def kernel(
@@ -182,6 +182,8 @@ def multiply(format: Format) -> Kernel:
         panels: int,
         share: int,
         stacked: int,
+        y_start: int,
+        y_step: int,
     ) -> None:
         """A task is `share` panels. If the matrix is `stacked`, `owners` names each row's own."""
         owner_of, row = numbers(owners, np.int32), 0
@@ -195,10 +197,10 @@ def multiply(format: Format) -> Kernel:
                 x + row * groups * size,
                 codes + blocks * code_step,
                 scales + blocks * scale_step,
-                y + row * panels * LINE,
+                y + y_start + row * y_step,
                 count,
                 groups,
-                panels,
+                y_step,
                 task * share,
                 min((task + 1) * share, panels),
             )
