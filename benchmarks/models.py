@@ -19,6 +19,10 @@ from keras_llm.source import Source
 from keras_llm.text.tokenizer import FILES
 
 SMOLLM2 = "smollm2-135m"
+PUBLISHED = {
+    f"smollm2-{size.lower()}": f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    for size in ("135M", "360M", "1.7B")
+}
 
 _LAYERS = {"hidden_size": 1024, "num_hidden_layers": 8, "vocab_size": 8192, "head_dim": 64}
 _LAYERS |= {"num_attention_heads": 16, "num_key_value_heads": 4}
@@ -33,11 +37,11 @@ def label(name: str) -> str:
 
 def checkpoint(name: str, scratch: Path) -> Path:
     """`name` is a preset or a config file."""
-    if name != SMOLLM2:
+    if name not in PUBLISHED:
         return random_checkpoint(
             read_json(Path(name)) if Path(name).is_file() else preset(name), scratch
         )
-    source = Source("HuggingFaceTB/SmolLM2-135M-Instruct")
+    source = Source(PUBLISHED[name])
     source.fetch([*FILES, "generation_config.json"])
     find_tensors(source)
     return source.folder

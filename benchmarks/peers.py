@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import os
 import subprocess
 import sys
 import time
@@ -12,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import divergence
+from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.worker import Contestant, perplexity
 
 
@@ -52,6 +52,18 @@ class Transformers(Contestant):
         started, *made = times  # the prompt is streamed first
         assert len(made) == new
         return made[0] - started, (made[-1] - made[0]) / max(new - 1, 1)
+
+    def write_reference(self, folder: str, text: str, file: str, rows: int) -> None:
+        import torch
+        import transformers
+
+        ids = transformers.AutoTokenizer.from_pretrained(folder)(Path(text).read_text("utf-8"))
+        with torch.no_grad():
+            divergence.write_reference(
+                Path(file),
+                ids.input_ids[: rows * divergence.LENGTH],
+                lambda row: self.model(torch.tensor(row[None], device=self.device)).logits[0].cpu(),
+            )
 
     def prepare_training(self, rank: int | None, shape: tuple[int, int]) -> None:
         import torch
@@ -124,54 +136,6 @@ class OnnxRuntime:
 
         text = Path(file).read_text(encoding="utf-8")
         return perplexity(logits_of, Tokenizer.from_folder(self.folder).encode(text))
-
-
-class LlamaCpp:
-    """`llama-bench` on an F32 GGUF. It times the model alone: no sampling, and one row."""
-
-    def load(self, folder: str, dtype: str, scratch: str) -> None:
-        self.file = Path(scratch, "model.gguf")
-        _write_gguf(Path(folder), self.file)
-
-    def generate(self, prompts: list[list[int]], new: int, sample: bool) -> Any:
-        if sample or len(prompts) > 1:
-            return None
-        length = len(prompts[0])
-        sizes = ("-p", length, "-n", 0) if new == 1 else ("-p", 0, "-n", new, "-d", length)
-        command = ("llama-bench", "-m", self.file, "-t", os.cpu_count(), "-r", 1, "-o", "json")
-        result = subprocess.run([*map(str, command + sizes)], capture_output=True, check=True)
-        seconds = json.loads(result.stdout)[0]["avg_ns"] / 1e9
-        return seconds, seconds / new
-
-
-def _write_gguf(folder: Path, path: Path) -> None:
-    """Enough for timing: there is no vocabulary, and RoPE's channels are left in their order."""
-    import gguf
-    from safetensors.torch import load_file
-
-    config = json.loads((folder / "config.json").read_text())
-    kind, layers = config["model_type"], config["num_hidden_layers"]
-    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    writer = gguf.GGUFWriter(path, kind)
-    writer.add_block_count(layers)
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(head_dim)
-    writer.add_value_length(head_dim)
-    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], layers)
-    for file in folder.glob("*.safetensors"):
-        for name, tensor in load_file(file).items():
-            writer.add_tensor(names.get_name(name, (".weight", ".bias")), tensor.float().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 class KerasHub:

@@ -30,6 +30,9 @@ def _is_float32(*tensors: Tensor) -> bool:
 
 
 class KernelRoutes(ABC):
+    # Whether its compiler makes one pass of a row's small operations, as our kernels would.
+    fuses_operations = True
+
     @abstractmethod
     def device(self) -> str:
         """`"cpu"`, `"gpu"`, `"tpu"` or the backend's own name for another kind."""
@@ -81,3 +84,22 @@ class KernelRoutes(ABC):
         if call and calls.in_tiles(query.shape[2]):
             mask = ops.swapaxes(mask, 1, 2)
         return call and self.call_kernels(call, query, keys, values, mask)
+
+    def normalize_rows(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
+        """`layers.RMSNorm`"""
+        call = self._fuses(x, weight) and calls.rms_norm((*x.shape,), epsilon)
+        return self.call_kernels(call, x, weight) if call else None
+
+    def gate_rows(self, gate_and_up: Tensor, activation: str) -> Tensor | None:
+        """`layers.mlp.gated`"""
+        call = self._fuses(gate_and_up) and calls.gate((*gate_and_up.shape,), activation)
+        return self.call_kernels(call, gate_and_up) if call else None
+
+    def rotate_halves(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
+        """`layers.RotaryEmbedding`, where every channel pairs with one in the other half."""
+        fits = self._fuses(x, cos, sin) and len(x.shape) == 4 and cos.shape[0] == x.shape[0]
+        call = fits and cos.shape[2] == x.shape[2] and calls.rotate((*x.shape,))
+        return self.call_kernels(call, x, cos, sin) if call else None
+
+    def _fuses(self, *tensors: Tensor) -> bool:
+        return not self.fuses_operations and self.runs_kernels() and _is_float32(*tensors)

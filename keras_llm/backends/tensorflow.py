@@ -24,6 +24,19 @@ def _adopt(array: np.ndarray) -> Tensor:
     return tf.bitcast(bits, array.dtype)
 
 
+def _as_argument(leaf: Any) -> Any:
+    return leaf if leaf is None or isinstance(leaf, tf.Variable) else tf.convert_to_tensor(leaf)
+
+
+def _outline(tree: Tree) -> object:
+    """Equal for arguments that one program serves."""
+    if isinstance(tree, dict):
+        return tuple((name, _outline(value)) for name, value in tree.items())
+    if isinstance(tree, list | tuple):
+        return tuple(map(_outline, tree))
+    return tree if tree is None else (type(tree), tree.dtype.name, *tree.shape)
+
+
 class _DenseAdamW(keras.optimizers.AdamW):
     """An embedding's sparse gradient lists a repeated token twice, which falsifies its norm."""
 
@@ -45,7 +58,21 @@ class TensorFlow(XlaBackend):
             tf.nest.map_structure(lambda buffer, new: buffer.assign(new), state, new_state)
             return output
 
-        return lambda state, *inputs: (state, copy_context().run(in_place, state, *inputs))
+        programs: dict[object, Any] = {}
+
+        # Calling `in_place` would take as long to look over its arguments as a small model's step.
+        def run(state: Tree, *inputs: Tree) -> tuple[Tree, Tree]:
+            inputs = tf.nest.map_structure(_as_argument, inputs)
+            leaves = [leaf for leaf in tf.nest.flatten((state, inputs)) if leaf is not None]
+            key = _outline((state, inputs))
+            if key not in programs:
+                programs[key] = copy_context().run(in_place.get_concrete_function, state, *inputs)
+            program = programs[key]
+            arguments = [getattr(leaf, "handle", leaf) for leaf in leaves]
+            outputs = program.inference_fn.call_flat(*arguments, *program.captured_inputs)
+            return state, tf.nest.pack_sequence_as(program.structured_outputs, list(outputs))
+
+        return run
 
     def runs_kernels(self) -> bool:
         return super().runs_kernels() and tensorflow_kernels.register()

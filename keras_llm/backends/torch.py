@@ -20,11 +20,13 @@ from keras_llm.backends.kernel_routes import in_step
 from keras_llm.backends.native.calls import Call
 from keras_llm.backends.torch_products import multiply_on_cpu
 from keras_llm.backends.torch_recorder import Program, record
+from keras_llm.backends.torch_threads import threads_if
 
 
 class _RecordedStep:
     def __init__(self, step: Step, variables: Sequence[keras.Variable]) -> None:
-        self.step, self.variables = step, variables
+        # A variable keeps its tensor for life, and `assign` writes into that.
+        self.step, self.weights = step, [variable.value for variable in variables]
         self.programs: dict[Any, Program | None] = {}
 
     @torch.no_grad()
@@ -32,7 +34,7 @@ class _RecordedStep:
         tensors = [ops.convert_to_tensor(value) for value in inputs]
         buffers = tree.flatten(state)
         shapes = tuple(tensor.shape for tensor in (*buffers, *tensors))
-        arguments = (*(variable.value for variable in self.variables), *buffers, *tensors)
+        arguments = (*self.weights, *buffers, *tensors)
 
         def run() -> list[Tensor]:
             context = copy_context()
@@ -40,12 +42,14 @@ class _RecordedStep:
             new_state, output = context.run(self.step, state, *tensors)
             return [*tree.flatten(new_state), output]
 
-        if program := self.programs.get(shapes):
-            results = program(*arguments)
-        elif shapes in self.programs:
-            self.programs[shapes], results = record(run, arguments)
-        else:  # shapes that come only once are not worth recording
-            self.programs[shapes], results = None, run()
+        program = self.programs.get(shapes)
+        with threads_if(not program or program.has_large_products):
+            if program:
+                results = program(*arguments)
+            elif shapes in self.programs:
+                self.programs[shapes], results = record(run, arguments)
+            else:  # shapes that come only once are not worth recording
+                self.programs[shapes], results = None, run()
         return tree.pack_sequence_as(state, results[:-1]), results[-1]
 
 
@@ -61,16 +65,23 @@ def _multiply_groups(rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
-def _as_operation(call: Call) -> Callable[..., Tensor]:
-    """The one place where a step may take a tensor's address: a recording keeps it as one call."""
-    kinds = [(shape, getattr(torch, dtype)) for shape, dtype in call.results]
+def _as_operation(call: Call, operands: int) -> Callable[..., Tensor]:
+    """The one place where a step may take a tensor's address: a recording keeps it as one call.
+
+    A token runs this hundreds of times, so each line is the quickest of its kind.
+    """
+    run = call.runner(operands + len(call.results))
+    contiguous, address, empty_like = torch.Tensor.contiguous, torch.Tensor.data_ptr, torch.empty_like
+    patterns = [
+        torch.empty((), dtype=getattr(torch, dtype), device="cpu").expand(shape)
+        for shape, dtype in call.results
+    ]
 
     @wrap_torch_function(lambda *tensors: tensors)
-    def native(*operands: Tensor) -> Tensor:
-        results = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in kinds]
-        buffers = [*map(torch.Tensor.contiguous, operands), *results]
-        call.run([*map(torch.Tensor.data_ptr, buffers)])
-        return results[0]
+    def native(*tensors: Tensor) -> Tensor:
+        buffers = [*map(contiguous, tensors), *map(empty_like, patterns)]
+        run(*map(address, buffers))
+        return buffers[operands]
 
     return native
 
@@ -84,6 +95,7 @@ def _from_numpy(value: np.ndarray) -> Tensor:
 class Torch(Backend):
     narrow_types_on_cpu = True
     compiles_training = False
+    fuses_operations = False
 
     def device(self) -> str:
         return ops.zeros(()).device.type.replace("cuda", "gpu")
@@ -92,7 +104,7 @@ class Torch(Backend):
         return _RecordedStep(step, variables)
 
     def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
-        return _as_operation(call)(*operands)
+        return _as_operation(call, len(operands))(*operands)
 
     def write(self, cache: Tensor, slots: Tensor, new: Tensor) -> Tensor:
         offsets = torch.arange(new.shape[2], device=new.device)
@@ -176,7 +188,10 @@ class Torch(Backend):
         return attend(rows, keys, values, mask[:, None]).reshape(query.shape)
 
     def fused_rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return functional.rms_norm(x, tuple(weight.shape), ops.convert_to_tensor(weight), epsilon)
+        weight = ops.convert_to_tensor(weight)
+        if (y := self.normalize_rows(x, weight, epsilon)) is not None:
+            return y
+        return functional.rms_norm(x, tuple(weight.shape), weight, epsilon)
 
 
 BACKEND = Torch()

@@ -7,8 +7,10 @@ every shape and every decision made in Python.
 from __future__ import annotations
 
 import operator
+import re
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +18,8 @@ from torch import fx
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-Program = Callable[..., Sequence[torch.Tensor]]
+_PRODUCTS = re.compile("mm$|matmul|linear|einsum|attention|onednn|multiply_groups")
+_LARGE = 2**20  # numbers in and out
 # What is done with these is hidden from the recording, which would repeat this run's result.
 _READS_VALUES = {
     *("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"),
@@ -24,14 +27,24 @@ _READS_VALUES = {
 }
 
 
-def record(function: Program, inputs: Sequence[torch.Tensor]) -> tuple[Program, Any]:
+@dataclass(frozen=True)
+class Program:
+    forward: Callable[..., Sequence[torch.Tensor]]
+    constants: list[torch.Tensor]
+    has_large_products: bool
+
+    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        return self.forward(*self.constants, *inputs)
+
+
+def record(function: Callable[[], Sequence[torch.Tensor]], inputs: Sequence[torch.Tensor]) -> tuple[Program, Any]:
     """Call `function()`, which reads `inputs`. Give a program that takes them, and the result."""
     recorder = _Recorder(inputs)
     with recorder:
         results = function()
     recorder.graph.output([recorder.node_for(result) for result in results])
     forward, constants = fx.GraphModule({}, recorder.graph).forward, recorder.constants[::-1]
-    return lambda *tensors: forward(*constants, *tensors), results
+    return Program(forward, constants, recorder.has_large_products), results
 
 
 class _Recorder(TorchFunctionMode):
@@ -45,6 +58,7 @@ class _Recorder(TorchFunctionMode):
         self.constants: list[torch.Tensor] = []
         self.constant_nodes: dict[Any, fx.Node] = {}
         self.earlier: dict[str, fx.Node] = {}
+        self.has_large_products = False
 
     def node_for(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -79,6 +93,9 @@ class _Recorder(TorchFunctionMode):
         if args and result is args[0] and not in_place:
             return result
 
+        if _PRODUCTS.search(name):
+            sizes = [x.numel() for x in (*operands, *outputs) if isinstance(x, torch.Tensor)]
+            self.has_large_products |= sum(sizes) >= _LARGE
         node = self._call(function, *map_aggregate((args, kwargs), self.node_for))
         if in_place and id(args[0]) not in self.nodes:
             raise RuntimeError(f"A compiled step cannot call {name} on a constant.")
@@ -99,5 +116,8 @@ class _Recorder(TorchFunctionMode):
             if getattr(torch.Tensor, name, None) is function:
                 self.earlier[key] = self.graph.call_method(name, tuple(args), kwargs)
             else:
+                # One of ours has a wrapper only so that the recorder sees it.
+                if (function.__module__ or "").startswith("keras_llm."):
+                    function = function.__wrapped__
                 self.earlier[key] = self.graph.call_function(function, tuple(args), kwargs)
         return self.earlier[key]

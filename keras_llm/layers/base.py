@@ -145,6 +145,8 @@ def split(x: Tensor, widths: list[int]) -> list[Tensor]:
 def to_heads(x: Tensor, heads: int) -> Tensor:
     """[B, T, heads * D] -> [B, heads, T, D]"""
     batch, length, _ = ops.shape(x)
+    if x.shape[1] == 1:  # nothing moves
+        return ops.reshape(x, (batch, heads, 1, x.shape[-1] // heads))
     x = ops.reshape(x, (batch, length, heads, x.shape[-1] // heads))
     return ops.transpose(x, (0, 2, 1, 3))
 
@@ -152,7 +154,8 @@ def to_heads(x: Tensor, heads: int) -> Tensor:
 def from_heads(x: Tensor) -> Tensor:
     """[B, heads, T, D] -> [B, T, heads * D]"""
     batch, _, length, _ = ops.shape(x)
-    return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (batch, length, x.shape[1] * x.shape[3]))
+    by_token = x if x.shape[2] == 1 else ops.transpose(x, (0, 2, 1, 3))
+    return ops.reshape(by_token, (batch, length, x.shape[1] * x.shape[3]))
 
 
 def positions_or_default(positions: Tensor | None, x: Tensor) -> Tensor:

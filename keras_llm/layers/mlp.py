@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from keras_llm.architecture import Activation, FeedForward, GatedFeedForward
-from keras_llm.backends import Tensor
+from keras_llm.backends import Tensor, backend
 from keras_llm.layers.base import ACTIVATIONS, DialledLayer, register, split
 
 
 def gated(gate_and_up: Tensor, activation: Activation) -> Tensor:
+    if (y := backend.gate_rows(gate_and_up, activation)) is not None:
+        return y
     gate, up = split(gate_and_up, [gate_and_up.shape[-1] // 2] * 2)
     return ACTIVATIONS[activation](gate) * up
 

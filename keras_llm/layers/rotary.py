@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_llm.architecture import Rope
-from keras_llm.backends import Tensor
+from keras_llm.backends import Tensor, backend
 from keras_llm.layers.base import DialledLayer, register
 
 
@@ -71,6 +71,8 @@ class RotaryEmbedding(DialledLayer[Rope]):
         cos = ops.cast(ops.cos(angles) * self.dials.amplitude, x.dtype)
         sin = ops.cast(ops.sin(angles) * self.dials.amplitude, x.dtype)
         if self.channels == x.shape[-1]:
+            if not self.dials.interleaved and (y := backend.rotate_halves(x, cos, sin)) is not None:
+                return y
             return x * cos + self._partners(x) * sin
         x, rest = x[..., : self.channels], x[..., self.channels :]
         return ops.concatenate([x * cos + self._partners(x) * sin, rest], axis=-1)

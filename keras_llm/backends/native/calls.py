@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,15 +61,20 @@ class Call:
             words += buffers + sizes
         return np.array(words, "int32")
 
-    @functools.cached_property
-    def _plan_address(self) -> int:
-        return self.plan.ctypes.data
+    def runner(self, buffers: int) -> Callable[..., None]:
+        """A function that does the work at once, given the address of each of so many buffers."""
+        plan, table, pool = self.plan.tobytes(), struct.Struct(f"{buffers}Q").pack, runtime()
 
-    def run(self, addresses: Sequence[int]) -> None:
-        plan, pool = self._plan_address, runtime()
-        if not pool.has_workers:
-            pool.prepare()
-        pool.run(plan, (ctypes.c_int64 * len(addresses))(*addresses))
+        def run(*addresses: int) -> None:
+            if not pool.has_workers:
+                pool.prepare()
+            pool.run(plan, table(*addresses))
+
+        return run
+
+
+def _bits(*numbers: float) -> list[int]:
+    return np.array(numbers, "float32").view("int32").tolist()
 
 
 def _ceil(size: int, step: int) -> int:
@@ -145,8 +150,7 @@ def attend(
     if width % PANEL or width > WIDEST_HEAD or slots % STRIP or length * slots >= 2**31:
         return None
     y, group = (query, "float32"), heads // kv_heads
-    bits = np.array([scale, cap], "float32").view("int32").tolist()
-    sizes = (length, slots, width, length * slots if masks > 1 else 0, *bits)
+    sizes = (length, slots, width, length * slots if masks > 1 else 0, *_bits(scale, cap))
     if in_tiles(length):
         tasks = batch * heads * length // QUERIES
         stage = Stage("attention.attend_in_tiles", tasks, (0, 1, 2, 3, 4), (heads, group, *sizes))
@@ -170,6 +174,32 @@ def attend(
         ),
     )
     return Call(stages, (y, ((flat * segments * rows * (SEGMENT + width + NOTES),), "float32")))
+
+
+def _by_rows(kernel: str, operands: int, result: tuple[int, ...], *sizes: int) -> Call | None:
+    rows, width = math.prod(result[:-1]), result[-1]
+    if width % PANEL:
+        return None
+    share, buffers = _ceil(2**14, width), tuple(range(operands + 1))
+    stage = Stage(kernel, _ceil(rows, share), buffers, (rows, share, width, *sizes))
+    return Call((stage,), ((result, "float32"),))
+
+
+def rms_norm(shape: tuple[int, ...], epsilon: float) -> Call | None:
+    """(x, weight) -> x's shape"""
+    return _by_rows("rows.rms_norm", 2, shape, *_bits(epsilon))
+
+
+def gate(shape: tuple[int, ...], activation: str) -> Call | None:
+    """(gates and ups) -> half as wide"""
+    if activation not in ("silu", "gelu_tanh"):
+        return None
+    return _by_rows("rows.gate", 1, (*shape[:-1], shape[-1] // 2), activation != "silu")
+
+
+def rotate(shape: tuple[int, ...]) -> Call | None:
+    """(x, cos, sin) -> x's shape, [B, heads, T, width]"""
+    return None if shape[3] % (2 * PANEL) else _by_rows("rows.rotate", 3, shape, *shape[1:3])
 
 
 @functools.lru_cache(maxsize=1024)

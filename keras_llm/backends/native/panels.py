@@ -60,7 +60,7 @@ def pack_band(band: np.ndarray, format: Format, arrays: list[np.ndarray]) -> Non
         band = np.pad(band, [(0, -band.shape[0] % PANEL), (0, -band.shape[1] % GROUP)])
     band = np.ascontiguousarray(band)
     call = calls.pack(format, len(band) // PANEL, band.shape[1] // GROUP, band.itemsize)
-    call.run([array.ctypes.data for array in (band, arrays[0], arrays[-1])])
+    call.runner(3)(*(array.ctypes.data for array in (band, arrays[0], arrays[-1])))
 
 
 def pack_rows(

@@ -21,6 +21,7 @@ KERNELS = (
     *(f"products.round_inputs.{name}" for name in ("q8", "q4")),
     *(f"packer.pack.{name}" for name in ("bf16", "q8", "q4")),
     *("floats.by_inputs", "floats.by_outputs", "floats.add_bands"),
+    *("rows.rms_norm", "rows.gate", "rows.rotate"),
     *("attention.attend_to_segment", "attention.join_segments", "attention.attend_in_tiles"),
 )
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -48,9 +49,9 @@ def _address(function: object) -> int:
 
 
 class Runtime:
-    """`run(plan, buffers)` takes the addresses of both, and works once `prepare` has been called."""
+    """`run(plan, buffers)` is `pool.run`, and works once `prepare` has been called."""
 
-    run: Callable[[int, object], None]
+    run: Callable[[bytes, bytes], None]
 
     def __init__(self) -> None:
         import llvmlite.binding as llvm
@@ -91,7 +92,7 @@ class Runtime:
     def _start_workers(self) -> None:
         state, word = self._state, ctypes.c_void_p
         state[Pool.RUN] = self.load("pool.run")
-        self.run = ctypes.CFUNCTYPE(None, word, word)(state[Pool.RUN])
+        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(state[Pool.RUN])
         work = ctypes.CFUNCTYPE(None, ctypes.c_int64)(self.load("pool.work"))
         # Python's own locks need no GIL, and are there on every system.
         state[Pool.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)

@@ -1,0 +1,116 @@
+"""llama.cpp as a contestant. Its programs have to be on the path, and built for this processor."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+from http.client import HTTPConnection
+from pathlib import Path
+from socket import AF_UNIX, socket
+from typing import Any
+
+TYPES = {"float32": "F32", "bf16": "BF16", "q8": "Q8_0", "q4": "Q4_0"}
+_THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+
+def can_run(family: str) -> bool:
+    return bool(shutil.which("llama-bench")) and family in ("Llama", "Qwen3")
+
+
+def _run(*command: Any) -> str:
+    result = subprocess.run([*map(str, command)], capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(f"{command[0]} failed:\n{result.stderr[-2000:]}")
+    return result.stdout + result.stderr
+
+
+class LlamaCpp:
+    """It times the model alone, with no sampling, with whichever attention was quicker at first."""
+
+    def load(self, folder: str, format: str, scratch: str) -> None:
+        plain = Path(scratch, f"{Path(folder).name}.gguf")
+        self.file = plain.with_suffix(f".{format}.gguf")
+        if not plain.exists():
+            _write_gguf(Path(folder), plain)
+        if not self.file.exists():
+            _run("llama-quantize", plain, self.file, TYPES[format])
+        self.attention: dict[object, str] = {}
+
+    def _program(self, name: str, *arguments: Any) -> str:
+        return _run(f"llama-{name}", "-m", self.file, "-t", _THREADS, *arguments)
+
+    def instruction_sets(self) -> str:
+        said = self._program("batched-bench", "-npp", 1, "-ntg", 1, "-npl", 1, "-c", 256, "-lv", 4)
+        return ", ".join(re.findall(r"(\w+) = 1\b", said.partition("CPU :")[2].splitlines()[0]))
+
+    def generate(self, prompts: list[list[int]], new: int, sample: bool) -> Any:
+        if sample:
+            return None
+        rows, length = len(prompts), sum(map(len, prompts)) // len(prompts)
+
+        def seconds(attention: str) -> float:
+            if rows > 1:
+                sizes = ("-npp", length, "-ntg", new, "-npl", rows, "-c", rows * 256)
+                said = self._program("batched-bench", *sizes, "-fa", attention, "--output-format", "jsonl")
+                return float(re.findall(r'"t_tg": ([\d.]+)', said)[0])
+            sizes = ("-p", length, "-n", 0) if new == 1 else ("-p", 0, "-n", new, "-d", length)
+            said = self._program("bench", *sizes, "-fa", attention, "-r", 1, "-o", "json")
+            return int(re.findall(r'"avg_ns": (\d+)', said)[0]) / 1e9
+
+        work = rows, length, new
+        times = {kind: seconds(kind) for kind in self.attention.get(work, "on off").split()}
+        self.attention[work] = min(times, key=times.__getitem__)
+        return min(times.values()), min(times.values()) / new
+
+    def weight_bytes(self) -> int:
+        import gguf
+
+        return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(self.file).tensors)
+
+    def divergence(self, reference: str) -> float:
+        options = ("--kl-divergence-base", reference, "--kl-divergence", "-c", 512, "-b", 512)
+        return float(re.findall(r"Mean\s+KLD:\s+(\S+)", self._program("perplexity", *options))[0])
+
+
+def _write_gguf(folder: Path, path: Path) -> None:
+    """The weights in bfloat16, with no vocabulary: every prompt comes as token ids."""
+    import gguf
+    import torch
+    from safetensors.torch import load_file
+
+    config = json.loads((folder / "config.json").read_text())
+    kind, layers = config["model_type"], config["num_hidden_layers"]
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    writer = gguf.GGUFWriter(path, kind)
+    writer.add_block_count(layers)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(head_dim)
+    writer.add_value_length(head_dim)
+    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
+    writer.add_rope_freq_base(config.get("rope_theta", 1e4))
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], layers)
+    for file in folder.glob("*.safetensors"):
+        for name, tensor in load_file(file).items():
+            if kind == "llama" and re.search("[qk]_proj", name):  # its RoPE pairs neighbours
+                halves = tensor.view(-1, 2, head_dim // 2, *tensor.shape[1:])
+                tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
+            name = names.get_name(name, (".weight", ".bias"))
+            if tensor.ndim == 1:
+                writer.add_tensor(name, tensor.float().numpy())
+            else:
+                bits = tensor.bfloat16().view(torch.uint8).numpy()
+                writer.add_tensor(name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
