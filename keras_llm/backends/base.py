@@ -45,6 +45,10 @@ class Backend(KernelRoutes):
         tensors as inputs, and a state made of `buffer`s, which it consumes and returns.
         """
 
+    @abstractmethod
+    def revision(self, variables: Sequence[keras.Variable]) -> object:
+        """Unequal to an earlier one if a variable was changed since, by whomever."""
+
     def buffer(self, tensor: Tensor) -> Tensor:
         """Turn a tensor that nothing else refers to into state for a compiled step."""
         return tensor

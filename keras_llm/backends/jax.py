@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 
@@ -29,6 +30,7 @@ _LONE_QUERIES = 4
 def _keep_programs_between_runs() -> None:
     if jax.config.jax_compilation_cache_dir is None:
         compilation_cache.set_cache_dir(str(cache_folder() / "jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         compilation_cache.reset_cache()  # JAX looks at the setting only once
 
 
@@ -36,6 +38,16 @@ def _keep_programs_between_runs() -> None:
 def _register_kernels() -> None:
     handler = ctypes.CFUNCTYPE(None)(runtime().load("pool.handle"))
     jax.ffi.register_ffi_target(XLA_TARGET, jax.ffi.pycapsule(handler), platform="cpu")
+
+
+class _Identity:
+    """Equal for one array, which cannot change. It does not keep the array alive."""
+
+    def __init__(self, array: Tensor) -> None:
+        self.array = weakref.ref(array)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.array() is other.array() is not None
 
 
 class Jax(XlaBackend):
@@ -61,6 +73,9 @@ class Jax(XlaBackend):
         _register_kernels()
         results = [jax.ShapeDtypeStruct(*result) for result in call.results]
         return jax.ffi.ffi_call(XLA_TARGET, results)(call.plan, *operands)[0]
+
+    def revision(self, variables: Sequence[keras.Variable]) -> object:
+        return [_Identity(variable.value) for variable in variables]
 
     def subroutine(self, step: Step) -> Step:
         return jax.jit(step)

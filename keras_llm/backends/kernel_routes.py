@@ -25,14 +25,7 @@ _FLOAT_ROWS = 8  # with more, a backend's matrix product is faster
 in_step = ContextVar("in_step", default=False)
 
 
-def _is_float32(*tensors: Tensor) -> bool:
-    return all(keras.backend.standardize_dtype(x.dtype) == "float32" for x in tensors)
-
-
 class KernelRoutes(ABC):
-    # Whether its compiler makes one pass of a row's small operations, as our kernels would.
-    fuses_operations = True
-
     @abstractmethod
     def device(self) -> str:
         """`"cpu"`, `"gpu"`, `"tpu"` or the backend's own name for another kind."""
@@ -65,7 +58,7 @@ class KernelRoutes(ABC):
 
     def multiply_floats(self, x: Tensor, kernel: Tensor, transposed: bool) -> Tensor | None:
         """`Backend.project`, for a kernel that lies in memory as its shape says."""
-        if not (self.runs_kernels() and _is_float32(x, kernel)):
+        if not self._takes_floats(x, kernel):
             return None
         *lead, inputs = x.shape
         outputs = kernel.shape[0 if transposed else 1]
@@ -78,28 +71,28 @@ class KernelRoutes(ABC):
         self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float
     ) -> Tensor | None:
         """`layers.attention.attend`. A `cap` of 0 is none."""
-        if not (self.runs_kernels() and _is_float32(query, keys, values)):
+        if not self._takes_floats(query, keys, values):
             return None
         call = calls.attend((*query.shape,), (*keys.shape,), mask.shape[0], scale, cap)
         if call and calls.in_tiles(query.shape[2]):
             mask = ops.swapaxes(mask, 1, 2)
         return call and self.call_kernels(call, query, keys, values, mask)
 
-    def normalize_rows(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
-        """`layers.RMSNorm`"""
-        call = self._fuses(x, weight) and calls.rms_norm((*x.shape,), epsilon)
+    def normalize_rows(self, x: Tensor, weight: Tensor, offset: int, epsilon: float) -> Tensor | None:
+        """`layers.RMSNorm`, which multiplies by `offset + weight`."""
+        call = self._takes_floats(x, weight) and calls.rms_norm((*x.shape,), offset, epsilon)
         return self.call_kernels(call, x, weight) if call else None
 
     def gate_rows(self, gate_and_up: Tensor, activation: str) -> Tensor | None:
         """`layers.mlp.gated`"""
-        call = self._fuses(gate_and_up) and calls.gate((*gate_and_up.shape,), activation)
+        call = self._takes_floats(gate_and_up) and calls.gate((*gate_and_up.shape,), activation)
         return self.call_kernels(call, gate_and_up) if call else None
 
     def rotate_halves(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
         """`layers.RotaryEmbedding`, where every channel pairs with one in the other half."""
-        fits = self._fuses(x, cos, sin) and len(x.shape) == 4 and cos.shape[0] == x.shape[0]
-        call = fits and cos.shape[2] == x.shape[2] and calls.rotate((*x.shape,))
+        call = self._takes_floats(x, cos, sin) and calls.rotate((*x.shape,), (*cos.shape,))
         return self.call_kernels(call, x, cos, sin) if call else None
 
-    def _fuses(self, *tensors: Tensor) -> bool:
-        return not self.fuses_operations and self.runs_kernels() and _is_float32(*tensors)
+    def _takes_floats(self, *tensors: Tensor) -> bool:
+        dtypes = (keras.backend.standardize_dtype(x.dtype) for x in tensors)
+        return self.runs_kernels() and all(dtype == "float32" for dtype in dtypes)

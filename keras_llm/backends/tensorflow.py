@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from typing import Any
@@ -16,6 +17,9 @@ from keras_llm.backends.base import Step, Tensor, Tree, aligned_zeros
 from keras_llm.backends.kernel_routes import in_step
 from keras_llm.backends.native.calls import Call
 from keras_llm.backends.xla import UNROLLED_ROWS, XlaBackend
+
+_SUMMED = 1024
+_FACTORS = np.random.default_rng(0).integers(2**63, size=_SUMMED, dtype="uint64") * 2 + 1
 
 
 def _adopt(array: np.ndarray) -> Tensor:
@@ -35,6 +39,14 @@ def _outline(tree: Tree) -> object:
     if isinstance(tree, list | tuple):
         return tuple(map(_outline, tree))
     return tree if tree is None else (type(tree), tree.dtype.name, *tree.shape)
+
+
+def _checksum(tensor: Tensor) -> bytes:
+    """It depends on the order of the values. On a CPU they are read where they lie."""
+    flat = np.asarray(memoryview(tf.bitcast(tensor, "uint8"))).ravel()
+    whole = len(flat) // (8 * _SUMMED) * (8 * _SUMMED)
+    sums = flat[:whole].view("uint64").reshape(-1, _SUMMED) @ _FACTORS
+    return hashlib.sha1(sums.tobytes() + flat[whole:].tobytes()).digest()
 
 
 class _DenseAdamW(keras.optimizers.AdamW):
@@ -79,6 +91,10 @@ class TensorFlow(XlaBackend):
 
     def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
         return tensorflow_kernels.call_kernels(call, *operands)
+
+    def revision(self, variables: Sequence[keras.Variable]) -> object:
+        """A variable keeps no count of its changes, so this reads them all, as a step does."""
+        return [_checksum(tf.convert_to_tensor(variable)) for variable in variables]
 
     def subroutine(self, step: Step) -> Step:
         return tf.function(step, autograph=False)

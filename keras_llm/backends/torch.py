@@ -95,7 +95,6 @@ def _from_numpy(value: np.ndarray) -> Tensor:
 class Torch(Backend):
     narrow_types_on_cpu = True
     compiles_training = False
-    fuses_operations = False
 
     def device(self) -> str:
         return ops.zeros(()).device.type.replace("cuda", "gpu")
@@ -105,6 +104,9 @@ class Torch(Backend):
 
     def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
         return _as_operation(call, len(operands))(*operands)
+
+    def revision(self, variables: Sequence[keras.Variable]) -> object:
+        return [(tensor.data_ptr(), tensor._version) for tensor in (v.value for v in variables)]
 
     def write(self, cache: Tensor, slots: Tensor, new: Tensor) -> Tensor:
         offsets = torch.arange(new.shape[2], device=new.device)
@@ -118,6 +120,7 @@ class Torch(Backend):
         if variable.value.is_cpu:
             bits = torch.int16 if variable.dtype == "bfloat16" else variable.value.dtype
             write(variable.value.detach().view(bits).numpy().view(variable.dtype))
+            torch.autograd.graph.increment_version(variable.value)
         else:
             super().fill(variable, write)
 
@@ -188,10 +191,7 @@ class Torch(Backend):
         return attend(rows, keys, values, mask[:, None]).reshape(query.shape)
 
     def fused_rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        weight = ops.convert_to_tensor(weight)
-        if (y := self.normalize_rows(x, weight, epsilon)) is not None:
-            return y
-        return functional.rms_norm(x, tuple(weight.shape), weight, epsilon)
+        return functional.rms_norm(x, tuple(weight.shape), ops.convert_to_tensor(weight), epsilon)
 
 
 BACKEND = Torch()

@@ -53,7 +53,6 @@ class Engine:
             self._compiled_block = Blockwise(compile_block, decoder.layers, self.variables)
             self._finish = backend.compile(self._last_logits, self.variables)
             self.read_chunk = self._step_by_blocks
-        self._checksums = backend.compile(self._sum_weights, self.variables)
         self._samplers: dict[int, Step] = {}
 
     def _step(
@@ -92,12 +91,8 @@ class Engine:
             self._samplers[candidates] = backend.compile(choose, [])
         return self._samplers[candidates]
 
-    def fingerprint(self) -> bytes:
-        """Changes when the weights do, whoever changed them. It costs about one decode step."""
-        return backend.to_numpy(self._checksums([])[1]).tobytes()
-
-    def _sum_weights(self, state: Tree) -> tuple[Tree, Tensor]:
-        return state, ops.stack([ops.sum(ops.cast(v, "float32")) for v in self.variables])
+    def fingerprint(self) -> object:
+        return backend.revision(self.variables)
 
 
 class Sequences:

@@ -19,7 +19,7 @@ class Conversation(Sequences):
     rewrite the last reply and its opening, and seldom anything earlier.
     """
 
-    def __init__(self, engine: Engine, fingerprint: bytes) -> None:
+    def __init__(self, engine: Engine, fingerprint: object) -> None:
         super().__init__(engine, batch=1)
         self.fingerprint = fingerprint
         self.tokens: list[int] = []

@@ -24,6 +24,10 @@ class RMSNorm(DialledLayer[Norm]):
             self.weight = self.add_weight(input_shape[-1:], initializer, name="weight")
 
     def call(self, x: Tensor) -> Tensor:
+        if self.dials.scale != "none":
+            weight, offset = ops.convert_to_tensor(self.weight), int(self.dials.scale != "weight")
+            if (y := backend.normalize_rows(x, weight, offset, self.dials.epsilon)) is not None:
+                return y
         if backend.fused_rms_norm and self.dials.scale == "weight":
             return backend.fused_rms_norm(x, self.weight, self.dials.epsilon)
         return ops.cast(self.normalize(ops.cast(x, "float32")), self.compute_dtype)

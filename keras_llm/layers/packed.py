@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -43,6 +43,20 @@ def _rows_of(array: Tensor) -> Tensor:
     return ops.reshape(ops.swapaxes(runs, -3, -2), (*lead, PANEL, width))
 
 
+@functools.cache
+def _look_up(format: Format) -> Callable[..., Tensor]:
+    def look_up(ids: Tensor, *arrays: Tensor) -> Tensor:
+        flat = ops.reshape(ids, (-1,))
+        places = ops.arange(ops.shape(flat)[0], dtype="int32") * PANEL + flat % PANEL
+        rows = [_rows_of(ops.take(array, flat // PANEL, axis=0)) for array in arrays]
+        chosen = [ops.take(ops.reshape(x, (-1, x.shape[-1])), places, axis=0) for x in rows]
+        weights = weights_of(format, *chosen)
+        return ops.reshape(weights, (*ops.shape(ids), weights.shape[-1]))
+
+    # A prompt looks its tokens up outside any step, where JAX would compile each operation alone.
+    return backend.subroutine(look_up) if backend.subroutine else look_up
+
+
 class PackedMatrix(keras.layers.Layer):
     """`[outputs, inputs]`, or a stack of such. It has no `parts` while its owner holds floats.
 
@@ -75,7 +89,7 @@ class PackedMatrix(keras.layers.Layer):
 
     def _each(self) -> Iterator[tuple[Part, list[Tensor]]]:
         for part, variables in self._variables_by_part():
-            yield part, [ops.convert_to_tensor(variable) for variable in variables]
+            yield part, [variable.value for variable in variables]
 
     def fill(self, read: panels.ReadRows) -> None:
         """Pack the floats that `read` gives. It counts the rows through the whole stack."""
@@ -113,7 +127,7 @@ class PackedMatrix(keras.layers.Layer):
 
     def multiply(self, x: Tensor, owners: Tensor | None = None) -> Tensor:
         """`x @ matrixᵀ`. For a stack, `x` is [N, inputs], and the sorted `owners` [N] choose."""
-        arrays = [ops.convert_to_tensor(variable) for variable in self.weights]
+        arrays = [variable.value for variable in self.weights]
         if (y := backend.multiply_packed(x, self.parts, arrays, owners)) is not None:
             return y
         if owners is None:
@@ -123,15 +137,8 @@ class PackedMatrix(keras.layers.Layer):
     def rows(self, ids: Tensor, dtype: str) -> Tensor:
         """[...] -> [..., inputs]"""
         ((part, arrays),) = self._each()
-        flat = ops.reshape(ops.cast(ids, "int32"), (-1,))
-        places = ops.arange(ops.shape(flat)[0], dtype="int32") * PANEL + flat % PANEL
-
-        def chosen(array: Tensor) -> Tensor:
-            rows = _rows_of(ops.take(array, flat // PANEL, axis=0))
-            return ops.take(ops.reshape(rows, (-1, rows.shape[-1])), places, axis=0)
-
-        weights = weights_of(part.format, *map(chosen, arrays))[:, : self.inputs]
-        return ops.cast(ops.reshape(weights, (*ops.shape(ids), self.inputs)), dtype)
+        weights = _look_up(part.format)(ops.cast(ids, "int32"), *arrays)
+        return ops.cast(weights[..., : self.inputs] if self.inputs % GROUP else weights, dtype)
 
     def _plain(self) -> Iterator[list[np.ndarray]]:
         for part, arrays in self._each():

@@ -28,6 +28,7 @@ from keras_llm.packing import Format, Part
 XLA_TARGET = "keras_llm_kernels"
 Result = tuple[tuple[int, ...], str]
 _CACHED_BYTES = 2**18  # of weights, which stay in a core's own cache while every row meets them
+_NARROWEST_ROW = 64  # below this a model is a toy, and not worth compiling kernels for
 _ROUNDED = 512  # groups of inputs in a task
 _TASKS_PER_THREAD = 3  # more would balance better, but read memory in shorter runs
 
@@ -178,16 +179,16 @@ def attend(
 
 def _by_rows(kernel: str, operands: int, result: tuple[int, ...], *sizes: int) -> Call | None:
     rows, width = math.prod(result[:-1]), result[-1]
-    if width % PANEL:
+    if width % (2 * PANEL) or width < _NARROWEST_ROW:
         return None
     share, buffers = _ceil(2**14, width), tuple(range(operands + 1))
     stage = Stage(kernel, _ceil(rows, share), buffers, (rows, share, width, *sizes))
     return Call((stage,), ((result, "float32"),))
 
 
-def rms_norm(shape: tuple[int, ...], epsilon: float) -> Call | None:
+def rms_norm(shape: tuple[int, ...], offset: int, epsilon: float) -> Call | None:
     """(x, weight) -> x's shape"""
-    return _by_rows("rows.rms_norm", 2, shape, *_bits(epsilon))
+    return _by_rows("rows.rms_norm", 2, shape, offset, *_bits(epsilon))
 
 
 def gate(shape: tuple[int, ...], activation: str) -> Call | None:
@@ -197,9 +198,11 @@ def gate(shape: tuple[int, ...], activation: str) -> Call | None:
     return _by_rows("rows.gate", 1, (*shape[:-1], shape[-1] // 2), activation != "silu")
 
 
-def rotate(shape: tuple[int, ...]) -> Call | None:
+def rotate(shape: tuple[int, ...], table: tuple[int, ...]) -> Call | None:
     """(x, cos, sin) -> x's shape, [B, heads, T, width]"""
-    return None if shape[3] % (2 * PANEL) else _by_rows("rows.rotate", 3, shape, *shape[1:3])
+    if len(shape) != 4 or table != (shape[0], 1, *shape[2:]):
+        return None
+    return _by_rows("rows.rotate", 3, shape, *shape[1:3])
 
 
 @functools.lru_cache(maxsize=1024)

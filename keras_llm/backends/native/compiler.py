@@ -40,16 +40,4 @@ def compile_kernel(name: str) -> bytes:
     passes.add_simplify_cfg_pass()
     passes.add_global_dead_code_eliminate_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    import os
-
-    if os.environ.get("DUMP"):
-        open(f"/tmp/{name}.s", "w").write(machine.emit_assembly(module))
-        print(
-            name,
-            [
-                f.name
-                for f in module.functions
-                if f.is_declaration and not f.name.startswith("llvm")
-            ],
-        )
     return machine.emit_object(module)

@@ -14,7 +14,7 @@ from keras_llm.packing import GROUP, Format, Part
 from keras_llm.packing.formats import groups_in
 
 ReadRows = Callable[[int, int], np.ndarray]  # (start, stop) -> [stop - start, inputs]
-_BAND = 2**19  # weights, which stay in the processor's cache between reading and packing
+_BAND = 2**20  # weights read at a time
 _WORTH_A_KERNEL = 2**14
 
 

@@ -6,6 +6,7 @@ does not depend on the other rows.
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable
 
@@ -21,6 +22,7 @@ from keras_llm.backends.native.kernels.vectors import (
     Cell,
     Value,
     constant,
+    in_order,
     load,
     loop,
     maximum,
@@ -79,9 +81,12 @@ def _tiles(format: Format) -> dict[int, int]:
 
 def _add_floats(totals: list[list[Cell]], rows: list[Value], columns: list[Value]) -> None:
     """A word holds two bfloat16 weights, and each is the top half of a float."""
-    for word in loop(0, GROUP // 2):
-        for half in range(2):
-            both = [load(column + LINE * word, I32) for column in columns]
+    rows = list(map(in_order, rows))
+    # To load a word again for its second half is cheaper than to keep it in a register.
+    places = columns, [in_order(column) for column in columns] if len(rows) > _TALL else columns
+    for words in loop(0, GROUP // 2, 2):
+        for word, half in itertools.product((words, words + 1), range(2)):
+            both = [load(column + LINE * word, I32) for column in places[half]]
             weights = [(pair & -(2**16) if half else pair << 16).view(F32) for pair in both]
             for row, cells in zip(rows, totals, strict=True):
                 x = load(row + 8 * word + 4 * half, F32, 1).spread()

@@ -1,4 +1,4 @@
-"""The steps between two products, each in one pass, for a backend that does not fuse operations.
+"""The steps between two products, each in one pass. A backend would wake its own threads for them.
 
 A task is `share` rows of float32, of a width that vectors divide.
 """
@@ -28,21 +28,21 @@ from keras_llm.backends.native.kernels.vectors import (
 
 
 @vectorised
-def _normalize(x: Value, weight: Value, y: Value, width: Value, epsilon: Value) -> None:
+def _normalize(x: Value, weight: Value, y: Value, width: Value, offset: Value, epsilon: Value) -> None:
     squares = Cell(constant(0))
     for at in loop(0, 4 * width, 4 * LANES):
         squares.value = multiply_add(load(x + at), load(x + at), squares.value)
     mean = squares.value.fold(operator.add) / width.to(F32) + epsilon.to(I32).view(F32)
     factor = mean.like(1) / instruction("sqrt.f32", F32, mean)
     for at in loop(0, 4 * width, 4 * LANES):
-        store(y + at, load(x + at) * factor * load(weight + at))
+        store(y + at, load(x + at) * factor * (load(weight + at) + offset.to(F32)))
 
 
 def rms_norm(
-    task: int, x: int, weight: int, y: int, rows: int, share: int, width: int, epsilon: int
+    task: int, x: int, weight: int, y: int, rows: int, share: int, width: int, offset: int, epsilon: int
 ) -> None:
     for row in range(task * share, min((task + 1) * share, rows)):
-        _normalize(x + 4 * row * width, weight, y + 4 * row * width, width, epsilon)
+        _normalize(x + 4 * row * width, weight, y + 4 * row * width, width, offset, epsilon)
 
 
 @vectorised

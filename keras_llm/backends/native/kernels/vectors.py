@@ -23,6 +23,7 @@ from keras_llm.backends.native.target import target
 LANES = target().lanes
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
+_VECTOR_REGISTERS = {"x86_64": "v", "aarch64": "w", "arm64": "w"}
 emitting: ContextVar[ir.IRBuilder] = ContextVar("emitting")
 
 
@@ -149,13 +150,13 @@ def multiply_add(a: Value, b: Any, c: Any) -> Value:
     return instruction(f"fmuladd.v{a.lanes}f32", a.ir.type, a, a.like(b), a.like(c))
 
 
-def in_order(vector: Value) -> Value:
-    """Has it computed here. LLVM would regroup a sum of integers, and run out of registers."""
-    register = {"x86_64": "v", "aarch64": "w", "arm64": "w"}.get(target().triple.split("-")[0])
+def in_order(value: Value) -> Value:
+    """Has it computed here, and hides from what. LLVM's shortcuts would run out of registers."""
+    register = _VECTOR_REGISTERS.get(target().triple.split("-")[0]) if value.lanes > 1 else "r"
     if not register:
-        return vector
-    kind = ir.FunctionType(vector.ir.type, [vector.ir.type])
-    return Value(emitting.get().asm(kind, "", f"={register},0", [vector.ir], side_effect=True))
+        return value
+    kind = ir.FunctionType(value.ir.type, [value.ir.type])
+    return Value(emitting.get().asm(kind, "", f"={register},0", [value.ir], side_effect=True))
 
 
 def prefetch(address: Value) -> None:
@@ -182,6 +183,8 @@ class Cell:
 def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
     bounds = [constant(0, I64, 1).like(bound).ir for bound in (start, stop, step)]
     with cgutils.for_range_slice(emitting.get(), *bounds) as (index, _):
+        # An empty instruction with effects keeps LLVM from spending seconds on vectorising this.
+        emitting.get().asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
         yield Value(index)
 
 
