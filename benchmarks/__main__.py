@@ -6,11 +6,13 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import generation, report, resources, training
-from benchmarks.models import SMOLLM2
+from benchmarks import generation, packed, report, resources, training
+from benchmarks.models import PUBLISHED
 from benchmarks.worker import BACKENDS
 
 PARTS = {
+    "packed": packed.speed,
+    "divergence": packed.divergence,
     "speed": generation.speed,
     "experts": generation.experts,
     "start": resources.start,
@@ -25,15 +27,15 @@ parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; the defaul
 parser.add_argument(
     "--models",
     nargs="+",
-    default=[SMOLLM2, "qwen3-0.6b"],
-    help=f"presets or config files; all but {SMOLLM2} get random weights",
+    help=f"presets or config files; all but {', '.join(PUBLISHED)} get random weights",
 )
 parser.add_argument("--works", nargs="+", choices=generation.WORKS, default=list(generation.WORKS))
 parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
 parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+parser.add_argument("--formats", nargs="+", choices=packed.FORMATS, default=packed.FORMATS)
 parser.add_argument("--repeats", type=int, default=3)
 parser.add_argument("--keras-hub", metavar="PYTHON", help="a Python that can import keras_hub")
-parser.add_argument("--text", type=Path, help="the text for perplexity; the default is LICENSE")
+parser.add_argument("--text", type=Path, help="for perplexity and divergence; else LICENSE")
 parser.add_argument("--write", action="store_true", help="put the results in docs/performance.md")
 options = parser.parse_args()
 if unknown := set(options.parts) - set(PARTS):

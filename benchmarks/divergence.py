@@ -50,6 +50,8 @@ def mean(file: Path, logits_of: Logits) -> float:
         for row in np.fromfile(reference, "int32", count * length).reshape(count, length):
             ours = _log_probabilities(logits_of, row)
             records = np.fromfile(reference, _record(vocab), len(ours))
-            exact = records["codes"][:, :vocab] * records["scale"][:, None] + records["least"][:, None]
+            exact = (
+                records["codes"][:, :vocab] * records["scale"][:, None] + records["least"][:, None]
+            )
             divergences.append((np.exp(exact) * (exact - ours) * (exact > -_DEPTH)).sum(-1))
     return float(np.mean(divergences))

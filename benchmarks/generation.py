@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import statistics
 import sys
 from argparse import Namespace
@@ -15,7 +14,7 @@ import numpy as np
 import psutil
 
 import keras_llm
-from benchmarks import models
+from benchmarks import llama_cpp, models
 from benchmarks.report import Table, beside, spread
 from benchmarks.worker import Worker
 
@@ -37,10 +36,10 @@ class Work:
 
 
 WORKS = {
-    "decode": Work("Decode, batch 1", (32,), 64),
-    "sample": Work("Decode with top-k and top-p", (32,), 64, sample=True),
-    "rows": Work("Decode, 8 unequal rows", tuple(range(8, 65, 8)), 24),
-    "long": Work("Decode at 2,048 tokens", (2048,), 24),
+    "decode": Work("Decode, batch 1", (32,), 32),
+    "sample": Work("Decode with top-k and top-p", (32,), 32, sample=True),
+    "rows": Work("Decode, 8 unequal rows", tuple(range(8, 65, 8)), 12),
+    "long": Work("Decode at 2,048 tokens", (2048,), 12),
     "prefill": Work("Prefill of 512 tokens", (512,), 1),
 }
 
@@ -54,7 +53,7 @@ def in_turn(workers: dict[str, Worker], work: Work, repeats: int) -> dict[str, l
 
 
 def speed(options: Namespace, scratch: Path) -> Iterator[Table]:
-    for name in options.models:
+    for name in options.models or (models.SMOLLM2, "qwen3-0.6b"):
         folder = models.checkpoint(name, scratch / models.label(name))
         yield _speed_of(name, folder, options.dtype, options.backends, options, scratch)
         if name == models.SMOLLM2 and options.dtype == "float32" and "torch" in options.backends:
@@ -68,8 +67,8 @@ def _speed_of(
     sizes = keras_llm.inspect(folder, dtype=dtype)
     contestants = {"transformers": ("transformers", folder, dtype)}
     contestants |= {f"ours, {backend}": (backend, folder, dtype) for backend in backends}
-    if dtype == "float32" and shutil.which("llama-bench") and sizes.family in ("Llama", "Qwen3"):
-        contestants["llama.cpp F32"] = ("llama.cpp", folder, dtype, scratch)
+    if dtype == "float32" and llama_cpp.can_run(sizes.family):
+        contestants["llama.cpp F32"] = ("llama.cpp", folder, dtype, scratch, options.repeats)
     has_room = 1.5 * (len(contestants) + 3) * sizes.weight_bytes < psutil.virtual_memory().total
     if dtype == "float32" and has_room:
         contestants["onnxruntime"] = ("onnxruntime", folder, False, scratch)
@@ -80,12 +79,13 @@ def _speed_of(
             hub = Worker("KerasHub", folder, dtype, python=options.keras_hub)
             workers["KerasHub, jax"] = stack.enter_context(hub)
         results = {key: in_turn(workers, WORKS[key], options.repeats) for key in options.works}
-        bandwidth = workers["transformers"].call("bandwidth")
+        bandwidth = WORKS["decode"].run(stack.enter_context(Worker("bandwidth")))
+        built_for = llama_cpp.built_for(workers.get("llama.cpp F32"))
     limit = bandwidth / (sizes.weight_bytes * sizes.active_parameters / sizes.parameters)
     table = Table(
         f"speed-{models.label(name)}-{dtype}",
         f"{name}, {dtype}: tokens/s, and the ratio to transformers. Memory gave "
-        f"{bandwidth / 1e9:.1f} GB/s, which limits one row to {limit:.1f} tokens/s.",
+        f"{bandwidth / 1e9:.1f} GB/s, which limits one row to {limit:.1f} tokens/s.{built_for}",
         ["", *(WORKS[key].title for key in results), "Share of the limit"],
         bars=results.get("decode", {}) if dtype == options.dtype else {},
     )

@@ -6,11 +6,9 @@ import json
 import os
 import re
 import shutil
+import statistics
 import subprocess
-import time
-from http.client import HTTPConnection
 from pathlib import Path
-from socket import AF_UNIX, socket
 from typing import Any
 
 TYPES = {"float32": "F32", "bf16": "BF16", "q8": "Q8_0", "q4": "Q4_0"}
@@ -21,6 +19,11 @@ def can_run(family: str) -> bool:
     return bool(shutil.which("llama-bench")) and family in ("Llama", "Qwen3")
 
 
+def built_for(worker: Any) -> str:
+    """A sentence for a table's caption."""
+    return f" llama.cpp uses {worker.call('instruction_sets')}." if worker else ""
+
+
 def _run(*command: Any) -> str:
     result = subprocess.run([*map(str, command)], capture_output=True, text=True)
     if result.returncode:
@@ -29,9 +32,9 @@ def _run(*command: Any) -> str:
 
 
 class LlamaCpp:
-    """It times the model alone, with no sampling, with whichever attention was quicker at first."""
+    """It times the model alone, with no sampling, and with the quicker of its two attentions."""
 
-    def load(self, folder: str, format: str, scratch: str) -> None:
+    def load(self, folder: str, format: str, scratch: str, repeats: int) -> None:
         plain = Path(scratch, f"{Path(folder).name}.gguf")
         self.file = plain.with_suffix(f".{format}.gguf")
         if not plain.exists():
@@ -39,32 +42,40 @@ class LlamaCpp:
         if not self.file.exists():
             _run("llama-quantize", plain, self.file, TYPES[format])
         self.attention: dict[object, str] = {}
+        self.repeats, self.unreported = repeats, []
 
     def _program(self, name: str, *arguments: Any) -> str:
         return _run(f"llama-{name}", "-m", self.file, "-t", _THREADS, *arguments)
 
     def instruction_sets(self) -> str:
-        said = self._program("batched-bench", "-npp", 1, "-ntg", 1, "-npl", 1, "-c", 256, "-lv", 4)
+        said = self._program("perplexity", "-c", 64, "--kl-divergence", "-lv", 4)
         return ", ".join(re.findall(r"(\w+) = 1\b", said.partition("CPU :")[2].splitlines()[0]))
 
     def generate(self, prompts: list[list[int]], new: int, sample: bool) -> Any:
         if sample:
             return None
-        rows, length = len(prompts), sum(map(len, prompts)) // len(prompts)
+        work = rows, length, new = len(prompts), sum(map(len, prompts)) // len(prompts), new
+        if not self.unreported:
+            kinds = self.attention.get(work, "on off").split()
+            times = {kind: self._seconds(rows, length, new, kind) for kind in kinds}
+            self.attention[work] = min(times, key=lambda kind: statistics.median(times[kind]))
+            self.unreported = times[self.attention[work]]
+        seconds = self.unreported.pop()
+        return seconds, seconds / new
 
-        def seconds(attention: str) -> float:
-            if rows > 1:
-                sizes = ("-npp", length, "-ntg", new, "-npl", rows, "-c", rows * 256)
-                said = self._program("batched-bench", *sizes, "-fa", attention, "--output-format", "jsonl")
-                return float(re.findall(r'"t_tg": ([\d.]+)', said)[0])
-            sizes = ("-p", length, "-n", 0) if new == 1 else ("-p", 0, "-n", new, "-d", length)
-            said = self._program("bench", *sizes, "-fa", attention, "-r", 1, "-o", "json")
-            return int(re.findall(r'"avg_ns": (\d+)', said)[0]) / 1e9
-
-        work = rows, length, new
-        times = {kind: seconds(kind) for kind in self.attention.get(work, "on off").split()}
-        self.attention[work] = min(times, key=times.__getitem__)
-        return min(times.values()), min(times.values()) / new
+    def _seconds(self, rows: int, length: int, new: int, attention: str) -> list[float]:
+        if rows > 1:
+            sizes = ("-npp", length, "-ntg", new, "-npl", rows, "-c", rows * 256)
+            said = self._program(
+                "batched-bench", *sizes, "-fa", attention, "--output-format", "jsonl"
+            )
+            return [float(re.findall(r'"t_tg": ([\d.]+)', said)[0])]
+        sizes = ("-p", length, "-n", 0) if new == 1 else ("-p", 0, "-n", new, "-d", length)
+        # A long context takes minutes to read, so all its rounds are run at once.
+        rounds = self.repeats + 1 if length > 1024 else 1
+        warm = ["--no-warmup"] * (new == 1)  # which would read the whole prompt twice
+        said = self._program("bench", *sizes, *warm, "-fa", attention, "-r", rounds, "-o", "json")
+        return [ns / 1e9 for ns in json.loads(re.findall(r'"samples_ns": (\[.*?\])', said)[0])]
 
     def weight_bytes(self) -> int:
         import gguf

@@ -64,7 +64,9 @@ class Ours(Contestant):
         step = backend.compile(
             lambda state, ids: (state, decoder.logits(decoder.hidden(ids))), self.model.weights
         )
-        return divergence.mean(Path(reference), lambda row: backend.to_numpy(step([], row[None])[1])[0])
+        return divergence.mean(
+            Path(reference), lambda row: backend.to_numpy(step([], row[None])[1])[0]
+        )
 
     def chat_delays(self, turns: int) -> list[float]:
         """Seconds to the first piece of each reply."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import subprocess
 import sys
 import time
@@ -90,17 +91,27 @@ class Transformers(Contestant):
             loss.item()
         return (time.perf_counter() - started) / steps
 
-    def bandwidth(self) -> float:
-        """Bytes a second: the best of several passes over 1 GiB, as a matrix-vector product."""
+
+class Bandwidth:
+    """Reads 1 GiB with Torch, by the best of three routes. Its "token" is a byte."""
+
+    def generate(self, *_: Any) -> tuple[float, float]:
         import torch
 
-        matrix = torch.ones(2**16, 2**12, device=self.device)
+        matrix = torch.from_numpy(np.ones((2**16, 2**12), "float32"))  # NumPy asks for huge pages
+        matrix = matrix.cuda() if torch.cuda.is_available() else matrix
+        threads = torch.get_num_threads()
+        bands, vector = matrix.view(math.gcd(threads, 64), -1, 2**12), matrix[0, :, None]
         fastest = float("inf")
-        for read in [matrix.sum, lambda: matrix.mv(matrix[0])[0]] * 5:
+        for read in [
+            matrix.sum,
+            lambda: (bands @ vector).sum(),
+            lambda: (vector.T @ bands.view(len(bands), 2**12, -1)).sum(),
+        ] * 3:
             started = time.perf_counter()
             read().item()
             fastest = min(fastest, time.perf_counter() - started)
-        return matrix.nbytes / fastest
+        return 0, fastest / matrix.nbytes
 
 
 class OnnxRuntime:
@@ -165,6 +176,7 @@ class KerasHub:
 
 PEERS: dict[str, Any] = {
     "transformers": Transformers,
+    "bandwidth": Bandwidth,
     "llama.cpp": LlamaCpp,
     "KerasHub": KerasHub,
     "onnxruntime": OnnxRuntime,

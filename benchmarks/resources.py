@@ -1,4 +1,4 @@
-"""What SmolLM2 costs besides decoding: time to start, memory, a chat's delays, and precision."""
+"""What a model costs besides decoding: time to start, memory, a chat's delays, and precision."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from benchmarks import models
 from benchmarks.generation import WORKS, in_turn
 from benchmarks.report import Table, spread
 from benchmarks.worker import Worker
+from keras_llm.packing import FORMATS
 
 
 def _mb(size: float) -> str:
@@ -22,20 +23,27 @@ def _mb(size: float) -> str:
 
 
 def start(options: Namespace, scratch: Path) -> Iterator[Table]:
-    folder = models.checkpoint(models.SMOLLM2, scratch)
+    table = Table(
+        "start",
+        "Seconds from starting a process to its first token, from the second run on.",
+        ["", "transformers, bfloat16", "transformers, float32"],
+    )
+    contestants = [("transformers", "bfloat16"), ("transformers", "float32")]
+    for backend in options.backends:
+        formats = ("bf16", "q4") if backend == options.backends[0] else ("bf16",)
+        contestants += [(backend, "float32", format) for format in formats]
+        table.header = [*table.header, *(f"{backend}, {format}" for format in formats)]
 
-    def seconds(kind: str) -> tuple[float, float]:
+    def seconds(folder: Path, kind: str, *arguments: str) -> float:
         started = time.perf_counter()
-        with Worker(kind, folder, options.dtype) as worker:
-            _, step = worker.call("generate", [[10] * 32], 8, False)
-            whole = time.perf_counter() - started
-        return whole - 7 * step, whole
+        with Worker(kind, folder, *arguments) as worker:
+            worker.call("generate", [[10] * 32], 1, False)
+            return time.perf_counter() - started
 
-    kinds = ("transformers", *options.backends)
-    rounds = [[seconds(kind) for kind in kinds] for _ in range(options.repeats + 1)][1:]
-    table = Table("start", "Seconds from starting a process, from the second run on.", ["", *kinds])
-    for title, samples in zip(("First token", "Eighth token"), np.transpose(rounds), strict=True):
-        table.rows.append([title, *map(spread, samples)])
+    for name in options.models or models.PACKED:
+        folder = models.checkpoint(name, scratch / models.label(name))
+        rounds = [[seconds(folder, *c) for c in contestants] for _ in range(options.repeats + 1)]
+        table.rows.append([name, *map(spread, np.transpose(rounds[1:]))])
     yield table
 
 
@@ -43,21 +51,20 @@ def memory(options: Namespace, scratch: Path) -> Iterator[Table]:
     table = Table(
         "memory",
         "Peak resident MB of a process that loads a model and generates 8 tokens.",
-        ["", "Prompt", "Backend alone", "Weights", "Cache", "Peak", "The rest, over the weights"],
+        ["", "Prompt", "Backend alone", "Weights", "Cache", "Peak", "The rest"],
     )
-    for name in options.models:
-        folder = models.checkpoint(name, scratch / models.label(name))
-        lengths = (32, 800, 8000) if name == models.SMOLLM2 else (32,)
-        for backend, length in product(options.backends, lengths):
-            with Worker(backend) as worker:
-                alone = worker.call("footprint")
-                worker.call("load", folder, options.dtype)
-                weights = worker.call("weight_bytes")
-                worker.call("generate", [[10] * length], 8, False)
-                cache, peak = worker.call("cache_bytes", length + 8), worker.call("peak_bytes")
-            sizes = map(_mb, (alone, weights, cache, peak))
-            rest = f"{(peak - alone - cache) / weights:.2f}x"
-            table.rows.append([f"{name}, {backend}", f"{length:,}", *sizes, rest])
+    cases = [(models.SMOLLM2, None, 32), (models.SMOLLM2, None, 8000)]
+    cases += [(name, f, 32) for name in options.models or models.PACKED[-1:] for f in FORMATS]
+    folders = {name: models.checkpoint(name, scratch / models.label(name)) for name, *_ in cases}
+    for (name, format, length), backend in product(cases, options.backends):
+        with Worker(backend) as worker:
+            alone = worker.call("footprint")
+            worker.call("load", folders[name], options.dtype, format)
+            weights = worker.call("weight_bytes")
+            worker.call("generate", [[10] * length], 8, False)
+            cache, peak = worker.call("cache_bytes", length + 8), worker.call("peak_bytes")
+        sizes = map(_mb, (alone, weights, cache, peak, peak - alone - weights - cache))
+        table.rows.append([f"{name}, {format or options.dtype}, {backend}", f"{length:,}", *sizes])
     yield table
 
 

@@ -81,7 +81,6 @@ def serve(kind: str) -> None:
     for line in sys.stdin:
         method, arguments = json.loads(line)
         print(json.dumps(getattr(contestant, method)(*arguments)), file=replies, flush=True)
-    getattr(contestant, "close", lambda: None)()
 
 
 if __name__ == "__main__":

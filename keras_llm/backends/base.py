@@ -67,7 +67,7 @@ class Backend(KernelRoutes):
         self.assign(variable, value)
 
     def retrack(self, model: keras.Layer) -> None:
-        """Forget the variables that the layers of `model` have given up, and note their new ones."""
+        """Forget the variables that a model's layers have given up, and note their new ones."""
 
     def blank(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         """Zeros that are about to be replaced, and if possible take no memory until then."""

@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import accumulate
 from contextvars import ContextVar
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import keras
 from keras import ops
 
 from keras_llm.backends.native import calls
+from keras_llm.backends.native.layout import PANEL
 from keras_llm.packing import GROUP, Part
 from keras_llm.packing.formats import groups_in
-from keras_llm.backends.native.layout import PANEL
 
 Tensor: TypeAlias = Any
 
@@ -78,7 +78,9 @@ class KernelRoutes(ABC):
             mask = ops.swapaxes(mask, 1, 2)
         return call and self.call_kernels(call, query, keys, values, mask)
 
-    def normalize_rows(self, x: Tensor, weight: Tensor, offset: int, epsilon: float) -> Tensor | None:
+    def normalize_rows(
+        self, x: Tensor, weight: Tensor, offset: int, epsilon: float
+    ) -> Tensor | None:
         """`layers.RMSNorm`, which multiplies by `offset + weight`."""
         call = self._takes_floats(x, weight) and calls.rms_norm((*x.shape,), offset, epsilon)
         return self.call_kernels(call, x, weight) if call else None

@@ -71,7 +71,11 @@ def _as_operation(call: Call, operands: int) -> Callable[..., Tensor]:
     A token runs this hundreds of times, so each line is the quickest of its kind.
     """
     run = call.runner(operands + len(call.results))
-    contiguous, address, empty_like = torch.Tensor.contiguous, torch.Tensor.data_ptr, torch.empty_like
+    contiguous, address, empty_like = (
+        torch.Tensor.contiguous,
+        torch.Tensor.data_ptr,
+        torch.empty_like,
+    )
     patterns = [
         torch.empty((), dtype=getattr(torch, dtype), device="cpu").expand(shape)
         for shape, dtype in call.results

@@ -37,7 +37,9 @@ class Program:
         return self.forward(*self.constants, *inputs)
 
 
-def record(function: Callable[[], Sequence[torch.Tensor]], inputs: Sequence[torch.Tensor]) -> tuple[Program, Any]:
+def record(
+    function: Callable[[], Sequence[torch.Tensor]], inputs: Sequence[torch.Tensor]
+) -> tuple[Program, Any]:
     """Call `function()`, which reads `inputs`. Give a program that takes them, and the result."""
     recorder = _Recorder(inputs)
     with recorder:

@@ -92,7 +92,7 @@ class Checkpoint:
                 self._tensors[link.name].read_into(link.view(value))
 
     def row_reader(self, weight: Weight, links: list[Link]) -> Callable[[int, int], np.ndarray]:
-        """Gives the rows from `start` to `stop` of a weight's `matrix_shape`, as they are stored."""
+        """Gives the rows from `start` to `stop` of a weight's `matrix_shape`."""
         inputs = weight.matrix_shape[-1]
         edges = [0, *itertools.accumulate(math.prod(link.shape) // inputs for link in links)]
 

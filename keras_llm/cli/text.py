@@ -153,8 +153,8 @@ def _print_stream(pieces: Iterator[str], printed: list[str]) -> None:
 
 
 def _model(params: dict[str, Any]) -> CausalLM:
-    names = ("source", "backend", "dtype", "revision", "token", "quantize")
-    return load_model(*(params[k] for k in names), pack_if_lossless=params["dtype"] == "auto")
+    given = {k: params[k] for k in ("source", "backend", "dtype", "revision", "token", "quantize")}
+    return load_model(**given, pack_if_lossless=given["dtype"] == "auto")
 
 
 def _generation_options(params: dict[str, Any]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def weights_of(format: Format, codes: Tensor, scales: Tensor | None = None) -> T
         return ops.cast(codes, "float32")
     codes = ops.reshape(codes, (*ops.shape(scales), format.code_bytes))
     if format.bits == 4:
-        codes = ops.concatenate([codes % 16, codes // 16], axis=-1)
+        codes = ops.concatenate([ops.bitwise_and(codes, 15), ops.right_shift(codes, 4)], axis=-1)
     weights = (ops.cast(codes, "float32") - format.offset) * ops.cast(scales, "float32")[..., None]
     return ops.reshape(weights, (*ops.shape(scales)[:-1], scales.shape[-1] * GROUP))
 
@@ -116,23 +116,27 @@ class PackedMatrix(keras.layers.Layer):
             own = [array[index] for array in (codes, *scales)]
             panels.pack_rows(read, number * outputs + first, part, self.inputs, own)
 
-    def _unpacked(self, part: Part, arrays: list[Tensor]) -> Tensor:
-        weights = weights_of(part.format, *map(_rows_of, arrays))
-        weights = ops.reshape(weights, (*self.stack, -1, weights.shape[-1]))
-        return weights[..., : part.outputs, : self.inputs]
-
-    def unpacked(self, dtype: str) -> Tensor:
-        parts = [self._unpacked(*each) for each in self._each()]
-        return ops.cast(ops.concatenate(parts, axis=-2), dtype)
+    def unpacked(self, dtype: str, after: Tensor | None = None) -> Tensor:
+        """A compiler would unpack a whole model at once, unless each matrix waits for its input."""
+        parts = []
+        for part, (codes, *scales) in self._each():
+            if after is not None:
+                zero = 0.0 * ops.cast(ops.any(ops.isnan(after)), "float32")
+                codes = ops.add(codes, ops.cast(zero, part.format.code_dtype))
+            weights = weights_of(part.format, *map(_rows_of, (codes, *scales)))
+            weights = ops.reshape(weights, (*self.stack, -1, weights.shape[-1]))
+            parts.append(weights[..., : part.outputs, : self.inputs])
+        return ops.cast(ops.concatenate(parts, axis=-2) if parts[1:] else parts[0], dtype)
 
     def multiply(self, x: Tensor, owners: Tensor | None = None) -> Tensor:
         """`x @ matrixᵀ`. For a stack, `x` is [N, inputs], and the sorted `owners` [N] choose."""
         arrays = [variable.value for variable in self.weights]
         if (y := backend.multiply_packed(x, self.parts, arrays, owners)) is not None:
             return y
+        matrix = self.unpacked(x.dtype, after=x)
         if owners is None:
-            return backend.project(x, self.unpacked(x.dtype), transposed=True)
-        return backend.grouped_matmul(x, self.unpacked(x.dtype), owners)
+            return backend.project(x, matrix, transposed=True)
+        return backend.grouped_matmul(x, matrix, owners)
 
     def rows(self, ids: Tensor, dtype: str) -> Tensor:
         """[...] -> [..., inputs]"""

@@ -19,6 +19,10 @@ class Packed(NamedTuple):
     codes: np.ndarray
     scales: np.ndarray | None = None
 
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return [array for array in self if array is not None]
+
 
 def code_range(format: Format) -> tuple[int, int]:
     """After the offset. Q8_0 leaves -128 unused."""

@@ -21,11 +21,10 @@ def compile_kernel(name: str) -> bytes:
     )
     if format:
         function = function(FORMATS[format[0]])
-    arguments = [numba.int64] * len(inspect.signature(function).parameters)
-    compiled = numba.cfunc(
-        numba.int64(*arguments) if name == "pool.handle" else numba.void(*arguments),
-        error_model="numpy",
-    )(function)
+    signature = inspect.signature(function)
+    result = numba.int64 if signature.return_annotation == "int" else numba.void
+    arguments = [numba.int64] * len(signature.parameters)
+    compiled = numba.cfunc(result(*arguments), error_model="numpy")(function)
 
     module = llvm.parse_assembly(compiled.inspect_llvm())
     for defined in (*module.functions, *module.global_variables):

@@ -69,7 +69,7 @@ def pack_rows(
     """Pack the rows from `first` on into `arrays`, which are as `panel_arrays` says."""
     if part.outputs * inputs < _WORTH_A_KERNEL:
         packed = packing.pack(read(first, first + part.outputs), part.format)
-        for array, rows in zip(arrays, packed, strict=False):
+        for array, rows in zip(arrays, packed.arrays, strict=True):
             array[...] = to_panels(rows)
         return
     step = max(1, _BAND // (PANEL * inputs))

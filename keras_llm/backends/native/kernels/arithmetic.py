@@ -63,7 +63,7 @@ class ByteSum:
         return self.total
 
 
-class NibbleSum:
+class NibbleSum(ByteSum):
     """The same of 4-bit codes and 8-bit inputs. Half of a group's products fit in a short."""
 
     def __init__(self) -> None:
@@ -94,7 +94,7 @@ class NibbleSum:
 
 
 def from_float16(bits: Value) -> Value:
-    """Finite numbers only. XLA has the processor take subnormal floats for zero, so none is made."""
+    """Finite numbers only. It makes no subnormal float, which XLA's threads take for zero."""
     if target().converts_float16:
         return bits.view(F16).to(F32)
     words = bits.to(I32)

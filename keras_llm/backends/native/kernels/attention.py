@@ -26,13 +26,14 @@ from keras_llm.backends.native.kernels.vectors import (
     minimum,
     multiply_add,
     numbers,
+    prefetch,
     stack,
     store,
     vectorised,
     when,
     where,
 )
-from keras_llm.backends.native.layout import NOTES, QUERIES, SEGMENT, STRIP, WIDEST_HEAD
+from keras_llm.backends.native.layout import LINE, NOTES, QUERIES, SEGMENT, STRIP, WIDEST_HEAD
 from keras_llm.backends.native.target import target
 
 HIDDEN = -1e30
@@ -48,6 +49,12 @@ def _logits(products: Value, mask: Value, scale: Value, cap: Value) -> Value:
 
 # A few queries. A task is a segment of one key head's slots, which is read once for all its
 # queries. Each of those has a record: its scores, its sum of values, and notes of its softmax.
+
+
+def _ask_for_next(strip: Value, width: Value) -> None:
+    """A strip is read column by column, which the processor does not foresee."""
+    for at in loop(4 * STRIP * width, 8 * STRIP * width, LINE):
+        prefetch(strip + at)
 
 
 @vectorised
@@ -67,6 +74,7 @@ def _attend_to_slots(
 ) -> None:
     step = 4 * (width + (SEGMENT + NOTES))
     for slot in loop(0, count, STRIP):
+        _ask_for_next(keys + 4 * slot * width, width)
         for row in loop(0, rows):
             products = dot_strip(keys + 4 * slot * width, queries + 4 * row * width, width)
             store(records + row * step + 4 * slot, products)
@@ -86,6 +94,7 @@ def _attend_to_slots(
         store(record + step - 8, peak)
         store(record + step - 4, totals.value.fold(operator.add))
     for slot in loop(0, count, STRIP):
+        _ask_for_next(values + 4 * slot * width, width)
         weights, sums = records + 4 * slot, records + 4 * SEGMENT
         add_strip(values + 4 * slot * width, width, weights, step, sums, step, rows)
 

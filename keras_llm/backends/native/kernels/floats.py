@@ -30,7 +30,7 @@ def dot_strip(strip: Value, x: Value, width: Value) -> Value:
 def add_strip(
     strip: Value, width: Value, x: Value, x_step: Value, y: Value, y_step: Value, rows: Value
 ) -> None:
-    """`y` [rows, width] += `x` [rows, 8] @ `strip` [8, width]. The steps are bytes to a next row."""
+    """`y` [rows, width] += `x` [rows, 8] @ `strip` [8, width]. Rows lie a step of bytes apart."""
     for at in loop(0, 4 * width, 4 * LANES):
         weights = [load(strip + 4 * i * width + at) for i in range(STRIP)]
         for row in loop(0, rows):

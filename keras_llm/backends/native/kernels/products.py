@@ -96,7 +96,8 @@ def _add_floats(totals: list[list[Cell]], rows: list[Value], columns: list[Value
 
 def _integer_sums(format: Format, rows: list[Value], columns: list[Value]) -> list[list[Value]]:
     """One group's products, exactly."""
-    kind, size = {8: arithmetic.ByteSum, 4: arithmetic.NibbleSum}[format.bits], input_bytes(format)
+    kind = arithmetic.ByteSum if format.bits == 8 else arithmetic.NibbleSum
+    size = input_bytes(format)
     sums = [[kind() for _ in columns] for _ in rows]
     for word in range(format.code_bytes // WORD):
         halves = [kind.split(load(column + LINE * word, I8, 4 * LANES)) for column in columns]

@@ -28,7 +28,9 @@ from keras_llm.backends.native.kernels.vectors import (
 
 
 @vectorised
-def _normalize(x: Value, weight: Value, y: Value, width: Value, offset: Value, epsilon: Value) -> None:
+def _normalize(
+    x: Value, weight: Value, y: Value, width: Value, offset: Value, epsilon: Value
+) -> None:
     squares = Cell(constant(0))
     for at in loop(0, 4 * width, 4 * LANES):
         squares.value = multiply_add(load(x + at), load(x + at), squares.value)
@@ -39,7 +41,15 @@ def _normalize(x: Value, weight: Value, y: Value, width: Value, offset: Value, e
 
 
 def rms_norm(
-    task: int, x: int, weight: int, y: int, rows: int, share: int, width: int, offset: int, epsilon: int
+    task: int,
+    x: int,
+    weight: int,
+    y: int,
+    rows: int,
+    share: int,
+    width: int,
+    offset: int,
+    epsilon: int,
 ) -> None:
     for row in range(task * share, min((task + 1) * share, rows)):
         _normalize(x + 4 * row * width, weight, y + 4 * row * width, width, offset, epsilon)
