@@ -1,9 +1,11 @@
+import contextlib
 import functools
 import json
 import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -96,6 +98,33 @@ def random_ids(*shape, seed=0):
 
 def logits_of(model, token_ids):
     return np.asarray(model.predict_on_batch(np.asarray(token_ids, "int32")), "float32")
+
+
+def in_a_step(function, *arrays, variables=()):
+    """What `function` gives in a compiled step, where the fast routes are open."""
+    from keras import ops
+
+    from keras_llm.backends import backend
+
+    step = backend.compile(lambda state, *x: (state, ops.cast(function(*x), "float32")), variables)
+    for _ in range(2):  # Torch records the second call, and has to replay it on other values
+        step([], *map(np.zeros_like, arrays))
+    return backend.to_numpy(step([], *arrays)[1])
+
+
+@contextlib.contextmanager
+def kernels_called():
+    """The names of the native kernels that the steps compiled in here call."""
+    from keras_llm.backends import backend
+
+    names, call_kernels = set(), backend.call_kernels
+
+    def noted(call, *operands):
+        names.update(stage.kernel for stage in call.stages)
+        return call_kernels(call, *operands)
+
+    with mock.patch.object(backend, "call_kernels", noted):
+        yield names
 
 
 def assert_close(actual, expected, tolerance=1e-4):

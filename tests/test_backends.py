@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from helpers import assert_close
+from helpers import assert_close, in_a_step
 from keras_llm.backends import backend
 from keras_llm.layers.attention import attend
 
@@ -15,12 +15,10 @@ RANDOM = np.random.default_rng(0)
 
 
 def compiled(function, *arrays, dtype="float32"):
-    def step(state, *tensors):
-        narrowed = [ops.cast(t, dtype) if len(t.shape) > 1 else t for t in tensors]
-        return state, ops.cast(function(*narrowed), "float32")
+    def narrowed(*tensors):
+        return function(*(ops.cast(t, dtype) if len(t.shape) > 1 else t for t in tensors))
 
-    step = backend.compile(step, [])
-    return [backend.to_numpy(step([], *arrays)[1]) for _ in range(3)][-1]  # Torch replays the third
+    return in_a_step(narrowed, *arrays)
 
 
 def small_integers(*shape):

@@ -57,6 +57,28 @@ def test_generate(command, folder):
 
 
 @pytest.mark.once
+@pytest.mark.parametrize(
+    ("file", "dtype", "flags", "used"),
+    [
+        ("folder", "bfloat16", (), "bf16"),
+        ("m.keras", "bfloat16", (), "bf16"),
+        ("folder", "float16", (), "float32"),
+        ("folder", "bfloat16", ("--dtype", "float32"), "float32"),
+        ("folder", "float16", ("--quantize", "q4"), "q4"),
+    ],
+)
+def test_generate_packs_where_that_loses_nothing(
+    command, folder, file, dtype, flags, used, tmp_path
+):
+    assert (
+        command("convert", folder, tmp_path / file, *["--dtype", dtype] * (dtype != "bfloat16"))[0]
+        == 0
+    )
+    code, _, err = command("generate", tmp_path / file, "ab", "--max-new-tokens", 1, *flags)
+    assert code == 0 and f"parameters in {used}," in err
+
+
+@pytest.mark.once
 def test_chat_remembers_and_ctrl_c_stops_only_the_reply(command, folder, monkeypatch):
     conversations, stream = [], keras_llm.Llama.stream
 

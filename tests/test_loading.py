@@ -122,6 +122,8 @@ def test_fp8_is_dequantised(block, tmp_path):
     edit_tensors(plain, values)
     model = keras_llm.from_pretrained(fp8)
     assert_close(logits_of(model, IDS), logits_of(keras_llm.from_pretrained(plain), IDS), 1e-6)
+    packed = (keras_llm.from_pretrained(folder, quantize="q8") for folder in (fp8, plain))
+    assert_close(*(logits_of(each, IDS) for each in packed), 1e-6)
     model.save_pretrained(tmp_path / "out")
     assert "quantization_config" not in json.loads((tmp_path / "out/config.json").read_text())
 

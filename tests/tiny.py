@@ -127,6 +127,15 @@ CONFIGS["gpt2"] = {
     "eos_token_id": 2,
 }
 
+# The least sizes at which attention, norms, gates and RoPE run in the native kernels.
+WIDE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 64}
+
+
+def wide(name):
+    own = {"gpt2": {"n_embd": 64}, "deepseek_v3": WIDE | {"head_dim": 8}}
+    return CONFIGS[name] | own.get(name, WIDE)
+
+
 ROPES = st.sampled_from(
     [
         {"rope_type": "default"},
@@ -170,7 +179,7 @@ def variations(draw, name):
     return config
 
 
-def write_checkpoint(folder, config, dtype="float32", seed=0, **save_options):
+def write_checkpoint(folder, config, dtype="float32", seed=0, std=0.25, **save_options):
     """Norms and biases are random too: their usual ones and zeros would hide mistakes."""
     import torch
     import transformers
@@ -186,7 +195,7 @@ def write_checkpoint(folder, config, dtype="float32", seed=0, **save_options):
             if tensor.ndim == 1:
                 tensor.add_(0.25 * torch.randn_like(tensor))
             else:
-                tensor.normal_(std=0.25)
+                tensor.normal_(std=std)
     model.to(getattr(torch, dtype)).save_pretrained(folder, **save_options)
     return folder
 

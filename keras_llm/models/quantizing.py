@@ -46,8 +46,8 @@ def _between(rows: np.ndarray, start: int, stop: int) -> np.ndarray:
 def refuse_twice(decoder: Decoder, mode: str | None) -> None:
     if earlier := mode_of(decoder):
         raise ValueError(
-            f"This model is quantised as {earlier} already, and {mode} would round it a second time. Start "
-            "from the original checkpoint."
+            f"This model is quantised as {earlier} already, and {mode} would round it a second "
+            "time. Start from the original checkpoint."
         )
 
 

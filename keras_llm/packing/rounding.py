@@ -31,7 +31,7 @@ def code_range(format: Format) -> tuple[int, int]:
 
 def largest_weight(format: Format) -> float:
     """Below this, every scale that is tried is finite."""
-    return float(np.finfo(format.scale_dtype).max) * code_range(format)[1] / 2
+    return float(np.finfo(np.dtype(format.scale_dtype)).max) * code_range(format)[1] / 2
 
 
 def pack(matrix: np.ndarray, format: Format) -> Packed:

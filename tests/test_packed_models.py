@@ -1,0 +1,251 @@
+"""Whole models in bf16, q8 and q4."""
+
+import functools
+import json
+import zipfile
+
+import h5py
+import keras
+import numpy as np
+import psutil
+import pytest
+
+import keras_llm
+from helpers import (
+    assert_close,
+    assert_greedy,
+    checkpoint,
+    copy_of,
+    edit_tensors,
+    every_family,
+    fresh_model,
+    kernels_called,
+    logits_of,
+    on_torch,
+    random_ids,
+    shared_model,
+    tensors_of,
+)
+from keras_llm import verify
+from keras_llm.backends import backend
+from keras_llm.generation.engine import Sequences
+from keras_llm.packing import FORMATS
+from tiny import CONFIGS, FIXTURES, judged_logits, wide, write_checkpoint
+
+every_format = pytest.mark.parametrize("mode", FORMATS)
+# Between them they have every kind of layer, which is enough for a backend that compiles.
+KINDS = ("gpt2", "gemma4", "deepseek_v3", "qwen3_5_moe")
+families = pytest.mark.parametrize("name", [n if n in KINDS else on_torch(n) for n in CONFIGS])
+SAVED = FIXTURES / "saved" / "v2"
+
+
+@functools.cache
+def packed(name, mode):
+    return fresh_model(name, quantize=mode)
+
+
+def stored(model):
+    return {variable.path: backend.to_numpy(variable).tobytes() for variable in model.weights}
+
+
+def weight_bytes(model):
+    return sum(backend.to_numpy(variable).nbytes for variable in model.weights)
+
+
+def stepped_logits(model, ids, prompt):
+    """As generation makes them: at the prompt's end, and after each later token."""
+    rows = Sequences(model._current_generator().engine, len(ids))
+    logits = [backend.to_numpy(rows.prefill(ids[:, :prompt].tolist()))]
+    for tokens in ids[:, prompt:].T:
+        logits.append(backend.to_numpy(rows.decode(tokens.copy(), np.ones(len(ids), bool))))
+    return np.stack(logits, axis=1)
+
+
+@families
+def test_bf16_gives_transformers_logits_on_the_kernels(name, tmp_path):
+    folder, ids = write_checkpoint(tmp_path, wide(name), "bfloat16", std=0.08), random_ids(2, 44)
+    model, expected = (
+        keras_llm.from_pretrained(folder, quantize="bf16"),
+        judged_logits(folder, ids),
+    )
+    with kernels_called() as called:
+        assert_close(stepped_logits(model, ids, 40), expected[:, 39:])
+    assert "products.multiply.bf16" in called
+    assert_close(logits_of(model, ids), expected)
+
+
+@pytest.mark.parametrize("mode", ["q8", "q4"])
+@families
+def test_a_packed_model_is_transformers_on_its_unpacked_weights(name, mode, tmp_path):
+    """The kernels round their inputs, which must cost far less than the weights' own rounding."""
+    model, ids = packed(name, mode), random_ids(4, 16)
+    model.save_pretrained(tmp_path)
+    expected = judged_logits(tmp_path, ids)
+    assert_close(logits_of(model, ids), expected)
+    of_weights = np.abs(expected - judged_logits(checkpoint(name), ids))[:, 7:]
+    of_inputs = np.abs(expected[:, 7:] - stepped_logits(model, ids, 8))
+    assert np.median(of_inputs) < np.median(of_weights) / 4
+    unpacked = tensors_of(tmp_path)
+    for key, original in tensors_of(checkpoint(name)).items():
+        step = float(np.abs(original).max()) / {"q8": 127, "q4": 7}[mode]
+        assert_close(unpacked[key], original.astype("float32"), step)
+
+
+@pytest.mark.only_on("torch")
+@every_format
+@every_family
+def test_packing_while_loading_is_packing_afterwards(name, mode):
+    model = fresh_model(name)
+    model.quantize(mode)
+    assert stored(model) == stored(packed(name, mode))
+    assert model.count_params() == shared_model(name).count_params()
+    floats = {v.path for v in model.weights if v.ndim > 1 and "/packed_" not in v.path}
+    small = ("/gate/", "shared_expert_gate", "kv_b_proj", "conv", "embed_positions")
+    assert [path for path in floats if not any(part in path for part in small)] == []
+    assert {id(v.value) for v in model.variables} == set(map(id, model.parameters()))
+
+
+@pytest.mark.only_on("torch")
+@pytest.mark.parametrize("mode", ["q8", "q4"])
+@every_family
+def test_inspect_counts_the_bytes_that_a_file_holds(name, mode, tmp_path):
+    packed(name, mode).save_weights(tmp_path / "m.weights.h5")
+    with h5py.File(tmp_path / "m.weights.h5") as file:
+        file.visit((paths := []).append)
+        size = sum(getattr(file[path], "nbytes", 0) for path in paths)
+    assert keras_llm.inspect(checkpoint(name), dtype=mode).weight_bytes == size
+
+
+@every_format
+def test_quantize_takes_effect_on_a_model_that_has_run(mode):
+    model, ids = fresh_model("qwen3"), random_ids(1, 9)
+    model.generate_ids(ids, max_new_tokens=3), model.predict(ids, verbose=0)
+    model.quantize(mode)
+    assert_close(model.predict(ids, verbose=0), logits_of(packed("qwen3", mode), ids), 1e-6)
+    assert np.array_equal(
+        stepped_logits(model, ids, 6), stepped_logits(packed("qwen3", mode), ids, 6)
+    )
+
+
+def test_bf16_gives_a_checkpoint_back_and_has_a_summary(tmp_path, capsys):
+    model, ids = packed("mixtral", "bf16"), random_ids(2, 7)
+    assert_greedy(shared_model("mixtral"), ids.tolist(), model.generate_ids(ids, max_new_tokens=9))
+    model.save_pretrained(tmp_path)
+    original = tensors_of(checkpoint("mixtral"))
+    assert {k: (v.dtype, v.tobytes()) for k, v in tensors_of(tmp_path).items()} == {
+        k: (v.dtype, v.tobytes()) for k, v in original.items()
+    }
+    model.summary()
+    assert "block_1" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:On a CPU")
+def test_packed_weights_under_bfloat16_arithmetic():
+    model, ids = fresh_model("llama", quantize="q8", dtype="bfloat16"), random_ids(4, 12)
+    exact = judged_logits(checkpoint("llama"), ids)[:, 7:]
+    theirs = judged_logits(checkpoint("llama"), ids, "bfloat16")[:, 7:]
+    ours = stepped_logits(model, ids, 8).astype("float32")
+    assert np.abs(ours - exact).mean() <= 2 * np.abs(theirs - exact).mean()
+
+
+def test_gradients_pass_through_packed_weights(tmp_path):
+    models = [fresh_model("mixtral", quantize="q4")]
+    models[0].save_pretrained(tmp_path)
+    models.append(keras_llm.from_pretrained(tmp_path))
+    ids, norms = random_ids(2, 8), []
+    for model in models:
+        model.compile(
+            keras.optimizers.SGD(1.0), keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        )
+        (first,) = model.get_layer("block_0").input_layernorm.weights
+        before = backend.to_numpy(first).copy()
+        model.fit(ids, ids[::-1], verbose=0, shuffle=False)
+        norms.append(backend.to_numpy(first) - before)
+    assert np.abs(norms[1]).max() > 1e-3
+    assert_close(*norms, 1e-5)
+
+
+@every_format
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_v3"])
+def test_a_packed_model_saves_and_reloads(name, mode, tmp_path):
+    model = packed(name, mode)
+    model.save(tmp_path / "m.keras")
+    assert stored(keras.saving.load_model(tmp_path / "m.keras")) == stored(model)
+    model.save_weights(tmp_path / "m.weights.json", max_shard_size=1.3e-5)
+    other = keras_llm.from_pretrained(checkpoint(name), load_weights=False, quantize=mode)
+    other.load_weights(tmp_path / "m.weights.json")
+    assert stored(other) == stored(model)
+
+
+@pytest.mark.parametrize("file", sorted(path.name for path in SAVED.glob("*.*")))
+def test_a_file_of_format_2_opens(file):
+    """Never rewrite these files. They come from each backend in turn."""
+    name, mode = file.split(".")[0].split("-")
+    if file.endswith(".keras"):
+        model = keras_llm.from_pretrained(SAVED / file)
+    else:
+        model = keras_llm.from_pretrained(checkpoint(name), load_weights=False, quantize=mode)
+        model.load_weights(SAVED / file)
+    recorded = verify.Reference.load(SAVED / "logits" / f"{name}-{mode}.safetensors")
+    assert_close(logits_of(model, recorded.token_ids)[0], recorded.outputs["logits"])
+
+
+@pytest.mark.once
+def test_only_packed_files_need_format_2(tmp_path):
+    for model, version in ((shared_model("qwen3"), 1), (packed("qwen3", "q8"), 2)):
+        model.save(tmp_path / "m.keras")
+        config = json.loads(zipfile.ZipFile(tmp_path / "m.keras").read("config.json"))
+        assert config["config"]["format_version"] == version
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("saved", "loading"), [("q4", None), (None, "q4"), ("q8", "q4")])
+def test_weights_of_another_packing_are_refused(saved, loading, tmp_path):
+    packed("llama", saved).save_weights(tmp_path / "m.weights.h5")
+    with pytest.raises(ValueError, match="not packed as this model's are"):
+        fresh_model("llama", quantize=loading).load_weights(tmp_path / "m.weights.h5")
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("first", "second"), [("q8", "q4"), ("q4", "int8"), ("int8", "q8"), ("q4", "q4")]
+)
+def test_nothing_is_rounded_twice(first, second):
+    model = fresh_model("llama", quantize=first)
+    before = stored(model)
+    with pytest.raises(ValueError, match=f"quantised as {first} already"):
+        model.quantize(second)
+    assert stored(model) == before
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e8])
+def test_damaged_weights_are_refused_and_leave_the_model_whole(value, tmp_path):
+    name = "model.layers.1.mlp.down_proj.weight"
+    tensor = tensors_of(copy_of("llama", tmp_path))[name]
+    tensor[3, 5] = value
+    edit_tensors(tmp_path, {name: tensor})
+    with pytest.raises(ValueError, match=r"down_proj.* NaN, infinite or too large for q4"):
+        keras_llm.from_pretrained(tmp_path, quantize="q4")
+    model = keras_llm.from_pretrained(tmp_path)
+    before = stored(model)
+    with pytest.raises(ValueError, match=r"down_proj.* NaN, infinite or too large for q4"):
+        model.quantize("q4")
+    assert stored(model) == before
+
+
+@pytest.mark.once
+def test_a_model_that_fits_only_when_packed_loads_so(tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path, wide("llama"), "bfloat16")
+    total = keras_llm.inspect(folder, dtype="q8").weight_bytes
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: type("Memory", (), {"total": total}))
+    monkeypatch.setattr(psutil, "swap_memory", lambda: type("Memory", (), {"total": 0}))
+    with pytest.raises(ValueError, match='Try quantize="q8"'):
+        keras_llm.from_pretrained(folder)
+    assert weight_bytes(keras_llm.from_pretrained(folder, quantize="q8")) == total
+
+
+@pytest.mark.once
+def test_an_unknown_mode_is_refused_before_any_file_is_read():
+    with pytest.raises(ValueError, match="one of bf16, q8, q4, int8, int4"):
+        keras_llm.from_pretrained("/no/such/folder", quantize="Q4_K_M")

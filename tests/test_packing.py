@@ -1,0 +1,82 @@
+"""The formats, against the `gguf` package, which is llama.cpp's own reference."""
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from keras_llm.backends.native import panels
+from keras_llm.packing import BF16, FORMATS, Q4, Q8, Packed, pack, unpack
+
+pytestmark = pytest.mark.once
+GGUF = {Q8: gguf.GGMLQuantizationType.Q8_0, Q4: gguf.GGMLQuantizationType.Q4_0}
+scaled = pytest.mark.parametrize("format", GGUF, ids=lambda format: format.name)
+
+
+def matrix(outputs, inputs, seed=0):
+    """With heavy tails."""
+    return (0.05 * np.random.default_rng(seed).standard_t(5, (outputs, inputs))).astype("float32")
+
+
+def as_blocks(packed):
+    """GGUF puts each group's scale before its codes."""
+    parts = (x.view("uint8").reshape(*packed.scales.shape, -1) for x in packed[::-1])
+    return np.concatenate(list(parts), axis=-1).reshape(len(packed.codes), -1)
+
+
+@scaled
+def test_gguf_reads_our_codes_and_scales_to_the_same_weights(format):
+    packed = pack(matrix(7, 96), format)
+    assert as_blocks(packed).shape == (7, format.row_bytes(96))
+    expected = gguf.dequantize(as_blocks(packed), GGUF[format])
+    assert np.array_equal(unpack(packed, format, 96), expected)
+
+
+@scaled
+def test_we_read_ggufs_blocks_to_the_same_weights(format):
+    rows = gguf.quantize(matrix(7, 96), GGUF[format])
+    blocks = rows.reshape(7, 3, -1)
+    codes = blocks[..., 2:].reshape(7, -1).view(format.code_dtype)
+    scales = blocks[..., :2].reshape(7, -1).view("float16")
+    expected = gguf.dequantize(rows, GGUF[format])
+    assert np.array_equal(unpack(Packed(codes, scales), format, 96), expected)
+
+
+@scaled
+def test_our_scales_lose_less_than_ggufs(format):
+    """The search counts an error by its weight. With heavy tails, q4's plain error only ties."""
+
+    def errors(weights):
+        theirs = gguf.dequantize(gguf.quantize(weights, GGUF[format]), GGUF[format])
+        return np.stack([unpack(pack(weights, format), format, 1024), theirs]) - weights
+
+    normal, heavy = np.random.default_rng(0).standard_normal((64, 1024), "f4"), matrix(64, 1024)
+    for ours, theirs in (errors(normal), errors(normal) * normal, errors(heavy) * heavy):
+        assert np.mean(ours**2) < np.mean(theirs**2)
+
+
+@scaled
+@given(inputs=st.integers(1, 100), seed=st.integers(0, 99), size=st.sampled_from([0, 1e-9, 1, 1e3]))
+def test_no_weight_moves_by_more_than_a_step(format, inputs, seed, size):
+    weights = size * matrix(3, inputs, seed)
+    step = np.abs(weights).max(-1, keepdims=True) / (2 ** (format.bits - 1) - 1)
+    error = np.abs(unpack(pack(weights, format), format, inputs) - weights)
+    assert (error <= 1.5 * step + 2.0**-24).all()  # the latter is float16's least scale
+
+
+@given(inputs=st.integers(1, 100))
+def test_bf16_keeps_bfloat16_weights(inputs):
+    weights = matrix(3, inputs).astype(ml_dtypes.bfloat16).astype("float32")
+    assert np.array_equal(unpack(pack(weights, BF16), BF16, inputs), weights)
+
+
+@given(
+    format=st.sampled_from(list(FORMATS.values())),
+    outputs=st.integers(1, 40),
+    inputs=st.integers(1, 100),
+)
+def test_rows_come_back_from_their_panels(format, outputs, inputs):
+    for rows in pack(matrix(2 * outputs, inputs).reshape(2, outputs, inputs), format).arrays:
+        assert panels.from_panels(panels.to_panels(rows), outputs).tobytes() == rows.tobytes()
