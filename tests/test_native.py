@@ -46,6 +46,29 @@ def test_the_kernels_for_another_processor(processor):
     assert result.returncode == 0, result.stdout[-3000:]
 
 
+COMPILE = """
+from keras_llm.backends.native import compiler, runtime, target
+runtime.runtime()
+print(target.target().lanes, all(map(compiler.compile_kernel, runtime.KERNELS)))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.once
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
+@pytest.mark.parametrize(
+    ("chosen", "lanes"),
+    [
+        ({"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": ""}, 16),
+        ({"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": "+avx512vnni"}, 16),
+        ({"NUMBA_ENABLE_AVX": "0"}, 4),
+    ],
+)
+def test_the_kernels_compile_for_instructions_that_this_processor_may_lack(chosen, lanes):
+    result = run("-c", COMPILE, **chosen)
+    assert result.stdout == f"{lanes} True\n", result.stderr
+
+
 LOAD = """
 import sys
 from keras_llm.backends.native import calls

@@ -73,6 +73,10 @@ class Target:
 @functools.cache
 def target() -> Target:
     name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+    triple, host = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    # Here Numba turns AVX off, and would abort on wider code. "nocona" is a virtual machine's name.
+    if features is None and (host == "nocona" or os.environ.get("NUMBA_ENABLE_AVX") == "0"):
+        return Target(triple, "generic", "")
     if features is None:
         features = "" if name else llvm.get_host_cpu_features().flatten()
-    return Target(llvm.get_process_triple(), name or llvm.get_host_cpu_name(), features)
+    return Target(triple, name or host, features)
