@@ -140,10 +140,11 @@ def test_bf16_gives_a_checkpoint_back_and_has_a_summary(tmp_path, capsys):
 
 
 @pytest.mark.filterwarnings("ignore:On a CPU")
-def test_packed_weights_under_bfloat16_arithmetic():
+def test_packed_weights_under_bfloat16_arithmetic(tmp_path):
     model, ids = fresh_model("llama", quantize="q8", dtype="bfloat16"), random_ids(4, 12)
-    exact = judged_logits(checkpoint("llama"), ids)[:, 7:]
-    theirs = judged_logits(checkpoint("llama"), ids, "bfloat16")[:, 7:]
+    model.save_pretrained(tmp_path, dtype="float32")  # so that only the arithmetic differs
+    exact = judged_logits(tmp_path, ids)[:, 7:]
+    theirs = judged_logits(tmp_path, ids, "bfloat16")[:, 7:]
     ours = stepped_logits(model, ids, 8).astype("float32")
     assert np.abs(ours - exact).mean() <= 2 * np.abs(theirs - exact).mean()
 
