@@ -53,7 +53,7 @@ def in_turn(workers: dict[str, Worker], work: Work, repeats: int) -> dict[str, l
 
 
 def speed(options: Namespace, scratch: Path) -> Iterator[Table]:
-    for name in options.models or (models.SMOLLM2, "qwen3-0.6b"):
+    for name in options.models or [models.SMOLLM2]:
         folder = models.checkpoint(name, scratch / models.label(name))
         yield _speed_of(name, folder, options.dtype, options.backends, options, scratch)
         if name == models.SMOLLM2 and options.dtype == "float32" and "torch" in options.backends:
