@@ -116,6 +116,18 @@ def test_inspect_counts_the_bytes_that_a_file_holds(name, mode, tmp_path):
     assert keras_llm.inspect(checkpoint(name), dtype=mode).weight_bytes == size
 
 
+@pytest.mark.once
+@pytest.mark.parametrize(("value_heads", "wide_blocks"), [(4, 2), (1, 6)])
+def test_q4_keeps_the_head_and_early_or_shared_values_in_8_bits(value_heads, wide_blocks, tmp_path):
+    sizes = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 6}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": value_heads}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | sizes | heads))
+    values = 128 * 32 * value_heads
+    matrices, wide = 6 * (5 * 128**2 + 2 * values) + 2 * 64 * 128, wide_blocks * values + 64 * 128
+    expected = ((matrices - wide) * 4.5 + wide * 8.5) / 8 + 13 * 128 * 4
+    assert keras_llm.inspect(tmp_path, dtype="q4").weight_bytes == expected
+
+
 @every_format
 def test_quantize_takes_effect_on_a_model_that_has_run(mode):
     model, ids = fresh_model("qwen3"), random_ids(1, 9)

@@ -15,18 +15,20 @@ SCALED = ("q8", "q4")  # to `inspect`, bf16 is short for bfloat16
 
 def choose_packing(architecture: Architecture, name: str) -> Packing:
     matrices = (weight for weight in weights(architecture) if weight.role)
-    return {weight.path: _parts(weight, FORMATS[name]) for weight in matrices}
+    early = tuple(f"layers.{index}." for index in range(len(architecture.blocks) // 3))
+    return {w.path: _parts(w, FORMATS[name], w.path.startswith(early)) for w in matrices}
 
 
-def _parts(weight: Weight, format: Format) -> tuple[Part, ...]:
+def _parts(weight: Weight, format: Format, early: bool) -> tuple[Part, ...]:
     """In a q4 model, what does the most harm for its size keeps 8 bits.
 
-    That is the head, and values that three or more query heads share.
+    That is the head, and values that are in the first third of the blocks or that three or more
+    query heads share.
     """
     outputs, values = weight.matrix_shape[-2], weight.parts.get("v_proj", 0)
     if format == Q4 and weight.role == "head":
         return (Part(Q8, outputs),)
-    if format == Q4 and values and 3 * values <= weight.parts["q_proj"]:
+    if format == Q4 and values and (early or 3 * values <= weight.parts["q_proj"]):
         return Part(Q4, outputs - values), Part(Q8, values)
     return (Part(format, outputs),)
 
