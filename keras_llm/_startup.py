@@ -54,14 +54,16 @@ def is_installed(backend: str) -> bool:
 
 
 def choose_backend() -> str:
-    """KERAS_BACKEND; else keras.json's backend, if it is installed; else the first that is."""
+    """KERAS_BACKEND; else the one chosen in keras.json, if installed; else the first that is."""
     if named := os.environ.get("KERAS_BACKEND"):
         return named
-    # Keras writes "tensorflow" into keras.json on its first import, installed or not.
-    settings = Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser() / "keras.json"
+    file = Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser() / "keras.json"
     preferred = []
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        preferred = [json.loads(settings.read_bytes())["backend"]]
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        settings = json.loads(text := file.read_text(encoding="utf-8-sig"))
+        # Keras writes this file on its first import. Until it is edited, nobody has chosen.
+        if settings["backend"] != "tensorflow" or text != json.dumps(settings, indent=4):
+            preferred = [settings["backend"]]
     return next(filter(is_installed, [*preferred, *BACKENDS]), BACKENDS[0])
 
 

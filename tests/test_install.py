@@ -36,6 +36,10 @@ def test_the_users_choice_of_backend_is_respected(tmp_path, monkeypatch):
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
     monkeypatch.delenv("KERAS_BACKEND")
     assert _startup.choose_backend() == "jax"
+    as_keras_writes_it = json.dumps({"floatx": "float32", "backend": "tensorflow"}, indent=4)
+    for text, expected in ((as_keras_writes_it, "jax"), (as_keras_writes_it + "\n", "tensorflow")):
+        (tmp_path / "keras.json").write_text(text)
+        assert _startup.choose_backend() == expected
     (tmp_path / "keras.json").write_text(json.dumps({"backend": "torch"}))
     assert _startup.choose_backend() == "torch"
     monkeypatch.setenv("KERAS_BACKEND", "tensorflow")
