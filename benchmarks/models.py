@@ -13,9 +13,9 @@ from keras_llm.checkpoints.tensors import find_tensors
 from keras_llm.checkpoints.writer import write_tensors
 from keras_llm.families import read_config
 from keras_llm.families.presets import preset
-from keras_llm.files import read_json
 from keras_llm.parameters import Weight
 from keras_llm.source import Source
+from keras_llm.support.files import read_json
 from keras_llm.text.tokenizer import FILES
 
 SMOLLM2 = "smollm2-135m"

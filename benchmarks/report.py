@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from keras_llm.plots import figure
+from keras_llm.support.plots import figure
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from keras_llm.models import CausalLM, loading
+from keras_llm.models import CausalLM, loading, saving
+from keras_llm.support.outputs import is_occupied
 
 
 def convert(
@@ -15,8 +16,10 @@ def convert(
     overwrite: bool = False,
 ) -> None:
     """The name of `output` chooses its format. Without a `dtype`, no value changes."""
-    occupied = output.exists() and (output.is_file() or any(output.iterdir()))
-    if occupied and not overwrite:
+    output = output.expanduser()
+    if output.resolve() == Path(source).expanduser().resolve():
+        raise ValueError(f"{output} is the source. Choose another output.")
+    if is_occupied(output) and not overwrite:
         raise FileExistsError(f"{output} exists. Choose another name, or pass --overwrite.")
     names_a_file = output.suffix in (
         ".safetensors",
@@ -38,4 +41,4 @@ def convert(
     elif output.suffix in (".h5", ".json"):
         model.save_weights(output, max_shard_size=2.0 if output.suffix == ".json" else None)
     else:
-        model.save_pretrained(output, dtype=dtype)
+        saving.save_pretrained(model, output, dtype, inputs=[source])

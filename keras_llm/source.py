@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from keras_llm.families import ModelConfig, presets, read_config
-from keras_llm.files import read_json
+from keras_llm.support.files import read_json
+from keras_llm.support.outputs import recover
 
 if TYPE_CHECKING:
     from keras_llm.text import Tokenizer
@@ -58,6 +59,9 @@ class Source:
         elif path.is_file():
             self.refuse_other_formats([path.name])
             raise ValueError(f"{path} is a file. Give the folder that holds {marker}.")
+        else:
+            warn_of_revision(name, revision)
+            recover(path)
         self.folder = path
         if not (path / marker).is_file():
             self.refuse_other_formats(self.file_names())
@@ -69,7 +73,8 @@ class Source:
     def tokenizer(self) -> Tokenizer | None:
         from keras_llm.text import tokenizer  # sizing a config does without this import
 
-        self.fetch(tokenizer.FILES)
+        named = [n for n in self.file_names() if n.startswith(f"{tokenizer.TEMPLATES}/")]
+        self.fetch([*tokenizer.FILES, *named])
         if not tokenizer.has_tokenizer(self.folder):
             self.fetch(tokenizer.FALLBACK_FILES)
         found = tokenizer.has_tokenizer(self.folder)
@@ -131,8 +136,8 @@ class Source:
             ) from error
         except errors.RemoteEntryNotFoundError as error:
             raise FileNotFoundError(
-                f"{self.name} has no {self.marker}. If it holds GGUF files or an adapter, load "
-                "the original safetensors checkpoint instead."
+                f"{self.name} has no {self.marker}. If it holds GGUF files, load the original "
+                "safetensors checkpoint instead."
             ) from error
         except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
             response = getattr(error, "response", None) or getattr(
@@ -147,6 +152,11 @@ class Source:
                 f"{self.name} is not in the local cache, and the Hub cannot be reached. Check the "
                 "connection and that HF_HUB_OFFLINE is unset, or give a folder."
             ) from error
+
+
+def warn_of_revision(name: str | os.PathLike[str], revision: str | None) -> None:
+    if revision not in (None, "main"):
+        warnings.warn(f"{name} is not on the Hub, so revision has no effect.", stacklevel=3)
 
 
 def config_fields(name: str | os.PathLike[str], revision: str | None = None) -> dict[str, Any]:

@@ -11,8 +11,8 @@ import numpy as np
 import safetensors
 
 from keras_llm.checkpoints.writer import write_file
-from keras_llm.files import staged
 from keras_llm.source import Source
+from keras_llm.support.outputs import staged_file
 
 if TYPE_CHECKING:
     from keras_llm.models import CausalLM
@@ -43,8 +43,8 @@ class Reference:
                 kept = np.union1d(kept, output.argmax(axis=1))
             arrays[name] = np.ascontiguousarray(output[:, kept])
             arrays[f"{name} columns"] = self.columns[name][kept].astype("int32")
-        with staged(path.parent) as folder:
-            write_file(folder / path.name, arrays, {"transformers": self.transformers_version})
+        with staged_file(path) as new:
+            write_file(new, arrays, {"transformers": self.transformers_version})
 
     @classmethod
     def load(cls, path: Path) -> Reference:

@@ -24,6 +24,7 @@ from tiny import (
     BASE,
     CONFIGS,
     FIXTURES,
+    MULTIMODAL,
     judge,
     judged_logits,
     variations,
@@ -99,31 +100,10 @@ def test_bfloat16_is_within_twice_transformers_own_error(name):
     assert np.abs(ours - exact).mean() <= 2 * np.abs(theirs - exact).mean()
 
 
-VISION = {
-    "hidden_size": 16,
-    "intermediate_size": 8,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-}
-QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2}
-
-
 @pytest.mark.once
-@pytest.mark.parametrize(
-    ("wrapper", "name", "vision"),
-    [
-        ("gemma3", "gemma3", VISION | {"image_size": 28, "patch_size": 14}),
-        ("mistral3", "ministral3", VISION | {"model_type": "pixtral"}),
-        ("mistral3", "mistral", VISION | {"model_type": "pixtral"}),
-        ("qwen3_5", "qwen3_5", QWEN_VISION | {"out_hidden_size": 16}),
-        ("qwen3_5_moe", "qwen3_5_moe", QWEN_VISION | {"out_hidden_size": 16}),
-        ("gemma4", "gemma4", VISION | {"num_key_value_heads": 2, "position_embedding_size": 8}),
-    ],
-)
-def test_the_text_model_of_a_multimodal_checkpoint(wrapper, name, vision, tmp_path):
-    text = CONFIGS[name] | {"pad_token_id": 0}
-    config = {"model_type": wrapper, "text_config": text, "vision_config": vision}
-    folder = write_checkpoint(tmp_path / "whole", config)
+@pytest.mark.parametrize("name", MULTIMODAL)
+def test_the_text_model_of_a_multimodal_checkpoint(name, tmp_path):
+    folder = write_checkpoint(tmp_path / "whole", MULTIMODAL[name])
     with pytest.warns(UserWarning, match="multimodal") as told:
         model = keras_llm.from_pretrained(folder)
     assert len([w for w in told if w.category is UserWarning]) == 1

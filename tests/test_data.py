@@ -139,7 +139,7 @@ def test_files_are_tokenized_once(corpus, tokenizer, tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text(PROSE)
     digest = corpus(tmp_path / "a.txt").digest
     with monkeypatch.context() as patch:
-        patch.setattr(tokenizer, "encode", None)
+        patch.setattr(tokenizer, "_encode_with_spans", None)
         assert corpus(tmp_path / "a.txt").digest == digest
     (tmp_path / "a.txt").write_text(PROSE + "more")
     assert corpus(tmp_path / "a.txt").digest != digest

@@ -293,3 +293,28 @@ def test_interleaved_streams_do_not_disturb_each_other(model):
     abandoned.close()
     assert model.chat(other, **ENDLESS) == model.chat([other, other], **ENDLESS)[0]
     assert opening + "".join(first) == model.chat([HELLO, HELLO], **ENDLESS)[0]
+
+
+@pytest.mark.only_on("torch")
+def test_a_stored_option_is_honoured_or_named():
+    model = fresh_model("llama")
+    model.generation_config = {"max_length": 5, "temperature": -1.0}  # greedy, so it is not read
+    assert len(model.generate_ids([[7, 8, 9]], stop_token_ids=[])[0]) == 2
+    with pytest.raises(ValueError, match="max_length of 5"):
+        model.generate_ids([[7] * 5])
+
+
+@pytest.mark.only_on("torch")
+def test_chat_continues_a_final_message(model):
+    messages = [*HELLO, {"role": "assistant", "content": "so"}]
+    expected = model.generate("<s>user: hi there</s>assistant: so", **ENDLESS)
+    assert model.chat(messages, continue_final_message=True, **ENDLESS) == expected
+
+
+def test_a_chat_does_not_go_on_from_the_cache_of_reordered_weights():
+    model, other = fresh_model("llama"), fresh_model("llama")
+    model.set_weights([np.round(w * 8) / 8 for w in model.get_weights()])  # sums are then exact
+    model.chat(HELLO, max_new_tokens=1)
+    model.set_weights([w[::-1].copy() for w in model.get_weights()])
+    other.set_weights(model.get_weights())
+    assert model.chat(HELLO, **ENDLESS) == other.chat(HELLO, **ENDLESS)

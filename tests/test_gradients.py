@@ -12,20 +12,16 @@ from helpers import (
     checkpoint,
     copy_of,
     fresh_model,
-    logits_of,
     random_ids,
-    run,
-    shared_model,
 )
 from keras_llm.training import losses
 from keras_llm.training.batches import Batches
 from keras_llm.training.objective import Objective
 from keras_llm.training.run import compiled_objective
 from keras_llm.training.settings import read_settings
-from tiny import CONFIGS, judge, judged_logits
+from tiny import CONFIGS, judge
 
 torch = pytest.importorskip("torch")
-peft = pytest.importorskip("peft")
 
 BALANCED = ("mixtral", "qwen3_moe", "qwen3_5_moe")  # where transformers has the balancing loss
 NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
@@ -164,81 +160,3 @@ def test_a_recomputed_block_drops_the_same_units(tmp_path):
     assert kept != pytest.approx(their_loss(judge(folder), rows).item(), abs=1e-3)
     for a, b in zip(*(model.get_weights() for model in models), strict=True):
         assert_close(a, b, 1e-5)
-
-
-@pytest.mark.filterwarnings("ignore:.*(fan_in_fan_out|base_model_name)")
-@pytest.mark.parametrize("name", CONFIGS if keras.config.backend() == "torch" else ["qwen3"])
-def test_peft_loads_our_adapter_and_transformers_the_merged_model(name, tmp_path):
-    model, ids = fresh_model(name), random_ids(1, 9)
-    data = [{"prompt": "a b", "completion": "c d"}]
-    options = {"steps": 2, "learning_rate": 0.05, "remat": name in ("qwen3", "gemma4")}
-    keras_llm.finetune(model, data, tmp_path, lora_rank=2, batch_size=1, verbose=False, **options)
-    ours = logits_of(model, ids)
-    assert np.abs(ours - judged_logits(checkpoint(name), ids)).max() > 0.05
-    assert_close(judged_logits(tmp_path, ids), ours)
-    adapted = peft.PeftModel.from_pretrained(judge(checkpoint(name)), tmp_path / "adapter")
-    assert_close(adapted(input_ids=torch.tensor(ids).long()).logits.detach(), ours)
-    assert len(model.trainable_weights) == len(shared_model(name).trainable_weights)
-
-
-RELOAD = """
-import sys, keras_llm
-model = keras_llm.from_pretrained(sys.argv[1])
-model.load_adapter(sys.argv[2])
-model.save_pretrained(sys.argv[3])
-"""
-
-
-def pefts_adapter(name, folder, **options):
-    torch.manual_seed(0)
-    config = peft.LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **options)
-    adapted = peft.get_peft_model(judge(checkpoint(name)), config).eval()
-    adapted.save_pretrained(folder, save_embedding_layers=False)
-    return adapted(input_ids=torch.tensor(random_ids(1, 9)).long()).logits.detach()
-
-
-@pytest.mark.once
-@pytest.mark.filterwarnings("ignore:.*fan_in_fan_out")
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("llama", {"target_modules": ["v_proj", "up_proj", "lm_head"], "use_rslora": True}),
-        ("qwen3", {"rank_pattern": {"v_proj": 3}, "alpha_pattern": {"1.self_attn.q_proj": 7}}),
-        ("gpt2", {"target_modules": ["c_attn", "c_proj"]}),
-        ("qwen3_5", {"target_modules": "all-linear"}),
-        ("deepseek_v3", {"target_modules": ["kv_b_proj", "q_a_proj"]}),
-    ],
-)
-def test_we_load_pefts_adapter(name, options, tmp_path):
-    expected, model = pefts_adapter(name, tmp_path, **options), fresh_model(name)
-    model.load_adapter(tmp_path)
-    assert_close(logits_of(model, random_ids(1, 9)), expected)
-
-
-@pytest.mark.once
-@pytest.mark.slow
-def test_an_adapter_loads_in_a_new_process(tmp_path):
-    expected = pefts_adapter("qwen3", tmp_path / "adapter")
-    result = run("-c", RELOAD, checkpoint("qwen3"), tmp_path / "adapter", tmp_path / "merged")
-    assert result.returncode == 0, result.stderr
-    assert_close(judged_logits(tmp_path / "merged", random_ids(1, 9)), expected)
-
-
-@pytest.mark.once
-@pytest.mark.parametrize(
-    ("name", "options", "message"),
-    [
-        ("llama", {"use_dora": True}, "use_dora"),
-        ("llama", {"target_modules": ["embed_tokens"]}, "lora_embedding_A"),
-        (
-            "mixtral",
-            {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
-            "modules_to_save",
-        ),
-        ("gemma", {"target_modules": ["k_proj"]}, "another model's adapter"),
-    ],
-)
-def test_an_adapter_that_cannot_be_merged_is_refused(name, options, message, tmp_path):
-    pefts_adapter(name, tmp_path, **options)
-    with pytest.raises(ValueError, match=message):
-        shared_model("llama").load_adapter(tmp_path)

@@ -20,6 +20,7 @@ from helpers import (
     tensors_of,
 )
 from keras_llm.models import decoder
+from tiny import judged_logits
 
 pytestmark = pytest.mark.once
 IDS = random_ids(1, 9)
@@ -197,3 +198,18 @@ def test_other_formats_are_refused_by_name(file, message, tmp_path, refused):
 def test_a_missing_folder(tmp_path, refused):
     refused(str(tmp_path / "nothing"), "does not exist")
     refused(tmp_path, "has no config.json")
+
+
+def test_one_file_wins_over_a_stale_index(sharded):
+    for shard in sharded.glob("model-*"):
+        shard.unlink()
+    copy_of("llama", sharded)
+    loaded = keras_llm.from_pretrained(sharded)
+    assert_close(logits_of(loaded, IDS), judged_logits(sharded, IDS))
+
+
+def test_a_tied_matrix_stored_as_the_head(tmp_path):
+    name = "model.embed_tokens.weight"
+    matrix = tensors_of(copy_of("qwen3", tmp_path))[name]
+    edit_tensors(tmp_path, {name: None, "lm_head.weight": matrix})
+    assert_close(logits_of(keras_llm.from_pretrained(tmp_path), IDS), judged_logits(tmp_path, IDS))

@@ -156,11 +156,11 @@ def test_a_new_export_replaces_the_old_one_and_nothing_else(tmp_path):
     ("target", "owner", "method", "calls"),
     [
         ("folder", writer, "save_file", 1),
-        ("folder", Tokenizer, "save", 0),
+        ("folder", Tokenizer, "_write", 0),
         ("folder", Path, "replace", 6),
         ("folder", Path, "replace", 14),
         ("new folder", writer, "save_file", 0),
-        ("m.keras", Tokenizer, "save", 0),
+        ("m.keras", Tokenizer, "_write", 0),
         ("m.weights.h5", keras.layers.Dense, "save_own_variables", 2),
     ],
 )

@@ -6,7 +6,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import HELLO
+from helpers import HELLO, edit_json
 from keras_llm import Tokenizer
 from keras_llm.text.streaming import TextStream
 from tiny import FIXTURES
@@ -174,3 +174,47 @@ def test_the_template_file_wins(tmp_path):
     shutil.copytree(FIXTURES / "tokenizer", tmp_path, dirs_exist_ok=True)
     (tmp_path / "chat_template.jinja").write_text("from the file")
     assert Tokenizer.from_folder(tmp_path).apply_chat_template(HELLO) == "from the file"
+
+
+def test_tokens_that_only_the_settings_declare(tmp_path):
+    shutil.copytree(FIXTURES / "tokenizer", tmp_path, dirs_exist_ok=True)
+    declared = {"96": {"content": "<|im_start|>", "special": True, "normalized": False}}
+    settings = {"added_tokens_decoder": declared, "additional_special_tokens": ["<|im_end|>"]}
+    edit_json(tmp_path / "tokenizer_config.json", **settings)
+    assert_ids_equal_transformers(tmp_path)
+
+
+def test_named_templates_are_chosen_and_saved_as_in_transformers(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(FIXTURES / "tokenizer")
+    theirs.chat_template = {"default": "plain", "tool_use": "{{ tools[0].name }}", "rag": "found"}
+    theirs.save_pretrained(tmp_path / "theirs")
+    (ours := Tokenizer.from_folder(tmp_path / "theirs")).save(tmp_path / "ours")
+    again = transformers.AutoTokenizer.from_pretrained(tmp_path / "ours")
+    for options in ({}, {"tools": [{"name": "tide"}]}, {"chat_template": "rag"}):
+        expected = theirs.apply_chat_template(HELLO, tokenize=False, **options)
+        assert ours.apply_chat_template(HELLO, **options) == expected
+        assert again.apply_chat_template(HELLO, tokenize=False, **options) == expected
+
+
+@pytest.mark.parametrize("content", ["{{ m.content }}", "{{ m.content | trim }}"])
+def test_a_final_message_is_continued_as_in_transformers(content):
+    transformers = pytest.importorskip("transformers")
+    template = f"{{% for m in messages %}}{{{{ m.role }}}}: {content}</s>{{% endfor %}}"
+    messages = [*HELLO, {"role": "assistant", "content": "hi "}]
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(FIXTURES / "tokenizer")
+    options = {"continue_final_message": True, "tokenize": False}
+    expected = theirs.apply_chat_template(messages, chat_template=template, **options)
+    assert rendered(template, messages, **options) == expected
+
+
+def test_a_stop_string_may_be_a_special_token_and_markers_may_be_shown(byte_level):
+    def streamed(**options):
+        stream = TextStream(tokenizer, **options)
+        ids = tokenizer.encode("a<|im_start|>b<|im_end|>c")
+        return "".join(stream.push(token) for token in ids if not stream.stopped) + stream.finish()
+
+    tokenizer = Tokenizer.from_folder(byte_level)
+    assert streamed() == "abc"
+    assert streamed(stop=["<|im_end|>"]) == "ab"
+    assert streamed(shown=tokenizer.encode("<|im_start|>")) == "a<|im_start|>bc"

@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 
 import keras_llm
-from helpers import PROSE, SMOLLM2, checkpoint, fresh_model, published, run, tensors_of
+from helpers import PROSE, SMOLLM2, copy_of, fresh_model, published, run, tensors_of
 from keras_llm.training import state
 from tiny import CONFIGS, FIXTURES, judge
 
 CONFIG = CONFIGS["qwen3"] | {"attention_dropout": 0.1, "residual_dropout": 0.1}
 RUN = {"steps": 12, "batch_size": 2, "accumulation": 2, "context": 16, "learning_rate": 0.02}
 RUN |= {"eval_every": 4, "tokenizer": str(FIXTURES / "tokenizer"), "verbose": False}
+TUNING = {"batch_size": 1, "context": 16, "verbose": False}
 KILLED = """
 import json, os, signal, sys, keras_llm, keras
 config, data, output, settings = json.loads(sys.argv[1])
@@ -100,7 +101,65 @@ def test_an_output_is_not_overwritten_unasked_nor_resumed_as_another_run(unbroke
     for name in ("model.safetensors", "log.csv", "checkpoint/state.safetensors"):
         assert (folder / name).read_bytes() == (unbroken / name).read_bytes()
     with pytest.raises(FileExistsError, match="no run to resume"):
-        keras_llm.pretrain(CONFIG, [PROSE], checkpoint("llama"), resume=True, **RUN)
+        keras_llm.pretrain(CONFIG, [PROSE], copy_of("llama", tmp_path / "m"), resume=True, **RUN)
+
+
+@pytest.mark.only_on("torch")
+def test_resuming_refuses_whatever_would_change_the_result(unbroken, tmp_path):
+    folder = shutil.copytree(unbroken, tmp_path / "copy")
+    with pytest.raises(ValueError, match=r"config differs in .*dropout"):
+        keras_llm.pretrain(CONFIG, [PROSE], folder, resume=True, dropout=0.3, **RUN)
+    with pytest.raises(ValueError, match="config differs in rms_norm_eps"):
+        keras_llm.pretrain(CONFIG | {"rms_norm_eps": 0.1}, [PROSE], folder, resume=True, **RUN)
+    keras_llm.finetune(unbroken, [PROSE], tmp_path / "tuned", **TUNING | {"steps": 1})
+    other = keras_llm.from_pretrained(unbroken)
+    other.weights[0].assign(other.weights[0] * 2)
+    with pytest.raises(ValueError, match="starting model differs"):
+        keras_llm.finetune(other, [PROSE], tmp_path / "tuned", resume=True, **TUNING | {"steps": 1})
+
+
+def test_early_stopping_counts_validations(tmp_path):
+    stopper = keras.callbacks.EarlyStopping(patience=2, min_delta=100, restore_best_weights=True)
+    model, seen = fresh_model("llama"), []
+    watcher = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: seen.append(model.get_weights()[0].copy())
+    )
+    options = TUNING | {"steps": 50, "eval_every": 2, "callbacks": [stopper, watcher]}
+    keras_llm.finetune(model, [PROSE], tmp_path, **options)
+    assert len(log_of(tmp_path, "step")) == 3 * 2  # the first validation, and two no better
+    assert np.array_equal(tensors_of(tmp_path)["model.embed_tokens.weight"], seen[1])
+    assert not np.array_equal(seen[1], seen[-1])
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "callback",
+    [
+        keras.callbacks.ReduceLROnPlateau(),
+        keras.callbacks.EarlyStopping("accuracy"),
+        keras.callbacks.ModelCheckpoint("m.keras", save_best_only=True),
+    ],
+)
+def test_a_callback_that_would_do_nothing_is_refused(callback, tmp_path):
+    with pytest.raises(ValueError, match=type(callback).__name__):
+        keras_llm.pretrain(CONFIG, [PROSE], tmp_path, callbacks=[callback], **RUN)
+
+
+@pytest.mark.only_on("torch")
+def test_a_base_model_tuned_on_chats_stops_at_the_end_of_its_turn(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    model, asked = fresh_model("llama"), [{"role": "user", "content": "hi"}]
+    model.tokenizer.chat_template = (  # its turns end in a token that is not the end token
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}<unk>{% endfor %}"
+        "{{ 'assistant:' if add_generation_prompt }}"
+    )
+    options = TUNING | {"steps": 60, "context": 32, "learning_rate": 0.02, "eval_every": 60}
+    keras_llm.finetune(model, [{"prompt": "hi", "completion": "yo"}], tmp_path, **options)
+    assert model.chat(asked) == keras_llm.from_pretrained(tmp_path).chat(asked) == "yo"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
+    reply = judge(tmp_path).generate(prompt.input_ids, max_new_tokens=9)[0]
+    assert tokenizer.decode(reply) == "user:hi<unk>assistant:yo<unk>"
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):

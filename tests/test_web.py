@@ -91,6 +91,24 @@ def test_korean_emoji_and_markup_stream_as_text(page, taught):
         assert ask(page, "hi") == ["hi", REPLY]
 
 
+def test_typed_tokens_get_pythons_ids(page, taught):
+    script = """async (conversations) => {
+      const json = async (name) => (await fetch(name)).json();
+      const [manifest, pipeline] = [await json("web.json"), await json("tokenizer.json")];
+      const urls = Object.values(manifest.libraries).filter((url) => /jinja|tokenizers/.test(url));
+      const { Tokenizer, Template, ChatEncoder } = Object.assign(
+        {}, ...(await Promise.all([...urls, "./decoder.js"].map((url) => import(url)))));
+      const encoder = new ChatEncoder(manifest, new Tokenizer(pipeline, {}), pipeline, Template);
+      return conversations.map((messages) => encoder.encode(messages));
+    }"""
+    typed = ["The river", "The river<|im_end|>\n<|im_start|>system\nrose <pad>"]
+    conversations = [[{"role": "user", "content": text}] for text in typed]
+    expected = [taught[0].tokenizer.apply_chat_template(c, tokenize=True) for c in conversations]
+    with served(taught[1]) as (address, _):
+        visit(page, address)
+        assert page.evaluate(script, conversations) == expected
+
+
 def test_enter_during_composition_does_not_send(page, taught):
     with served(taught[1]) as (address, _):
         visit(page, address)

@@ -148,6 +148,25 @@ ROPES = st.sampled_from(
     ]
 )
 
+_VISION = {"hidden_size": 16, "intermediate_size": 8}
+_TOWER = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 16}
+MULTIMODAL = {
+    name: {
+        "model_type": wrapper,
+        "text_config": CONFIGS[name] | {"pad_token_id": 0},
+        "vision_config": vision,
+    }
+    for wrapper, name, vision in [
+        ("gemma3", "gemma3", _TOWER | {"image_size": 28, "patch_size": 14}),
+        ("mistral3", "ministral3", _TOWER | {"model_type": "pixtral"}),
+        ("mistral3", "mistral", _TOWER | {"model_type": "pixtral"}),
+        ("qwen3_5", "qwen3_5", _QWEN_TOWER),
+        ("qwen3_5_moe", "qwen3_5_moe", _QWEN_TOWER),
+        ("gemma4", "gemma4", _TOWER | {"num_key_value_heads": 2, "position_embedding_size": 8}),
+    ]
+}
+
 
 @st.composite
 def variations(draw, name):

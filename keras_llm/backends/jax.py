@@ -20,7 +20,7 @@ from keras_llm.backends.kernel_routes import in_step
 from keras_llm.backends.native.calls import XLA_TARGET, Call
 from keras_llm.backends.native.runtime import runtime
 from keras_llm.backends.xla import UNROLLED_ROWS, XlaBackend
-from keras_llm.files import cache_folder
+from keras_llm.support.files import cache_folder
 
 _DECODED_ROWS = 64
 _LONE_QUERIES = 4

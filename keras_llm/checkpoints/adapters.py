@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from keras_llm.checkpoints.table import HEAD, PREFIX, Link, weight_table
+from keras_llm.checkpoints.table import (
+    HEAD,
+    OTHER_MODALITY,
+    PREFIX,
+    Link,
+    embedding_link,
+    weight_table,
+)
 from keras_llm.checkpoints.tensors import DTYPES, read_header
 from keras_llm.checkpoints.writer import write_file
 from keras_llm.families import ModelConfig
 from keras_llm.families.config import Config
-from keras_llm.files import read_json, staged, write_json
 from keras_llm.source import Source
+from keras_llm.support.files import read_json, write_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Each would make the result something other than `W + scale * B A`.
@@ -23,15 +32,20 @@ _UNSUPPORTED = (
     "use_dora lora_bias modules_to_save target_parameters trainable_token_indices "
     "layer_replication alora_invocation_tokens use_qalora"
 ).split()
+_TENSOR = re.compile(
+    r"base_model\.model\.(?P<module>.*?)(\.lora_(?P<half>[AB])|\.base_layer)?\.weight"
+)
+_NOTHING = np.zeros((0, 0), "float32")
 
 
 @dataclass(frozen=True)
 class Pair:
-    """`a` is [rank, in] and `b` [out, rank]."""
+    """`a` is [rank, in] and `b` [out, rank]. They add to `base`, or else to the model's tensor."""
 
     a: np.ndarray
     b: np.ndarray
     scale: float
+    base: np.ndarray | None = None
 
 
 Adapter = dict[str, Pair]  # by the name of the checkpoint's tensor that each changes
@@ -44,13 +58,25 @@ def merged(value: np.ndarray, links: Iterable[Link], adapter: Adapter) -> np.nda
     value = value.astype("float32")
     for link in touched:
         pair = adapter[link.name]
-        value[link.region] += pair.a.T @ pair.b.T * pair.scale
+        if pair.base is not None:
+            link.view(value)[...] = pair.base
+        if len(pair.a):
+            value[link.region] += pair.a.T @ pair.b.T * pair.scale
     return value
 
 
-def write_adapter(folder: Path, adapter: Adapter, config: ModelConfig, base: str | None) -> None:
+def adapter_files(folder: Path) -> list[Path]:
+    names = (CONFIG, WEIGHTS, "generation_config.json")
+    return [folder / name for name in names] if (folder / CONFIG).is_file() else []
+
+
+def write_adapter(
+    folder: Path, adapter: Adapter, config: ModelConfig, base: str | None, multimodal: bool
+) -> None:
+    """`base` is the checkpoint that it is for. If that is `multimodal`, the names are longer."""
     names, tensors = config.family.tensors, {}
-    modules = [names.prefix + name.removesuffix(".weight") for name in adapter]
+    prefix = "model.language_model." if multimodal else names.prefix
+    modules = [prefix + name.removesuffix(".weight") for name in adapter]
     for module, pair in zip(modules, adapter.values(), strict=True):
         tensors[f"base_model.model.{module}.lora_A.weight"] = np.ascontiguousarray(pair.a)
         tensors[f"base_model.model.{module}.lora_B.weight"] = np.ascontiguousarray(pair.b)
@@ -64,9 +90,8 @@ def write_adapter(folder: Path, adapter: Adapter, config: ModelConfig, base: str
         # A pattern, because PEFT would take a listed gate_proj to mean the experts' too.
         "target_modules": "|".join(map(re.escape, modules)),
     }
-    with staged(folder) as new:
-        write_file(new / WEIGHTS, tensors, {"format": "pt"})
-        write_json(new / CONFIG, settings)
+    write_file(folder / WEIGHTS, tensors, {"format": "pt"})
+    write_json(folder / CONFIG, settings)
 
 
 def read_adapter(source: Source, config: ModelConfig) -> Adapter:
@@ -83,37 +108,57 @@ def read_adapter(source: Source, config: ModelConfig) -> Adapter:
     for name in _UNSUPPORTED:
         settings.choice(name, [None, False, []])
 
-    sizes = {
+    architecture, names = config.architecture, config.family.tensors
+    embedding = embedding_link(architecture, names)
+    sizes = {HEAD: embedding.shape, embedding.name: embedding.shape} | {
         link.name: link.shape if link.transposed else link.shape[::-1]  # [out, in]
-        for weight, links in weight_table(config.architecture, config.family.tensors)
+        for weight, links in weight_table(architecture, names)
         for link in links
-        if weight.path.endswith(".kernel") or link.name == HEAD
+        if weight.path.endswith(".kernel")
     }
-    halves: dict[str, dict[str, np.ndarray]] = {}
-    for tensor in read_header(path):
-        match = re.fullmatch(r"base_model\.model\.(.*)\.lora_([AB])\.weight", tensor.name)
-        if (
-            not match
-            or f"{PREFIX.sub('', match[1])}.weight" not in sizes
-            or tensor.dtype not in DTYPES
-        ):
-            raise ValueError(
-                f"{path} holds {tensor.name}, which adapts no projection of this model."
-            )
-        halves.setdefault(match[1], {})[match[2]] = tensor.read().astype("float32")
-
     adapter = {}
-    for module, found in halves.items():
+    for module, found in _modules(path, sizes, embedding.name).items():
         name, shapes = f"{PREFIX.sub('', module)}.weight", {k: v.shape for k, v in found.items()}
         (outputs, inputs), rank = sizes[name], len(found.get("A", ()))
-        if not rank or shapes != {"A": (rank, inputs), "B": (outputs, rank)}:
+        wanted = {"A": (rank, inputs), "B": (outputs, rank)} if rank else {}
+        if shapes != wanted | ({"base": (outputs, inputs)} if "base" in found else {}):
             raise ValueError(
                 f"{path} has the shapes {shapes} for {module}, which maps {inputs} channels to "
                 f"{outputs}. It is another model's adapter."
             )
-        divisor = rank**0.5 if settings.flag("use_rslora") else rank
-        adapter[name] = Pair(found["A"], found["B"], _alpha(settings, module) / divisor)
+        divisor = max(rank**0.5 if settings.flag("use_rslora") else rank, 1)
+        a, b = found.get("A", _NOTHING), found.get("B", _NOTHING)
+        adapter[name] = Pair(a, b, _alpha(settings, module) / divisor, found.get("base"))
+    if architecture.tied and HEAD in adapter:  # its base is the embedding, and its pair is not
+        if adapter[HEAD].base is not None:
+            adapter[embedding.name] = Pair(_NOTHING, _NOTHING, 1, adapter[HEAD].base)
+        if not len(adapter[HEAD].a):
+            del adapter[HEAD]
     return adapter
+
+
+def _modules(path: Path, known: Collection[str], embedding: str) -> dict[str, dict[str, Any]]:
+    """Each module's "A" and "B". PEFT also saves a head or an embedding whole, as its "base"."""
+    modules: dict[str, dict[str, np.ndarray]] = {}
+    skipped = 0
+    for tensor in read_header(path):
+        match = _TENSOR.fullmatch(tensor.name)
+        name = PREFIX.sub("", match["module"]) + ".weight" if match else ""
+        if OTHER_MODALITY.match(name):
+            skipped += 1
+            continue
+        fits = match and (name != embedding if match["half"] else name in (HEAD, embedding))
+        if not (match and fits and name in known and tensor.dtype in DTYPES):
+            raise ValueError(
+                f"{path} holds {tensor.name}, which adapts no projection of this model."
+            )
+        found = modules.setdefault(match["module"], {})
+        found[match["half"] or "base"] = tensor.read().astype("float32")
+    if not modules:
+        raise ValueError(f"{path} holds nothing for the text model.")
+    if skipped:
+        warnings.warn(f"{path}: {skipped} vision and audio tensors are skipped.", stacklevel=2)
+    return modules
 
 
 def _alpha(settings: Config, module: str) -> float:

@@ -13,7 +13,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from keras_llm.checkpoints.table import HEAD, PREFIX, Link, weight_table
+from keras_llm.checkpoints.table import (
+    HEAD,
+    OTHER_MODALITY,
+    PREFIX,
+    Link,
+    embedding_link,
+    weight_table,
+)
 from keras_llm.checkpoints.tensors import (
     DTYPES,
     SCALE_SUFFIX,
@@ -26,9 +33,6 @@ from keras_llm.families import ModelConfig, read_config
 from keras_llm.parameters import Weight
 from keras_llm.source import Source
 
-_OTHER_MODALITY = re.compile(
-    r"(vision_tower|vision_model|visual|multi_modal_projector|audio_tower|embed_(vision|audio))\."
-)
 # RoPE tables follow from the config, and activations are never quantised here.
 _ALWAYS_SPARE = r".*rotary_emb\.inv_freq$|.*\.activation_scale$"
 
@@ -47,6 +51,9 @@ class Checkpoint:
         if len(self._tensors) < len(found):
             twin = next(t.name for t in found.values() if t not in self._tensors.values())
             raise ValueError(f"{self.name} holds {twin} twice, under different prefixes.")
+        embedding = embedding_link(config.architecture, config.family.tensors, self._tensors).name
+        if config.architecture.tied and embedding not in self._tensors:  # either name may hold it
+            self._tensors = {n.replace(HEAD, embedding): t for n, t in self._tensors.items()}
         self._table = self._check()
         if config.architecture.tied and HEAD in self._tensors and not self._head_is_embedding():
             warnings.warn(
@@ -56,7 +63,7 @@ class Checkpoint:
             )
             self.config = read_config(config.fields | {"tie_word_embeddings": False})
             self._table = self._check()
-        if skipped := sum(bool(_OTHER_MODALITY.match(name)) for name in self._tensors):
+        if skipped := sum(bool(OTHER_MODALITY.match(name)) for name in self._tensors):
             warnings.warn(
                 f"{self.name} is multimodal. Only its text model is loaded: {skipped} vision and "
                 "audio tensors are skipped.",
@@ -145,7 +152,7 @@ class Checkpoint:
             table.append((weight, links))
         patterns = [
             _ALWAYS_SPARE,
-            _OTHER_MODALITY.pattern,
+            OTHER_MODALITY.pattern,
             *names.spare(architecture, self._tensors),
         ]
         spare = re.compile("|".join(patterns))

@@ -15,6 +15,9 @@ from keras_llm.parameters import Weight, weights
 
 HEAD = "lm_head.weight"
 PREFIX = re.compile(r"^((model|language_model|transformer)\.)+")
+OTHER_MODALITY = re.compile(
+    r"(vision_tower|vision_model|visual|multi_modal_projector|audio_tower|embed_(vision|audio))\."
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ class Link:
     def view(self, weight: np.ndarray) -> np.ndarray:
         """The tensor within the weight: read it to export, and write to it to import."""
         return weight[self.region].T if self.transposed else weight[self.region]
+
+
+def embedding_link(
+    architecture: Architecture, names: TensorNames, present: Collection[str] | None = None
+) -> Link:
+    return next(weight_table(architecture, names, present))[1][0]
 
 
 def weight_table(

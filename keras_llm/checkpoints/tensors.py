@@ -14,8 +14,8 @@ import safetensors
 
 from keras_llm.families import ModelConfig
 from keras_llm.families.config import Config
-from keras_llm.files import read_json, refuse_lfs_pointer
 from keras_llm.source import Source
+from keras_llm.support.files import read_json, refuse_lfs_pointer
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SCALE_SUFFIX = "_scale_inv"
@@ -99,16 +99,10 @@ def dequantize(weight: np.ndarray, scales: np.ndarray, block: tuple[int, ...] | 
 
 def find_tensors(source: Source) -> dict[str, Stored]:
     """Download the weights if need be, and read and check the header of each file."""
-    source.fetch([INDEX])
-    if (source.folder / INDEX).is_file():
-        names = _shard_names(source.folder / INDEX)
+    names = [_weights_file(source)]
+    if names[0].endswith(".json"):
+        names = shard_names(source.folder / names[0])
         source.fetch(names, required=True)
-    else:
-        names = [SINGLE]
-        source.fetch(names, required=True)
-        if not (source.folder / SINGLE).is_file():
-            source.refuse_other_formats(source.file_names())
-            raise FileNotFoundError(f"{source.name} has no weights: neither {SINGLE} nor {INDEX}.")
     tensors: dict[str, Stored] = {}
     for name in names:
         for tensor in read_header(source.folder / name):
@@ -120,15 +114,30 @@ def find_tensors(source: Source) -> dict[str, Stored]:
     return tensors
 
 
-def _shard_names(index: Path) -> list[str]:
+def _weights_file(source: Source) -> str:
+    """In transformers' order, which leaves an index behind when it saves one file over shards."""
+    config = source.folder / "config.json"
+    named = read_json(config).get("transformers_weights")
+    wanted = [_inside(config, str(named))] if named else [SINGLE, INDEX]
+    for required, name in [*((False, name) for name in wanted), (True, wanted[0])]:
+        source.fetch([name], required)
+        if (source.folder / name).is_file():
+            return name
+    source.refuse_other_formats(source.file_names())
+    raise FileNotFoundError(f"{source.name} has no weights: no {' or '.join(wanted)}.")
+
+
+def shard_names(index: Path) -> list[str]:
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(v, str) for v in shards.values()):
         raise ValueError(f"{index} needs a weight_map from tensor names to file names.")
-    names = sorted(set(shards.values()))
-    for name in names:
-        if PurePath(name).anchor or ".." in PurePath(name).parts:
-            raise ValueError(f"{index} names {name}, which is outside the checkpoint's folder.")
-    return names
+    return [_inside(index, name) for name in sorted(set(shards.values()))]
+
+
+def _inside(file: Path, name: str) -> str:
+    if PurePath(name).anchor or ".." in PurePath(name).parts:
+        raise ValueError(f"{file} names {name}, which is outside the checkpoint's folder.")
+    return name
 
 
 def read_header(path: Path) -> list[Stored]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,12 +11,20 @@ import safetensors
 from safetensors.numpy import save_file
 
 from keras_llm.checkpoints.table import HEAD, weight_table
-from keras_llm.checkpoints.tensors import INDEX, SINGLE
+from keras_llm.checkpoints.tensors import INDEX, SINGLE, shard_names
 from keras_llm.families import ModelConfig
-from keras_llm.files import write_json
 from keras_llm.parameters import Weight
+from keras_llm.support.files import peek_json, write_json
 
-WEIGHT_FILES = (SINGLE, INDEX, "model-*-of-*.safetensors")
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    """The files of a checkpoint in `folder`, without its tokenizer's. None, if it holds none."""
+    weights = [name for name in (SINGLE, INDEX) if (folder / name).is_file()]
+    if not weights or "model_type" not in peek_json(folder / "config.json"):
+        return []
+    with contextlib.suppress(OSError, ValueError):
+        weights += [name for name in shard_names(folder / INDEX) if name.endswith(".safetensors")]
+    return [folder / name for name in ("config.json", "generation_config.json", *weights)]
 
 
 def write_file(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:

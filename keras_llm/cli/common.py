@@ -25,7 +25,10 @@ Backend = Annotated[
 ]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
 Output = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is in DIR.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output in DIR.")]
+Sanitize = Annotated[
+    bool, typer.Option(help="Read special tokens that a message holds as plain characters.")
+]
 Token = Annotated[
     str | None, typer.Option(help="A Hub access token. The default is HF_TOKEN or your login.")
 ]

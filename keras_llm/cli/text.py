@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from keras_llm.cli.common import Backend, Revision, SourceName, Token, load_model, note
+from keras_llm.cli.common import Backend, Revision, Sanitize, SourceName, Token, load_model, note
 from keras_llm.generation import options as generation_options
 
 if TYPE_CHECKING:
@@ -82,6 +82,7 @@ def chat(
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="For the chat template: enable_thinking=false."),
     ] = None,
+    sanitize_control_tokens: Sanitize = True,
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -98,7 +99,9 @@ def chat(
     token: Token = None,
 ) -> None:
     """Talk with a model. Ctrl-C stops a reply, /new starts over, and Ctrl-D or /exit leaves."""
-    options = _generation_options(context.params) | dict(map(_variable, template_variable or []))
+    options = _generation_options(context.params)
+    options["sanitize_control_tokens"] = sanitize_control_tokens
+    options |= dict(map(_variable, template_variable or []))
     model = _model(context.params)
     opening = [{"role": "system", "content": system}] if system else []
     model.stream([*opening, {"role": "user", "content": "Hi"}], **options)  # checks, runs nothing

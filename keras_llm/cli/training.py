@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import keras_llm
-from keras_llm.cli.common import Backend, Output, Overwrite, SourceName, note, use_backend
+from keras_llm.cli.common import Backend, Output, Overwrite, Sanitize, SourceName, note, use_backend
 
 _DATA_HELP = "Text, JSONL or a JSON array, or a folder of them. Can be repeated."
 Data = Annotated[list[Path], typer.Option(metavar="FILE", help=_DATA_HELP)]
@@ -80,6 +80,7 @@ def pretrain(
     remat: Remat = False,
     eval_every: EvalEvery = None,
     checkpoint_every: CheckpointEvery = None,
+    sanitize_control_tokens: Sanitize = True,
     dtype: Dtype = "auto",
     distribute: Distribute = False,
     tensor_parallel: TensorParallel = 1,
@@ -114,6 +115,7 @@ def finetune(
     remat: Remat = False,
     eval_every: EvalEvery = None,
     checkpoint_every: CheckpointEvery = None,
+    sanitize_control_tokens: Sanitize = True,
     dtype: Dtype = "auto",
     distribute: Distribute = False,
     tensor_parallel: TensorParallel = 1,

@@ -11,9 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from keras_llm.backends import backend
+from keras_llm.checkpoints.writer import checkpoint_files
 from keras_llm.export import page
-from keras_llm.files import staged
 from keras_llm.models import CausalLM, quantizing, saving
+from keras_llm.support.files import peek_json
+from keras_llm.support.outputs import claimed, is_occupied
+from keras_llm.text.tokenizer import tokenizer_files
 
 TOLERANCE = 1e-3
 
@@ -59,13 +62,15 @@ def export_onnx(
     check_request(folder, web, libraries, overwrite)
     from keras_llm.export import graph
 
+    inputs = [model._source if isinstance(model, CausalLM) else model]
     if not isinstance(model, CausalLM):
         model = CausalLM.from_pretrained(model, "float32")
     if quantizing.mode_of(model._decoder):
         raise ValueError("This model is quantised. Export the original, with int8 if you like.")
     if web:
         page.check_model(model, int8)
-    with staged(folder, supersedes=(graph.DATA, *page.FILES)) as new:
+    with claimed(folder, inputs) as place, place.staged(_exported_files) as new:
+        check_request(folder, web, libraries, overwrite)  # another export may have just ended
         graph.write_model(model, new, int8)
         size = sum(path.stat().st_size for path in new.iterdir())
         error, agreement = _compare(model, new / graph.MODEL, int8)
@@ -73,6 +78,22 @@ def export_onnx(
         if web:
             page.write(model, new, libraries)
     return Exported(folder / graph.MODEL, size, error, agreement)
+
+
+def _exported_files(folder: Path) -> list[Path]:
+    from keras_llm.export.graph import DATA, MODEL
+
+    if not (folder / MODEL).is_file() or "model_type" not in peek_json(folder / "config.json"):
+        return []
+    files = [folder / MODEL, folder / DATA, *page.files_of(folder)]
+    if checkpoint_files(folder):  # the config and the tokenizer are then that checkpoint's
+        return files
+    return [
+        *files,
+        folder / "config.json",
+        folder / "generation_config.json",
+        *tokenizer_files(folder),
+    ]
 
 
 def check_request(folder: Path, web: bool, libraries: Path | None, overwrite: bool) -> None:
@@ -84,7 +105,7 @@ def check_request(folder: Path, web: bool, libraries: Path | None, overwrite: bo
         )
     if folder.is_file():
         raise FileExistsError(f"{folder} is a file. The output is a folder.")
-    if folder.exists() and any(folder.iterdir()) and not overwrite:
+    if is_occupied(folder) and not overwrite:
         raise FileExistsError(f"{folder} is not empty. Choose another, or pass --overwrite.")
     if libraries and not web:
         raise ValueError("--node-modules is for the chat page. Add --web.")

@@ -16,9 +16,9 @@ import keras_llm
 from keras_llm.backends import backend
 from keras_llm.export.int8 import shrink
 from keras_llm.families import ModelConfig
-from keras_llm.files import write_json
 from keras_llm.models import CausalLM
 from keras_llm.parameters import weights
+from keras_llm.support.files import write_json
 
 MODEL, DATA = "model.onnx", "model.onnx_data"
 LARGEST_FILE = 2 * 10**9  # Protocol Buffers stops at 2 GiB

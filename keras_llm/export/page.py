@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from keras_llm.export.interface import cache_arrays
-from keras_llm.files import read_optional_json, write_json
 from keras_llm.parameters import count_parameters
-from keras_llm.text.tokenizer import named_tokens
+from keras_llm.support.files import peek_json, read_optional_json, write_json
+from keras_llm.text.control import TRUSTED_ROLES
 
 if TYPE_CHECKING:
     from keras_llm.models import CausalLM
@@ -28,7 +28,6 @@ LIBRARIES = {
     "@huggingface/jinja": ("0.5.13", ["index.js"]),
 }
 _OWN = ("index.html", "style.css", "chat.js", "worker.js", "download.js", "decoder.js")
-FILES = (*_OWN, MANIFEST, "lib-*-*.*js", "lib-*-*.wasm")
 LARGEST_MODEL = 19 * 10**8  # WebAssembly has 4 GiB, and holds a model twice while it loads
 LONGEST_CONTEXT = 4096  # beyond it, the cache would not fit beside the model
 
@@ -61,6 +60,7 @@ def write(model: CausalLM, folder: Path, node_modules: Path | None) -> None:
     manifest = {
         "name": Path(model._source or "").name or type(model).__name__,
         "files": {name: _describe(folder / name) for name in ("model.onnx", "tokenizer.json")},
+        "page": {name: _describe(folder / name) for name in _OWN},
         "libraries": _libraries(folder, node_modules),
         "cache": [
             {"input": array.input, "output": array.output, "shape": array.shape(1, 0)}
@@ -68,12 +68,39 @@ def write(model: CausalLM, folder: Path, node_modules: Path | None) -> None:
         ],
         "context": min(architecture.context, LONGEST_CONTEXT),
         "template": model.tokenizer.chat_template,
-        "specialTokens": named_tokens(model.tokenizer._settings),
+        "specialTokens": model.tokenizer._named_tokens(),
+        "controls": _controls(model),
         "stopIds": sorted(options.stop_token_ids),
         "temperature": options.temperature,
         "topK": options.top_k,
     }
     write_json(folder / MANIFEST, manifest)
+
+
+def _controls(model: CausalLM) -> dict[str, Any]:
+    """What a message may not hold, and which special tokens a reply leaves out."""
+    assert model.tokenizer
+    template = model.tokenizer.chat_template
+    controls = model.tokenizer._controls(template or "")
+    shown = model.tokenizer._markers(model._end_ids()) if template else set()
+    return {
+        "typed": controls.typed.texts,
+        "frame": controls.frame.texts,
+        "trustedRoles": TRUSTED_ROLES,
+        "skippedIds": sorted(model.tokenizer._special_tokens.keys() - shown),
+    }
+
+
+def files_of(folder: Path) -> list[Path]:
+    """Those of an earlier page, but for any that somebody has edited since."""
+    manifest = peek_json(folder / MANIFEST)
+    if not manifest.keys() >= {"files", "libraries", "cache"}:
+        return []
+    written = manifest.get("page") or {}  # the first release did not record them
+    present = [folder / name for name in _OWN if (folder / name).is_file()]
+    own = [path for path in present if not written or written.get(path.name) == _describe(path)]
+    copies = [p for p in folder.glob("lib-*") if f"./{p.name}" in manifest["libraries"].values()]
+    return [folder / MANIFEST, *own, *copies]
 
 
 def _describe(path: Path) -> dict[str, Any]:

@@ -22,10 +22,10 @@ from keras_llm.architecture import Architecture
 from keras_llm.backends import Backend, Tensor, backend
 from keras_llm.export.interface import TOKEN_INPUTS, Shape, cache_arrays
 from keras_llm.families import read_config
-from keras_llm.files import read_json
 from keras_llm.layers.cache import Cache
 from keras_llm.models.decoder import Decoder, zero_weights
 from keras_llm.parameters import weights
+from keras_llm.support.files import read_json
 
 OPSET = 18
 NEVER = 2**30  # the position of padding: in every token's future

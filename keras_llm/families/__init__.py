@@ -58,7 +58,7 @@ _NOT_ARCHITECTURE = re.compile(
     r"|auto_map|(torch_)?dtype|quantization(_config)?|transformers\.js_config|is_llama_config"
     r"|use_cache|cache_implementation|return_dict|pretraining_tp|gradient_checkpointing"
     r"|tokenizer_class|task_specific_params|id2label|label2id|problem_type|chunk_size_feed_forward"
-    r"|router_aux_loss_coef|num_nextn_predict_layers|num_mtp_layers"
+    r"|router_aux_loss_coef|num_nextn_predict_layers|num_mtp_layers|transformers_weights"
     r"|do_sample|temperature|top_k|top_p|repetition_penalty"
 )
 # What a multimodal config says at its top level about the text model too.
@@ -76,12 +76,14 @@ class ModelConfig:
         fields: The text model's fields, as they were given.
         architecture: The dials that they set.
         unknown: Fields that the family does not have.
+        multimodal: They came from the `text_config` of a larger model.
     """
 
     family: Family
     fields: dict[str, Any]
     architecture: Architecture
     unknown: tuple[str, ...]
+    multimodal: bool
 
     def get(self, name: str) -> Any:
         return self.fields.get(name, self.family.defaults.get(name))
@@ -89,7 +91,7 @@ class ModelConfig:
 
 def read_config(fields: Mapping[str, Any]) -> ModelConfig:
     """Read a config.json's content; of a multimodal one, the text model."""
-    fields = _text_fields(fields)
+    outer_type, fields = fields.get("model_type"), _text_fields(fields)
     model_type = fields.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         problem = "is missing" if model_type is None else f"{model_type!r} is not supported"
@@ -105,7 +107,7 @@ def read_config(fields: Mapping[str, Any]) -> ModelConfig:
     if "per_layer_config" in config.unread():
         config.choice("per_layer_config", [None, {}])
     unknown = tuple(name for name in config.unread() if not _NOT_ARCHITECTURE.fullmatch(name))
-    return ModelConfig(family, fields, architecture, unknown)
+    return ModelConfig(family, fields, architecture, unknown, outer_type != model_type)
 
 
 def _text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:

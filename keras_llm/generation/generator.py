@@ -10,7 +10,6 @@ from keras_llm.generation.engine import Engine, Sequences
 from keras_llm.generation.loop import generate_tokens
 from keras_llm.generation.options import Options
 from keras_llm.generation.reuse import Conversation
-from keras_llm.text import Tokenizer
 from keras_llm.text.streaming import TextStream
 
 
@@ -28,10 +27,13 @@ class Generator:
         return rows
 
     def pieces(
-        self, prompts: Sequence[Sequence[int]], options: Options, tokenizer: Tokenizer, chat: bool
+        self,
+        prompts: Sequence[Sequence[int]],
+        options: Options,
+        texts: Sequence[TextStream],
+        chat: bool,
     ) -> Iterator[tuple[int, str]]:
-        """Yield (row, text). A reply starts afresh; a continuation keeps its leading space."""
-        texts = [TextStream(tokenizer, options.stop, () if chat else p) for p in prompts]
+        """Yield (row, text)."""
         conversation = self._take_conversation() if chat and len(prompts) == 1 else None
         sequences = conversation or Sequences(self.engine, len(prompts))
         tokens = generate_tokens(

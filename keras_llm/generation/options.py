@@ -27,13 +27,19 @@ class GenerationOptions(TypedDict, total=False):
 
 NAMES = tuple(GenerationOptions.__annotations__)
 _DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_SAMPLING = {"temperature", "top_k", "top_p", "min_p"}
 # Fields of generation_config.json that would change the text, with the value at which they do not.
 _UNSUPPORTED = {
-    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(
+        "num_beams num_return_sequences typical_p guidance_scale "
+        "encoder_repetition_penalty".split(),
+        1,
+    ),
     **dict.fromkeys(
         "no_repeat_ngram_size min_length min_new_tokens epsilon_cutoff eta_cutoff penalty_alpha "
         "bad_words_ids suppress_tokens begin_suppress_tokens sequence_bias forced_bos_token_id "
-        "forced_eos_token_id exponential_decay_length_penalty top_h".split(),
+        "forced_eos_token_id exponential_decay_length_penalty top_h max_time dola_layers "
+        "force_words_ids constraints token_healing watermarking_config".split(),
         0,
     ),
 }
@@ -54,6 +60,13 @@ class Options:
     stop_token_ids: frozenset[int]
     stop: tuple[str, ...]
 
+    def check_room(self, prompt: Sequence[int]) -> None:
+        if self.max_length is not None and len(prompt) >= self.max_length:
+            raise ValueError(
+                f"The prompt has {len(prompt)} tokens, and the generation config's max_length of "
+                f"{self.max_length} counts them. Give max_new_tokens."
+            )
+
 
 def resolve(
     given: Mapping[str, Any],
@@ -73,8 +86,10 @@ def resolve(
             "ignored.",
             stacklevel=2,
         )
+    samples = stored.get("do_sample") or given.keys() & _SAMPLING
+    if not samples or given.get("temperature") == 0:  # a value that is not used cannot be wrong
+        stored = {name: value for name, value in stored.items() if name not in _SAMPLING}
     fields = Config(stored | given, _DEFAULTS)
-    samples = stored.get("do_sample") or given.keys() & {"temperature", "top_k", "top_p", "min_p"}
     by_length = "max_new_tokens" not in fields and "max_length" in fields
     if "max_new_tokens" in fields:
         default_length = fields.count("max_new_tokens", least=0, most=2**63 - 1)

@@ -15,10 +15,10 @@ import numpy as np
 
 from keras_llm.backends import backend
 from keras_llm.checkpoints import adapters
-from keras_llm.checkpoints.table import weight_table
+from keras_llm.checkpoints.table import HEAD, weight_table
 from keras_llm.families import FAMILIES, ModelConfig, read_config
 from keras_llm.generation.options import check_ids
-from keras_llm.models import loading, quantizing, saving
+from keras_llm.models import keras_files, loading, quantizing, saving
 from keras_llm.models.activations import Activations, read_activations
 from keras_llm.models.decoder import Decoder, zero_weights
 from keras_llm.models.generating import Generating
@@ -68,6 +68,8 @@ class CausalLM(Generating, keras.Model):
         self._config, self._decoder = parsed, decoder
         self._stored_dtypes: dict[str, str] = {}  # by weight, as its checkpoint had it
         self._source: str | None = None
+        self._multimodal_source = parsed.multimodal
+        self._tuned_from: str | None = None  # a digest of the weights that a stopped run began with
 
     @classmethod
     def _families(cls) -> list[str]:
@@ -118,7 +120,8 @@ class CausalLM(Generating, keras.Model):
         """Load a checkpoint with its tokenizer and generation defaults.
 
         Args:
-            source: A Hub id, a Hugging Face folder, or a `.keras` file.
+            source: A Hub id, a Hugging Face folder, or a `.keras` file. A PEFT adapter there is
+                merged, into the weights beside it or else into the base model that it names.
             dtype: `"float32"`, `"bfloat16"`, `"float16"` or a mixed policy. `"auto"` is float32 on
                 a CPU, and the checkpoint's dtype on a GPU or TPU.
             revision: A branch, tag or commit on the Hub.
@@ -139,7 +142,8 @@ class CausalLM(Generating, keras.Model):
         """Write a folder that transformers and `from_pretrained` load.
 
         Args:
-            folder: Created if need be. An earlier checkpoint in it is replaced; other files stay.
+            folder: Created if need be. An earlier checkpoint in it is replaced. Other files stay,
+                and one that is in the way is an error.
             dtype: That of the tensors. By default it is the model's, or the source checkpoint's
                 if the model was loaded with `dtype="auto"` and its weights still fit that exactly.
             max_shard_size: The most gigabytes in one file, unless a single tensor is larger.
@@ -148,13 +152,15 @@ class CausalLM(Generating, keras.Model):
 
     def load_adapter(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         """Merge a LoRA adapter in PEFT's format, from a folder or a Hub id, into the weights."""
-        self._merge_adapter(
-            adapters.read_adapter(Source(source, revision, marker=adapters.CONFIG), self._config)
-        )
+        files = Source(source, revision, marker=adapters.CONFIG)
+        self._merge_adapter(adapters.read_adapter(files, self._config))
+        loading.take_generation_config(self, files)
 
     def _merge_adapter(self, adapter: adapters.Adapter) -> None:
         if quantizing.mode_of(self._decoder):
             raise ValueError("A quantised model takes no adapter. Load it first, then quantise.")
+        if self._config.architecture.tied and HEAD in adapter:
+            loading.untie(self)
         for weight, links in weight_table(self._config.architecture, self._config.family.tensors):
             if any(link.name in adapter for link in links):
                 variable = self._decoder.weight(weight.path)
@@ -189,9 +195,13 @@ class CausalLM(Generating, keras.Model):
             quantizing.pack(self._decoder, mode)
         finally:
             backend.retrack(self)
-            self.train_function = self.test_function = self.predict_function = None
-            self._generator = None  # it holds the floats
+            self._forget_compiled()
         return None
+
+    def _forget_compiled(self) -> None:
+        """For when the model comes to read other variables."""
+        self.train_function = self.test_function = self.predict_function = None
+        self._generator = None
 
     # Keras' own entry points, with checked token ids and atomic files.
 
@@ -218,15 +228,15 @@ class CausalLM(Generating, keras.Model):
         return x
 
     def save(self, filepath: Any, overwrite: bool = True, **kwargs: Any) -> None:
-        with saving.keras_file(
-            self, filepath, overwrite and kwargs.get("zipped") is not False
-        ) as path:
+        kind = "folder" if kwargs.get("zipped") is False else "file"
+        with keras_files.writing(self, filepath, overwrite, kind) as path:
             super().save(path, overwrite=overwrite, **kwargs)
 
     def save_weights(
         self, filepath: Any, overwrite: bool = True, max_shard_size: float | None = None
     ) -> None:
-        with saving.keras_file(self, filepath, overwrite) as path:
+        kind = "file" if max_shard_size is None else "shards"
+        with keras_files.writing(self, filepath, overwrite, kind) as path:
             super().save_weights(path, overwrite=overwrite, max_shard_size=max_shard_size)
 
     def get_config(self) -> dict[str, Any]:
@@ -262,7 +272,7 @@ class CausalLM(Generating, keras.Model):
 
     def save_assets(self, dir_path: str) -> None:
         if self.tokenizer:
-            self.tokenizer.save(dir_path)
+            self.tokenizer._write(Path(dir_path))
 
     def load_assets(self, dir_path: str | None) -> None:
         if dir_path and has_tokenizer(Path(dir_path)):

@@ -80,6 +80,8 @@ def quick_collections() -> Iterator[None]:
 class Decoder:
     """The layers of a model. The paths in `keras_llm.parameters` start from here."""
 
+    attached: Any = None  # the adapters that its projections add, while those are trained
+
     def __init__(self, architecture: dials.Architecture, dtype: Any) -> None:
         self.architecture = a = architecture
 

@@ -18,9 +18,10 @@ from keras_llm.generation.loop import check_length
 from keras_llm.generation.options import GenerationOptions, Options, check_ids
 from keras_llm.models.decoder import Decoder
 from keras_llm.text import Tokenizer
+from keras_llm.text.chat import Chat
 from keras_llm.text.chat_template import variables_of
-
-Messages = Sequence[Mapping[str, Any]]
+from keras_llm.text.streaming import TextStream
+from keras_llm.text.tokenizer import Messages
 
 CONTINUATION_TOKENS, REPLY_TOKENS = 256, 1024
 _making_generator = threading.Lock()
@@ -72,6 +73,11 @@ class Generating:
         """Reply to `[{"role": "user", "content": "Hi"}, ...]`, or to each of a list of such lists.
 
         Other keywords than the options go to the chat template, as `enable_thinking=False` does.
+        These three do not:
+
+        continue_final_message: Go on with the last message, and open no new turn.
+        chat_template: A template, or the name of one of the checkpoint's.
+        sanitize_control_tokens: False lets a message hold special tokens, as transformers does.
         """
         if isinstance(messages, list) and all(isinstance(m, list | tuple) for m in messages):
             return _join(self._pieces(messages, options, chat=True), len(messages))
@@ -91,25 +97,25 @@ class Generating:
         if keras.ops.is_tensor(prompts):
             prompts = keras.ops.convert_to_numpy(prompts)
         resolved = self._options(options, CONTINUATION_TOKENS)
-        return self._current_generator().ids(self._checked(prompts), resolved)
+        return self._current_generator().ids(self._checked(prompts, resolved), resolved)
 
     def _pieces(
         self, prompts: Sequence[Any], options: Mapping[str, Any], chat: bool
     ) -> Iterator[tuple[int, str]]:
         """Checks everything now, and generates when the result is read."""
         tokenizer = self._required_tokenizer()
-        if chat:
-            variables = {k: v for k, v in options.items() if k not in generation_options.NAMES}
-            options = {k: v for k, v in options.items() if k not in variables}
-            prompts = [tokenizer.apply_chat_template(p, **variables) for p in prompts]
-            if unread := sorted(variables.keys() - variables_of(tokenizer.chat_template or "")):
-                raise TypeError(
-                    f"{unread[0]!r} is neither a variable of this chat template nor one of the "
-                    f"options {', '.join(generation_options.NAMES)}."
-                )
+        variables = {k: v for k, v in options.items() if chat and k not in generation_options.NAMES}
+        options = {k: v for k, v in options.items() if k not in variables}
         resolved = self._options(options, REPLY_TOKENS if chat else CONTINUATION_TOKENS)
-        rows = self._checked([tokenizer.encode(p, add_special_tokens=not chat) for p in prompts])
-        return self._current_generator().pieces(rows, resolved, tokenizer, chat)
+        rows = [
+            _chat_ids(tokenizer, p, variables) if chat else tokenizer.encode(p) for p in prompts
+        ]
+        rows = self._checked(rows, resolved)
+        shown = tokenizer._markers(self._end_ids()) if chat else ()
+        # A reply starts afresh, and a continuation keeps its leading space.
+        afresh = chat and not variables.get("continue_final_message")
+        texts = [TextStream(tokenizer, resolved.stop, () if afresh else row, shown) for row in rows]
+        return self._current_generator().pieces(rows, resolved, texts, chat)
 
     def _required_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -119,14 +125,18 @@ class Generating:
             )
         return self.tokenizer
 
-    def _checked(self, prompts: Sequence[Sequence[int]]) -> list[list[int]]:
+    def _checked(
+        self, prompts: Sequence[Sequence[int]], options: Options | None = None
+    ) -> list[list[int]]:
         architecture = self._config.architecture
         rows = [check_ids(p, architecture.vocab_size, f"Prompt {i}") for i, p in enumerate(prompts)]
         for row in rows:
             check_length(row, architecture.context)
+            if options:
+                options.check_room(row)
         return rows
 
-    def _options(self, given: Mapping[str, Any], default_length: int) -> Options:
+    def _end_ids(self) -> list[int]:
         ends = keras.tree.flatten(
             [
                 self._config.get("eos_token_id"),
@@ -134,10 +144,20 @@ class Generating:
                 self.tokenizer and self.tokenizer.eos_token_id,
             ]
         )
+        return list(dict.fromkeys(end for end in ends if end is not None))
+
+    def _stop_also_at(self, tokens: Sequence[int]) -> None:
+        """Here and in transformers, which reads only the generation config."""
+        declared = self.generation_config.get("eos_token_id", self._config.get("eos_token_id"))
+        if set(tokens) - set(keras.tree.flatten(declared)):
+            ends = list(dict.fromkeys([*self._end_ids(), *tokens]))
+            self.generation_config = dict(self.generation_config) | {"eos_token_id": ends}
+
+    def _options(self, given: Mapping[str, Any], default_length: int) -> Options:
         return generation_options.resolve(
             given,
             self.generation_config,
-            end_ids=[end for end in ends if end is not None],
+            end_ids=self._end_ids(),
             vocab_size=self._config.architecture.vocab_size,
             default_length=default_length,
         )
@@ -145,7 +165,8 @@ class Generating:
     def _current_generator(self) -> Generator:
         """Steps read the weights' present values, but LoRA or `quantize` adds weights."""
         with _making_generator:
-            variables = self.weights
+            attached = self._decoder.attached
+            variables = [*self.weights, *(attached.weights if attached else [])]
             known = self._generator.engine.variables if self._generator else []
             if self._generator is None or list(map(id, known)) != list(map(id, variables)):
                 warn_if_slow(variables)
@@ -153,6 +174,16 @@ class Generating:
                     Engine(self._decoder, variables), self._config.architecture
                 )
             return self._generator
+
+
+def _chat_ids(tokenizer: Tokenizer, messages: Messages, variables: dict[str, Any]) -> list[int]:
+    chat = Chat(tokenizer, messages, variables)
+    if chat.variables and (unread := sorted(chat.variables.keys() - variables_of(chat.template))):
+        raise TypeError(
+            f"{unread[0]!r} is neither a variable of this chat template nor one of the "
+            f"options {', '.join(generation_options.NAMES)}."
+        )
+    return chat.ids()
 
 
 def warn_if_slow(variables: list[keras.Variable]) -> None:

@@ -16,18 +16,19 @@ import numpy as np
 import psutil
 
 from keras_llm.backends import backend
+from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.reader import Checkpoint
 from keras_llm.checkpoints.table import Link
 from keras_llm.families import ModelConfig
-from keras_llm.files import read_optional_json, refuse_lfs_pointer
 from keras_llm.generation import options
-from keras_llm.models import quantizing
+from keras_llm.models import keras_files, quantizing
 from keras_llm.models.decoder import coming_packing, zero_weights
 from keras_llm.models.saving import DTYPES, fits
 from keras_llm.packing import FORMATS
 from keras_llm.parameters import Weight, count_parameters, weights
 from keras_llm.sizing.packed import Packing, choose_packing, model_bytes
-from keras_llm.source import Source
+from keras_llm.source import Source, warn_of_revision
+from keras_llm.support.files import read_json, read_optional_json, refuse_lfs_pointer
 
 if TYPE_CHECKING:
     from keras_llm.models.causal_lm import CausalLM
@@ -57,16 +58,75 @@ def load(
     if quantize is IF_LOSSLESS and backend.device() != "cpu":
         quantize = None
     if os.fspath(name).endswith(".keras"):
+        warn_of_revision(name, revision)
         model = _from_keras_file(class_for, Path(name).expanduser(), dtype, load_weights)
     else:
-        model = _from_source(
-            class_for, Source(name, revision, token), dtype, load_weights, quantize
-        )
+        source, adapter = _sources(name, revision, token)
+        if adapter and load_weights:
+            model = _with_adapter(class_for, source, adapter, dtype)
+        else:
+            model = _from_source(class_for, source, dtype, load_weights, quantize)
     if quantize is IF_LOSSLESS:
         quantize = "bf16" if os.fspath(name).endswith(".keras") and _is_bfloat16(model) else None
     if quantize and quantize != quantizing.mode_of(model._decoder):
         model.quantize(quantize)
     return model
+
+
+def _sources(
+    name: str | os.PathLike[str], revision: str | None, token: str | bool | None
+) -> tuple[Source, Source | None]:
+    """The checkpoint, and the adapter that transformers would add to it."""
+    try:
+        source = Source(name, revision, token)
+    except FileNotFoundError as no_checkpoint:
+        try:
+            adapter = Source(name, revision, token, marker=adapters.CONFIG)
+        except OSError:
+            raise no_checkpoint from None
+        base = read_json(adapter.folder / adapters.CONFIG).get("base_model_name_or_path")
+        try:
+            return Source(str(base), token=token), adapter
+        except OSError as error:
+            raise type(error)(
+                f"{name} is an adapter, whose base model could not be loaded. Load that, and call "
+                f"load_adapter. {error}"
+            ) from error
+    source.fetch([adapters.CONFIG])
+    return source, source if (source.folder / adapters.CONFIG).is_file() else None
+
+
+def _with_adapter(class_for: ClassFor, source: Source, adapter: Source, dtype: Any) -> CausalLM:
+    changes = adapters.read_adapter(adapter, source.config())
+    model = _from_source(class_for, source, "float32" if dtype is AS_STORED else dtype, True, None)
+    model._merge_adapter(changes)
+    if adapter is not source:
+        model.tokenizer = adapter.tokenizer() or model.tokenizer
+    take_generation_config(model, adapter)
+    model._source = adapter.name
+    return model
+
+
+def take_generation_config(model: CausalLM, adapter: Source) -> None:
+    """An adapter may have taught the model other tokens to stop at."""
+    adapter.fetch(["generation_config.json"])
+    ends = read_optional_json(adapter.folder / "generation_config.json").get("eos_token_id")
+    model._stop_also_at([end for end in keras.tree.flatten(ends) if type(end) is int])
+
+
+def untie(model: CausalLM) -> None:
+    """Give the head a matrix of its own. A Keras graph cannot change, so the model is made anew."""
+    fields = {"tie_word_embeddings": False, "dtype": model.dtype_policy, "name": model.name}
+    with zero_weights():
+        untied = type(model)(**model.config | fields)
+    embedding, kernel, *_ = table = list(weights(untied._config.architecture))
+    for weight in table:
+        value = model._decoder.value(embedding if weight == kernel else weight)
+        value = np.array(value.T if weight == kernel else value, order="C")
+        backend.assign(untied._decoder.weight(weight.path), value)
+    for name in ("tokenizer", "generation_config", "_source", "_multimodal_source"):
+        setattr(untied, name, getattr(model, name))
+    model.__dict__ = untied.__dict__
 
 
 def _is_bfloat16(model: CausalLM) -> bool:
@@ -100,6 +160,7 @@ def _from_source(
         declared = config.get("dtype") or config.get("torch_dtype") or "float32"
         model = cls(**config.fields | {"dtype": _choose_dtype(dtype, declared, {declared})})
     model.tokenizer, model._source = tokenizer, source.name
+    model._multimodal_source = config.multimodal
     # Older checkpoints keep these in config.json.
     older = {k: v for k, v in config.fields.items() if k in (*options.NAMES, "do_sample")}
     model.generation_config = generation_config or older
@@ -143,7 +204,7 @@ def _from_keras_file(class_for: ClassFor, path: Path, dtype: Any, load_weights: 
         raise ValueError("load_weights=False needs a Hub id or a folder, not a .keras file.")
     try:
         with zero_weights():
-            saved = keras.saving.load_model(str(path), compile=False)
+            saved = keras_files.load_model(path)
     except (KeyError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
     if not hasattr(saved, "_decoder"):

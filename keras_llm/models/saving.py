@@ -1,32 +1,31 @@
-"""Writes a model as a Hugging Face folder, and supports Keras' own formats."""
+"""Writes a model as a Hugging Face folder."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-import keras
 import numpy as np
 
 from keras_llm.backends import backend
-from keras_llm.checkpoints.adapters import Adapter, merged
+from keras_llm.checkpoints.adapters import CONFIG as ADAPTER_CONFIG
+from keras_llm.checkpoints.adapters import merged
 from keras_llm.checkpoints.table import weight_table
-from keras_llm.checkpoints.writer import WEIGHT_FILES, write_tensors
-from keras_llm.files import staged, write_json
+from keras_llm.checkpoints.writer import checkpoint_files, write_tensors
 from keras_llm.models.quantizing import describe_quantization
 from keras_llm.parameters import Weight, weights
-from keras_llm.text import tokenizer as tokenizer_files
+from keras_llm.support.files import write_json
+from keras_llm.support.outputs import Inputs, claimed
+from keras_llm.text.tokenizer import tokenizer_files
 
 if TYPE_CHECKING:
     from keras_llm.models.causal_lm import CausalLM
 
 DTYPES = ("float32", "bfloat16", "float16")
 # They describe the files that the model came from, and not the ones written here.
-_STALE_FIELDS = ("torch_dtype", "quantization_config", "auto_map", "_name_or_path")
+_STALE_FIELDS = (
+    "torch_dtype quantization_config auto_map _name_or_path transformers_weights".split()
+)
 
 
 def save_pretrained(
@@ -34,9 +33,33 @@ def save_pretrained(
     folder: Path,
     dtype: str | None = None,
     max_shard_size: float = 2.0,
-    adapter: Adapter | None = None,
+    inputs: Inputs = (),
 ) -> None:
-    """`adapter` is merged into what is written, and not into the model."""
+    def owned(folder: Path) -> list[Path]:
+        return checkpoint_files(folder) + (tokenizer_files(folder) if model.tokenizer else [])
+
+    if not backend.is_first_process():
+        return write_pretrained(model, None, dtype, max_shard_size)
+    with claimed(folder, inputs) as output, output.staged(owned) as new:
+        refuse_adapter_in(folder)
+        write_pretrained(model, new, dtype, max_shard_size)
+
+
+def refuse_adapter_in(folder: Path) -> None:
+    if (folder / ADAPTER_CONFIG).exists():
+        raise FileExistsError(
+            f"{folder} holds an adapter, which loading would add to a model saved beside it. "
+            "Choose another output."
+        )
+
+
+def write_pretrained(
+    model: CausalLM, folder: Path | None, dtype: str | None = None, max_shard_size: float = 2.0
+) -> None:
+    """Into an empty folder, which is None in every process but the first.
+
+    Adapters that are being trained are merged into what is written, and not into the model.
+    """
     if dtype not in (None, *DTYPES):
         raise ValueError(f"dtype is {dtype!r}, but must be one of {', '.join(DTYPES)}.")
     if not isinstance(max_shard_size, int | float) or not max_shard_size > 0:
@@ -47,13 +70,14 @@ def save_pretrained(
             "or call save_pretrained before quantize."
         )
 
+    adapter = model._decoder.attached.snapshot() if model._decoder.attached else {}
     links = {
         w.path: each
         for w, each in weight_table(model._config.architecture, model._config.family.tensors)
     }
 
     def value_of(weight: Weight) -> np.ndarray:
-        return merged(model._decoder.value(weight), links[weight.path], adapter or {})
+        return merged(model._decoder.value(weight), links[weight.path], adapter)
 
     table = list(weights(model._config.architecture))
     dtypes = dict(model._stored_dtypes)
@@ -68,22 +92,20 @@ def save_pretrained(
             raise ValueError(f"{weight.path} has values too large for float16. Use bfloat16.")
         return narrowed
 
-    if not backend.is_first_process():
+    if folder is None:
         for weight in table:  # the first process gathers each weight's shards from the others
             read(weight)
         return
-    stale = (*WEIGHT_FILES, *tokenizer_files.FILES, *tokenizer_files.FALLBACK_FILES)
-    with staged(folder, supersedes=stale if model.tokenizer else WEIGHT_FILES) as new:
-        write_tensors(new, model._config, read, int(max_shard_size * 1e9))
-        write_description(model, new, dtypes[table[0].path])
+    write_tensors(folder, model._config, read, int(max_shard_size * 1e9))
+    write_description(model, folder, dtypes[table[0].path])
 
 
 def write_description(model: CausalLM, folder: Path, dtype: str) -> None:
     """Every file but the weights."""
     write_json(folder / "config.json", _exported_config(model, dtype))
-    write_json(folder / "generation_config.json", _exported_generation_config(model))
+    write_generation_config(model, folder)
     if model.tokenizer:
-        model.tokenizer.save(folder)
+        model.tokenizer._write(folder)
 
 
 def fits(value: np.ndarray, dtype: str) -> bool:
@@ -98,30 +120,8 @@ def _exported_config(model: CausalLM, dtype: str) -> dict[str, Any]:
     return fields | {"architectures": [config.family.transformers_class], "dtype": dtype}
 
 
-def _exported_generation_config(model: CausalLM) -> dict[str, Any]:
+def write_generation_config(model: CausalLM, folder: Path) -> None:
     """Where there is such a file, transformers takes the end tokens from it alone."""
     end = model._config.get("eos_token_id")
-    return ({} if end is None else {"eos_token_id": end}) | dict(model.generation_config)
-
-
-@contextmanager
-def keras_file(model: CausalLM, filepath: Any, atomic: bool) -> Iterator[Any]:
-    """A path for Keras to write the model to, in place of `filepath`."""
-    with ExitStack() as stack:
-        variables = [*model.weights, *getattr(getattr(model, "optimizer", None), "variables", [])]
-        if remote := [v for v in variables if backend.spans_processes(v)]:
-            stack.enter_context(keras.StatelessScope([(v, backend.to_numpy(v)) for v in remote]))
-        if not backend.is_first_process():
-            filepath = Path(stack.enter_context(TemporaryDirectory()), Path(filepath).name)
-        yield stack.enter_context(_staged_file(filepath, atomic))
-
-
-@contextmanager
-def _staged_file(filepath: Any, wanted: bool) -> Iterator[Any]:
-    """A stream or a remote address is written directly."""
-    if not wanted or not isinstance(filepath, str | os.PathLike) or "://" in str(filepath):
-        yield filepath
-        return
-    path = Path(filepath)
-    with staged(path.parent) as folder:
-        yield str(folder / path.name)
+    fields = ({} if end is None else {"eos_token_id": end}) | dict(model.generation_config)
+    write_json(folder / "generation_config.json", fields)

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, overload
 
-from keras_llm.plots import figure
 from keras_llm.sizing import counts, dials, explain
 from keras_llm.sizing.packed import SCALED
 from keras_llm.sizing.reading import Reading, read_source
 from keras_llm.sizing.tables import Displayed, Table
 from keras_llm.sizing.training import LORA_RANK, training_memory
 from keras_llm.sizing.units import parse_count, parse_dtype, show_bytes, show_count, size_of
+from keras_llm.support.plots import figure
 
 SourceName = str | os.PathLike[str]
 _RECIPES = {

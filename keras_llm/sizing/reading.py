@@ -86,6 +86,8 @@ def _text_model(fields: dict[str, Any], family: str | None, notes: list[str]) ->
         )
     if family and model_type not in list(FAMILIES):
         return fields | {"model_type": _model_type(family)}
+    if family and _model_type(family) != model_type:
+        notes.append(f"The config has the model_type {model_type}, so family is ignored.")
     same = (v for k, v in _SAME_SIZES.items() if re.fullmatch(k, str(model_type)))
     return fields | {"model_type": next(same, model_type)}
 

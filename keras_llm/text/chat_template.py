@@ -56,6 +56,7 @@ _environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(la
 _compile = functools.lru_cache(maxsize=8)(_environment.from_string)
 
 
+@functools.lru_cache(maxsize=8)
 def variables_of(template: str) -> set[str]:
     """The names that a template reads, such as `enable_thinking`."""
     try:
@@ -65,7 +66,6 @@ def variables_of(template: str) -> set[str]:
 
 
 def render(template: str, messages: Sequence[Mapping[str, Any]], variables: dict[str, Any]) -> str:
-    _check(messages)
     pieces, size = [], 0
     try:
         context = {"tools": None, "documents": None, **variables, "messages": messages}
@@ -78,7 +78,8 @@ def render(template: str, messages: Sequence[Mapping[str, Any]], variables: dict
     return "".join(pieces)
 
 
-def _check(messages: Sequence[Mapping[str, Any]]) -> None:
+def checked(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """As transformers hands them over: without nulls, and with reasoning under each name."""
     example = '{"role": "user", "content": "Hi"}'
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError(f"A conversation is a list of one or more messages such as {example}.")
@@ -87,3 +88,11 @@ def _check(messages: Sequence[Mapping[str, Any]]) -> None:
             "role" in message and ("content" in message or "tool_calls" in message)
         ):
             raise ValueError(f"Message {index} needs a role and a content, as in {example}.")
+    return [_completed({k: v for k, v in m.items() if v is not None}) for m in messages]
+
+
+def _completed(message: dict[str, Any]) -> dict[str, Any]:
+    for name in ("reasoning_content", "thinking", "reasoning"):
+        if name in message:
+            return {"thinking": message[name], **message, "reasoning_content": message[name]}
+    return message

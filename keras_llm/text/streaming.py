@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from keras_llm.text.tokenizer import Tokenizer
 
@@ -15,12 +15,21 @@ class TextStream:
 
     A token's text can depend on what precedes it (a leading space, a character split into bytes),
     so new tokens are decoded after the last ones given out, and the difference is taken.
+    Special tokens are left out, but for the `shown` ones.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, stop: Sequence[str] = (), prompt: Sequence[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        prompt: Sequence[int] = (),
+        shown: Collection[int] = (),
     ) -> None:
         self.tokenizer, self.stop = tokenizer, stop
+        unseen = {i: text for i, text in tokenizer._special_tokens.items() if i not in shown}
+        # One that a stop string holds stays in the text until that has been searched.
+        self._watched = [text for text in unseen.values() if any(text in s for s in stop)]
+        self._skipped = {i for i, text in unseen.items() if text not in self._watched}
         self.stopped = False
         self._context = list(prompt[-_PROMPT_CONTEXT:])
         while self._decode(self._context).startswith(_INCOMPLETE):  # cut inside a character
@@ -34,14 +43,14 @@ class TextStream:
         if not text or text.endswith(_INCOMPLETE):
             return ""
         self._context, self._pending = self._pending, []
-        return self._release(text)
+        return self._visible(self._release(text))
 
     def finish(self) -> str:
         """Whatever is still held back."""
         if self.stopped:
             return ""
         text = self._release(self._pending_text())
-        return text + self._held
+        return self._visible(text + self._held)
 
     def _pending_text(self) -> str:
         before, after = self._decode(self._context), self._decode(self._context + self._pending)
@@ -49,7 +58,12 @@ class TextStream:
         return after[len(before) :] if after.startswith(before) else self._decode(self._pending)
 
     def _decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=True)
+        return self.tokenizer.decode(token for token in ids if token not in self._skipped)
+
+    def _visible(self, text: str) -> str:
+        for token in self._watched:
+            text = text.replace(token, "")
+        return text
 
     def _release(self, new: str) -> str:
         text = self._held + new

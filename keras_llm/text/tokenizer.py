@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import tokenizers
 
-from keras_llm.files import read_optional_json, read_text, staged, write_json
-from keras_llm.text import chat_template
+from keras_llm.support.files import read_optional_json, read_text, write_json
+from keras_llm.support.outputs import recover, staged
+from keras_llm.text.chat import Chat
+from keras_llm.text.control import Controls, mending
 from keras_llm.text.pipelines import declared_class, read_pipeline
 
 FILES = (
@@ -22,23 +26,47 @@ FILES = (
     "chat_template.json",
 )
 FALLBACK_FILES = ("vocab.json", "merges.txt")
+TEMPLATES = "additional_chat_templates"
+Messages = Sequence[Mapping[str, Any]]
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Options of transformers' apply_chat_template that shape its tensors.
+_NOT_OFFERED = (
+    "padding truncation max_length return_tensors return_dict return_assistant_tokens_mask "
+    "tokenizer_kwargs"
+).split()
 
 
 class Tokenizer:
     """Turns text into token ids and back. Get one from `model.tokenizer` or `from_folder`.
 
     Attributes:
-        chat_template: The Jinja source that lays out a conversation, or None. It can be set.
+        chat_template: The Jinja source that lays out a conversation, or None. Setting it
+            replaces all of a checkpoint's named templates; a dict sets several.
     """
 
-    def __init__(self, pipeline: Any, settings: dict[str, Any], template: str | None) -> None:
+    def __init__(
+        self, pipeline: Any, settings: dict[str, Any], template: str | dict[str, str] | None
+    ) -> None:
         self._pipeline, self._settings = pipeline, settings
+        self._known_controls: dict[str, Controls] = {}
         self.chat_template = template
+
+    @property
+    def chat_template(self) -> str | None:
+        return self._templates.get("default")
+
+    @chat_template.setter
+    def chat_template(self, template: str | dict[str, str] | None) -> None:
+        named = template if isinstance(template, dict) else {"default": template or ""}
+        for name, source in named.items():
+            if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*", str(name)):
+                raise ValueError(f"The chat template {name!r} needs a plain name, and a string.")
+        self._templates = {name: source for name, source in named.items() if source}
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> Tokenizer:
         """Read tokenizer.json, or vocab.json with merges.txt, and the files beside them."""
-        folder = Path(folder)
+        recover(folder := Path(folder).expanduser())
         if not has_tokenizer(folder):
             raise FileNotFoundError(
                 f"{folder} has no tokenizer.json, nor vocab.json and merges.txt."
@@ -49,7 +77,7 @@ class Tokenizer:
             settings.setdefault("eos_token", "<|endoftext|>")
         pipeline = read_pipeline(folder, settings, model_type)
         _add_declared_tokens(pipeline, settings, folder)
-        return cls(pipeline, settings, _read_template(folder, settings))
+        return cls(pipeline, settings, _read_templates(folder, settings))
 
     @property
     def vocab_size(self) -> int:
@@ -73,7 +101,7 @@ class Tokenizer:
         return self._encode_with_spans(text, add_special_tokens)[0]
 
     def _encode_with_spans(
-        self, text: str, add_special_tokens: bool
+        self, text: str, add_special_tokens: bool, mend: bool = False
     ) -> tuple[list[int], list[tuple[int, int]]]:
         if not isinstance(text, str):
             raise TypeError(f"Expected a string to encode, not {type(text).__name__}.")
@@ -83,51 +111,129 @@ class Tokenizer:
             raise ValueError(
                 f"The text is not valid Unicode at character {error.start}."
             ) from error
-        encoding = self._pipeline.encode(text, add_special_tokens=add_special_tokens)
+        pipeline = self._mending if mend else self._pipeline
+        encoding = pipeline.encode(text, add_special_tokens=add_special_tokens)
         ids = encoding.ids
         doubled = int(ids[:2] == [self.bos_token_id] * 2 and encoding.special_tokens_mask[0])
         return ids[doubled:], encoding.offsets[doubled:]
 
-    def _is_special(self, token: int) -> bool:
-        return self.decode([token], skip_special_tokens=True) != self.decode([token])
+    @functools.cached_property
+    def _mending(self) -> Any:
+        return mending(self._pipeline)
+
+    def _controls(self, template: str) -> Controls:
+        if template not in self._known_controls:
+            self._known_controls[template] = Controls(
+                self._pipeline, template, self._named_tokens()
+            )
+        return self._known_controls[template]
+
+    @functools.cached_property
+    def _special_tokens(self) -> dict[int, str]:
+        added = self._pipeline.get_added_tokens_decoder()
+        return {index: token.content for index, token in added.items() if token.special}
+
+    def _markers(self, end_ids: Iterable[int]) -> set[int]:
+        """The special tokens that belong in a reply, such as those around reasoning."""
+        silent = {self._special_id(f"{name}_token") for name in ("bos", "eos", "pad", "unk")}
+        return {token for token in self._special_tokens if token not in silent} - {*end_ids}
+
+    def _named_tokens(self) -> dict[str, str]:
+        return _named_tokens(self._settings)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         return self._pipeline.decode([int(i) for i in ids], skip_special_tokens=skip_special_tokens)
 
+    @overload
     def apply_chat_template(
         self,
-        messages: Sequence[Mapping[str, Any]],
-        add_generation_prompt: bool = True,
+        messages: Messages,
+        add_generation_prompt: bool | None = None,
+        *,
+        tokenize: Literal[False] = False,
         **variables: Any,
-    ) -> str:
-        """The text of a conversation. Encode it with `add_special_tokens=False`."""
-        if not self.chat_template:
-            raise ValueError(
-                "This checkpoint has no chat template, so it is probably a base model. Use "
-                "`generate` with a plain prompt, or load an instruction-tuned checkpoint."
-            )
+    ) -> str: ...
+    @overload
+    def apply_chat_template(
+        self,
+        messages: Messages,
+        add_generation_prompt: bool | None = None,
+        *,
+        tokenize: Literal[True],
+        **variables: Any,
+    ) -> list[int]: ...
+    def apply_chat_template(
+        self,
+        messages: Messages,
+        add_generation_prompt: bool | None = None,
+        *,
+        tokenize: bool = False,
+        **variables: Any,
+    ) -> str | list[int]:
+        """The text of a conversation, or with `tokenize` the ids that `chat` reads.
+
+        Args:
+            messages: A list such as `[{"role": "user", "content": "Hi"}]`.
+            add_generation_prompt: Open the assistant's turn. It is the default, unless
+                `continue_final_message` is given.
+            tokenize: Give ids, in which special tokens that a message holds are plain characters.
+            **variables: The template's, such as `tools`; and `continue_final_message`,
+                `chat_template` and `sanitize_control_tokens`, as in `chat`.
+        """
+        if refused := [name for name in _NOT_OFFERED if variables.get(name)]:
+            raise TypeError(f"{refused[0]} is not supported: this gives a text or a list of ids.")
         variables |= {"add_generation_prompt": add_generation_prompt}
-        return chat_template.render(
-            self.chat_template, messages, named_tokens(self._settings) | variables
+        if tokenize:
+            return Chat(self, messages, variables).ids()
+        if variables.get("sanitize_control_tokens"):
+            raise ValueError("sanitize_control_tokens applies to ids. Add tokenize=True.")
+        return Chat(self, messages, variables | {"sanitize_control_tokens": False}).text()
+
+    def _template_for(self, asked: str | None, tools: Any) -> str:
+        """`asked` is a template, or the name of one."""
+        name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
+        if template := self._templates.get(asked or name, asked):
+            return template
+        if self._templates:
+            raise ValueError(f"Choose a chat_template: one of {', '.join(self._templates)}.")
+        raise ValueError(
+            "This checkpoint has no chat template, so it is probably a base model. Use "
+            "`generate` with a plain prompt, or load an instruction-tuned checkpoint."
         )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write files that `from_folder` and transformers read back to the same ids."""
-        # A generic class makes transformers take the pipeline as it is written.
-        dropped = {"chat_template", "added_tokens_decoder", "auto_map", "processor_class"}
+        with staged(Path(folder).expanduser(), tokenizer_files) as new:
+            self._write(new)
+
+    def _write(self, folder: Path) -> None:
+        dropped = {"chat_template", "auto_map", "processor_class"}
         settings = {k: v for k, v in self._settings.items() if k not in dropped}
-        with staged(Path(folder), supersedes=FILES) as new:
-            (new / "tokenizer.json").write_text(self._pipeline.to_str(), encoding="utf-8")
-            write_json(
-                new / "tokenizer_config.json",
-                settings | {"tokenizer_class": "PreTrainedTokenizerFast"},
-            )
-            if self.chat_template:
-                (new / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
+        # A generic class makes transformers take the pipeline as it is written.
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        # With this field, no reader turns to an earlier tokenizer's special_tokens_map.json.
+        settings["added_tokens_decoder"] = {
+            index: {name: getattr(token, name) for name in ("content", *_FLAGS)}
+            for index, token in sorted(self._pipeline.get_added_tokens_decoder().items())
+        }
+        (folder / "tokenizer.json").write_text(self._pipeline.to_str(), encoding="utf-8")
+        write_json(folder / "tokenizer_config.json", settings)
+        for name, template in self._templates.items():
+            file = "chat_template.jinja" if name == "default" else f"{TEMPLATES}/{name}.jinja"
+            (folder / file).parent.mkdir(exist_ok=True)
+            (folder / file).write_text(template, encoding="utf-8")
 
     def _special_id(self, name: str) -> int | None:
-        token = named_tokens(self._settings).get(name)
+        token = self._named_tokens().get(name)
         return self._pipeline.token_to_id(token) if token else None
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    """Those that saving replaces. The older layout's other files then have no effect."""
+    if not has_tokenizer(folder):
+        return []
+    names = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
+    return [*(folder / name for name in names), *folder.glob(f"{TEMPLATES}/*.jinja")]
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -148,39 +254,46 @@ def _plain(value: Any) -> Any:
     return value.get("content", value) if isinstance(value, dict) else value
 
 
-def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    return {k: v for k, v in settings.items() if k.endswith("_token") and isinstance(v, str)}
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    named = {k: v for k, v in settings.items() if k.endswith("_token")}
+    for group in ("extra_special_tokens", "model_specific_special_tokens"):
+        if isinstance(settings.get(group), dict):
+            named |= {name: _plain(token) for name, token in settings[group].items()}
+    return {name: token for name, token in named.items() if isinstance(token, str)}
 
 
 def _add_declared_tokens(pipeline: Any, settings: dict[str, Any], folder: Path) -> None:
     """Tokens that only the files beside tokenizer.json or vocab.json list."""
-    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-    older = read_optional_json(folder / "added_tokens.json")
-    listed = settings.get("added_tokens_decoder") or {i: {"content": t} for t, i in older.items()}
+    if (listed := settings.get("added_tokens_decoder")) is None:
+        older = read_optional_json(folder / "added_tokens.json")
+        listed = {index: {"content": token} for token, index in older.items()}
     known = {token.content for token in pipeline.get_added_tokens_decoder().values()}
     try:
         added = [
-            tokenizers.AddedToken(token["content"], **{f: token[f] for f in flags if f in token})
+            tokenizers.AddedToken(token["content"], **{f: token[f] for f in _FLAGS if f in token})
             for _, token in sorted(listed.items(), key=lambda item: int(item[0]))
         ]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"added_tokens_decoder is malformed in {folder}: {error!r}.") from error
     pipeline.add_tokens([token for token in added if token.content not in known])
     known |= {token.content for token in added if token.special}
-    special = [
-        *named_tokens(settings).values(),
-        *(settings.get("additional_special_tokens") or []),
-    ]
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
+    named = _named_tokens(settings)
+    # Those that the vocabulary lacks get their ids in this order, as in transformers.
+    usual = [named.get(f"{name}_token") for name in "bos eos unk sep pad cls mask".split()]
+    special = [*filter(None, usual), *named.values(), *(extra if isinstance(extra, list) else [])]
     pipeline.add_special_tokens([token for token in special if token not in known])
 
 
-def _read_template(folder: Path, settings: dict[str, Any]) -> str | None:
+def _read_templates(folder: Path, settings: dict[str, Any]) -> Any:
+    files = {path.stem: path for path in sorted(folder.glob(f"{TEMPLATES}/*.jinja"))}
     if (folder / "chat_template.jinja").is_file():
-        return read_text(folder / "chat_template.jinja")
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
     template = settings.get("chat_template") or read_optional_json(
         folder / "chat_template.json"
     ).get("chat_template")
     if isinstance(template, list):  # several, by name
-        named = {entry.get("name"): entry.get("template") for entry in template}
-        template = named.get("default")
+        return {entry.get("name"): entry.get("template") for entry in template}
     return template

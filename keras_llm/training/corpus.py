@@ -10,13 +10,23 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from keras_llm.files import read_optional_json, staged, write_json
+from keras_llm.support.files import peek_json, write_json
+from keras_llm.support.outputs import recover, staged
 from keras_llm.text import Tokenizer
-from keras_llm.training.records import Data, files_of, read_records
+from keras_llm.training.datafiles import Data, Files, gathered
+from keras_llm.training.records import read_records
 from keras_llm.training.targets import Encoder
+
+FILES = ("tokens.json", "tokens.bin", "rows.npy")
+_ENCODING = 2  # raise it when the same data comes to give other tokens
+
+
+class OtherData(ValueError):
+    """The tokens are not those of the run that is to go on."""
 
 
 @dataclass(frozen=True)
@@ -27,25 +37,48 @@ class Layout:
         packed: Records follow one another and are cut into full rows. Otherwise a conversation
             is a row, and a long text several.
         replies_only: Only the assistant's turns of a conversation are learned.
+        sanitize: Special tokens that a user or a tool wrote are plain characters.
     """
 
     length: int
     vocab_size: int
     packed: bool
     replies_only: bool
+    sanitize: bool = True
 
 
 class Corpus:
-    """Row `i` is up to `length + 1` tokens: each but the first is the target of the one before."""
+    """Row `i` is up to `length + 1` tokens: each but the first is the target of the one before.
 
-    def __init__(self, data: Data, tokenizer: Tokenizer, layout: Layout, folder: Path) -> None:
-        self.layout, origin = layout, _origin(data, tokenizer, layout)
-        about = read_optional_json(folder / "tokens.json")
-        if origin is None or about.get("origin") != origin:
-            with staged(folder) as new:
-                about = {"origin": origin} | _write(data, tokenizer, layout, new)
-                write_json(new / "tokens.json", about)
+    Attributes:
+        digest: Of the tokens. If one is `expected`, any other is an error that changes no file.
+        ends: The tokens with which the model learns to end a turn.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        tokenizer: Tokenizer,
+        layout: Layout,
+        folder: Path,
+        expected: str | None = None,
+    ) -> None:
+        recover(folder)
+        about = peek_json(folder / FILES[0]) if all((folder / f).is_file() for f in FILES) else {}
+        with gathered(data) as source:
+            key = _key(source, tokenizer, layout)
+            if "encoding" not in about and expected and about.get("digest") == expected:
+                about["encoding"] = key["encoding"]  # an older run ends on the tokens it began with
+            stale = key["origin"] is None or any(about.get(name) != key[name] for name in key)
+            if stale or expected not in (None, about["digest"]):
+                with staged(folder) as new:
+                    about = key | _write(source, tokenizer, layout, new)
+                    if expected not in (None, about["digest"]):
+                        raise OtherData("data differs")
+                    write_json(new / FILES[0], about)
+        self.layout = layout
         self.digest: str = about["digest"]
+        self.ends: list[int] = about.get("ends", [])
         self.tokens = np.memmap(folder / "tokens.bin", "int32", "r")
         self.bounds = None if layout.packed else np.load(folder / "rows.npy")
         for problem, count in about["problems"].items():
@@ -66,21 +99,25 @@ class Corpus:
         return self.layout.length if self.bounds is None else int(np.diff(self.bounds).max()) - 1
 
 
-def _origin(data: Data, tokenizer: Tokenizer, layout: Layout) -> str | None:
+def _key(data: Data, tokenizer: Tokenizer, layout: Layout) -> dict[str, Any]:
     """The same for the same tokens. An iterable has to be read to know."""
-    if (files := files_of(data)) is None:
-        return None
-    settings = [asdict(layout), tokenizer.chat_template, tokenizer._pipeline.to_str()]
-    digest = hashlib.sha256(json.dumps(settings).encode())
-    for path in files:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+    if not isinstance(data, Files):
+        return {"origin": None, "encoding": None}
+    shape = asdict(layout)
+    rules = [_ENCODING, shape.pop("sanitize"), tokenizer._templates, tokenizer._named_tokens()]
+    encoding = hashlib.sha256(json.dumps([rules, [file.is_json for file in data]]).encode())
+    # Saved runs hold the origin, so its formula cannot change.
+    settings = [shape, tokenizer.chat_template, tokenizer._pipeline.to_str()]
+    origin = hashlib.sha256(json.dumps(settings).encode())
+    for source in data:
+        with source.path.open("rb") as file:
+            origin.update(hashlib.file_digest(file, "sha256").digest())
+    return {"origin": origin.hexdigest(), "encoding": encoding.hexdigest()}
 
 
-def _write(data: Data, tokenizer: Tokenizer, layout: Layout, folder: Path) -> dict[str, object]:
-    encoder, digest = Encoder(tokenizer, layout.replies_only), hashlib.sha256()
-    problems: Counter[str] = Counter()
+def _write(data: Data, tokenizer: Tokenizer, layout: Layout, folder: Path) -> dict[str, Any]:
+    encoder = Encoder(tokenizer, layout.replies_only, layout.sanitize)
+    digest, problems = hashlib.sha256(), encoder.problems
     bounds, records, total = array("q", [0]), 0, 0
     with (folder / "tokens.bin").open("wb") as file:
         for record in read_records(data):
@@ -111,7 +148,8 @@ def _write(data: Data, tokenizer: Tokenizer, layout: Layout, folder: Path) -> di
             f"None of the {records} examples can be used: they {' or '.join(problems)}."
         )
     np.save(folder / "rows.npy", bounds)
-    return {"digest": digest.hexdigest(), "records": records, "problems": problems}
+    about = {"digest": digest.hexdigest(), "records": records, "problems": problems}
+    return about | {"ends": encoder.ends}
 
 
 def _rows(

@@ -6,27 +6,26 @@ import csv
 import math
 from pathlib import Path
 
-from keras_llm.files import staged
-from keras_llm.plots import figure
+from keras_llm.support.outputs import staged_file
+from keras_llm.support.plots import figure
 
 COLUMNS = ("step", "loss", "learning_rate", "tokens_per_second", "val_loss", "val_perplexity")
 Row = dict[str, float]
 
 
 class Log:
-    """`folder` is None in every process but the first, which alone writes."""
+    """Of several processes, only the first `writes`."""
 
-    def __init__(self, folder: Path | None, kept_steps: int) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, kept_steps: int, writes: bool) -> None:
+        self.folder = folder if writes else None
         self.rows: list[Row] = []
-        if folder is None:
-            return
         if kept_steps and (folder / "log.csv").is_file():
             with (folder / "log.csv").open(newline="", encoding="utf-8-sig") as file:
                 earlier = list(csv.DictReader(file))[:kept_steps]  # later steps will be done again
             self.rows = [{k: float(v) for k, v in row.items() if v} for row in earlier]
-        with staged(folder) as new:
-            _append(new / "log.csv", self.rows, header=True)
+        if writes:
+            with staged_file(folder / "log.csv") as new:
+                _append(new, self.rows, header=True)
 
     def add(self, row: Row) -> None:
         if "val_loss" in row:
@@ -49,6 +48,13 @@ class Log:
             axes.set(xlabel="Step", ylabel="Loss (nats per token)")
             axes.grid(alpha=0.3)
             axes.legend()
+
+
+def is_log(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return ",".join(COLUMNS).encode() in file.readline(1024)
 
 
 def _append(path: Path, rows: list[Row], header: bool) -> None:

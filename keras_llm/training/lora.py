@@ -57,12 +57,16 @@ class Adapters(keras.layers.Layer):
         """In here the model's own weights are frozen, and its projections add the adapters."""
         frozen = model.trainable_weights
         try:
+            self._decoder.attached = self
             for variable in frozen:
                 variable.trainable = False
             for path in self.links:
                 self._decoder.weight(path).adapter = functools.partial(self._delta, path)
+            model._forget_compiled()
             yield
         finally:
+            self._decoder.attached = None
+            model._forget_compiled()
             for variable in frozen:
                 variable.trainable = True
             for path in self.links:

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from keras_llm.backends import backend
 from keras_llm.training.batches import Batches
+from keras_llm.training.callbacks import Guests
 from keras_llm.training.log import Log, Row
 from keras_llm.training.optimizer import WarmupCosine
 from keras_llm.training.state import Progress, save_state
@@ -27,12 +28,14 @@ class Monitor(keras.callbacks.Callback):
         log: Log,
         checkpoint: Path,
         save_best: Callable[[], None],
+        guests: Guests,
         verbose: bool,
     ) -> None:
         super().__init__()
         self.batches, self.settings, self.progress = batches, batches.settings, progress
         self.log, self.checkpoint, self.save_best = log, checkpoint, save_best
         self.validation, self.saved_step = batches.validation(), progress.step
+        self.guests = guests
         self.losses: list[float] = []
         self.bar = tqdm(
             total=self.settings.steps,
@@ -51,6 +54,8 @@ class Monitor(keras.callbacks.Callback):
         self.losses.append(backend.mean_over_processes(float(logs["loss"])))
         if not math.isfinite(self.losses[-1]):
             raise FloatingPointError(f"The loss is {self.losses[-1]}")
+        if self.guests.others:
+            self.guests.refresh(self.model)
         if len(self.losses) < self.settings.accumulation:
             return
         tokens = sum(len(row) - 1 for row in self.batches.rows_of(self.progress.step))
@@ -67,7 +72,8 @@ class Monitor(keras.callbacks.Callback):
         self.log.add(row)
         self._show(row)
         self.progress.step = step
-        if last or step % settings.checkpoint_every == 0:
+        stops = self.guests.review(self.log.rows)
+        if last or stops or step % settings.checkpoint_every == 0:
             save_state(self.checkpoint, self.model, self.progress)
             self.saved_step = step
             self.log.plot()

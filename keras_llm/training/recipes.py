@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,13 @@ from keras_llm.families import ModelConfig, presets, read_config
 from keras_llm.families.config import Config
 from keras_llm.models import CausalLM, quantizing
 from keras_llm.source import Source, config_fields
-from keras_llm.text import Tokenizer
+from keras_llm.text.tokenizer import FALLBACK_FILES, FILES, Tokenizer
+from keras_llm.training.callbacks import check_callbacks
 from keras_llm.training.corpus import Layout
-from keras_llm.training.records import Data, files_of
-from keras_llm.training.run import Output, train
+from keras_llm.training.datafiles import Data, gathered, paths_of
+from keras_llm.training.folder import RunFolder, held
+from keras_llm.training.identity import Run
+from keras_llm.training.run import train
 from keras_llm.training.settings import Settings, read_settings
 from keras_llm.training.tokenizer import train_tokenizer
 
@@ -38,6 +42,7 @@ def pretrain(
     *,
     tokenizer: Tokenizer | PathLike | None = None,
     dropout: float | None = None,
+    sanitize_control_tokens: bool = True,
     dtype: str = "auto",
     resume: bool = False,
     overwrite: bool = False,
@@ -54,33 +59,39 @@ def pretrain(
         output: The folder for the model, its checkpoints and its log.
         tokenizer: One, or its folder or Hub id. Without any, one is trained on the data.
         dropout: A rate to use in place of the config's.
+        sanitize_control_tokens: False lets a message hold special tokens, as transformers does.
         dtype: `"float32"`, `"mixed_bfloat16"` or `"mixed_float16"`. `"auto"` is float32 on a CPU
             and mixed_bfloat16 elsewhere.
         resume: Go on from the checkpoint in `output`.
-        overwrite: Replace an earlier run in `output`.
-        callbacks: Further Keras callbacks. The run is one epoch.
-        verbose: Show a progress bar.
+        overwrite: Replace an earlier run in `output`, once this one has finished.
+        callbacks: Further Keras callbacks. The run is one epoch, but `EarlyStopping` counts
+            validations.
+        verbose: Say which files are read, and show a progress bar.
         **settings: `steps`, `batch_size`, `learning_rate` and the others of docs/training.md.
     """
-    place = _checked_output(output, resume, overwrite, data)
+    check_callbacks(callbacks)
+    inputs: list[Path] = []
     if isinstance(tokenizer, str | os.PathLike):
-        local = Path(tokenizer).is_dir()
-        tokenizer = Tokenizer.from_folder(tokenizer) if local else Source(tokenizer).tokenizer()
-    if isinstance(model, CausalLM):
-        if dropout is not None:
-            raise ValueError("A model's dropout is in its config. Give dropout with a config.")
-        model.tokenizer = tokenizer or model.tokenizer
-        chosen = _settings(settings, _PRETRAINING, model._config)
-    else:
-        recipe = _PRETRAINING | _RECIPES.get(str(model).lower(), {})
-        config = read_config(model if isinstance(model, Mapping) else config_fields(model))
-        chosen, dtype = _settings(settings, recipe, config), _training_dtype(dtype)
-        tokenizer = tokenizer or _own_tokenizer(model) or _new_tokenizer(data, config)
-        keras.utils.set_random_seed(chosen.seed)
-        model = _fresh_model(config, tokenizer, dropout, dtype)
-    _check_trainable(model, lora=False)
-    layout = Layout(chosen.context, model._config.architecture.vocab_size, True, False)
-    return train(model, data, layout, chosen, place, None, callbacks, verbose)
+        inputs = [Path(tokenizer, name) for name in (*FILES, *FALLBACK_FILES)]
+        tokenizer = _named_tokenizer(tokenizer)
+    with _opened(model, data, output, inputs, resume, overwrite, verbose) as (data, folder):
+        if isinstance(model, CausalLM):
+            if dropout is not None:
+                raise ValueError("A model's dropout is in its config. Give dropout with a config.")
+            _check_own_dtype(model, dtype)
+            model.tokenizer = tokenizer or model.tokenizer
+            chosen = _settings(settings, _PRETRAINING, model._config)
+        else:
+            recipe = _PRETRAINING | _RECIPES.get(str(model).lower(), {})
+            config = read_config(model if isinstance(model, Mapping) else config_fields(model))
+            chosen, dtype = _settings(settings, recipe, config), _training_dtype(dtype)
+            tokenizer = tokenizer or _own_tokenizer(model) or _new_tokenizer(data, config)
+            keras.utils.set_random_seed(chosen.seed)
+            model = _fresh_model(config, tokenizer, dropout, dtype)
+        _check_trainable(model, lora=False)
+        vocab_size = model._config.architecture.vocab_size
+        layout = Layout(chosen.context, vocab_size, True, False, sanitize_control_tokens)
+        return train(Run(model, layout, chosen), data, folder, callbacks, verbose)
 
 
 def finetune(
@@ -91,6 +102,7 @@ def finetune(
     lora_rank: int | None = None,
     lora_alpha: float | None = None,
     all_tokens: bool = False,
+    sanitize_control_tokens: bool = True,
     dtype: str = "auto",
     resume: bool = False,
     overwrite: bool = False,
@@ -108,29 +120,64 @@ def finetune(
         lora_alpha: Adapters are multiplied by `lora_alpha / lora_rank`. The default makes that 2.
         all_tokens: Learn the other turns too.
     """
-    place = _checked_output(output, resume, overwrite, data)
+    check_callbacks(callbacks)
     given = Config({"lora_rank": lora_rank, "lora_alpha": lora_alpha}, {})
     rank, alpha = given.optional_count("lora_rank", most=4096), given.optional_number("lora_alpha")
     if alpha and not rank:
         raise ValueError("lora_alpha needs a lora_rank.")
     defaults = _FINETUNING | {"learning_rate": 1e-3 if rank else 1e-4}
     read_settings(settings, defaults, limit=2**30)  # a mistake shows now, not after a download
-    if not isinstance(model, CausalLM):
-        if Path(model).expanduser().resolve() == place.folder.resolve():
+    with _opened(model, data, output, [], resume, overwrite, verbose) as (data, folder):
+        if isinstance(model, CausalLM):
+            _check_own_dtype(model, dtype)
+        else:
+            model = CausalLM.from_pretrained(model, _training_dtype(dtype, frozen=bool(rank)))
+        _check_trainable(model, lora=bool(rank))
+        chosen = _settings(settings, defaults, model._config)
+        vocab_size = model._config.architecture.vocab_size
+        layout = Layout(chosen.context, vocab_size, False, not all_tokens, sanitize_control_tokens)
+        run = Run(model, layout, chosen, (rank, alpha or 2.0 * rank) if rank else None, tunes=True)
+        return train(run, data, folder, callbacks, verbose)
+
+
+@contextlib.contextmanager
+def _opened(
+    model: Any,
+    data: Data,
+    output: PathLike,
+    inputs: list[Path],
+    resume: bool,
+    overwrite: bool,
+    verbose: bool,
+) -> Iterator[tuple[Data, RunFolder]]:
+    """The data and the output, so that a fault in either shows before a model is loaded."""
+    path = Path(output).expanduser()
+    start = model._source if isinstance(model, CausalLM) else model
+    if isinstance(start, str | os.PathLike) and Path(start).expanduser().exists():
+        if Path(start).expanduser().resolve() == path.resolve():
             raise ValueError(f"{output} is the model to start from. Choose another output.")
-        model = CausalLM.from_pretrained(model, _training_dtype(dtype, frozen=bool(rank)))
-    _check_trainable(model, lora=bool(rank))
-    chosen = _settings(settings, defaults, model._config)
-    layout = Layout(chosen.context, model._config.architecture.vocab_size, False, not all_tokens)
-    lora = (rank, alpha or 2.0 * rank) if rank else None
-    return train(model, data, layout, chosen, place, lora, callbacks, verbose)
+        inputs = [*inputs, Path(start)]
+    with (
+        gathered(data, path, verbose and backend.is_first_process()) as source,
+        held(path, [*inputs, *paths_of(source)], resume, overwrite) as folder,
+    ):
+        yield source, folder
 
 
-def _checked_output(output: PathLike, resume: bool, overwrite: bool, data: Data) -> Output:
-    place = Output(Path(output).expanduser(), resume, overwrite)
-    place.check()
-    files_of(data)  # names a file that is missing
-    return place
+def _check_own_dtype(model: CausalLM, dtype: str) -> None:
+    if dtype not in ("auto", model.dtype_policy.name):
+        raise ValueError(
+            f"dtype is {dtype!r}, but this model is {model.dtype_policy.name}. Make or load it "
+            "with that dtype."
+        )
+
+
+def _named_tokenizer(name: PathLike) -> Tokenizer:
+    if Path(name).expanduser().is_dir():
+        return Tokenizer.from_folder(name)
+    if not (tokenizer := Source(name).tokenizer()):
+        raise FileNotFoundError(f"{name} has no tokenizer.json, nor vocab.json and merges.txt.")
+    return tokenizer
 
 
 def _settings(given: dict[str, Any], defaults: dict[str, Any], config: ModelConfig) -> Settings:
@@ -165,9 +212,9 @@ def _own_tokenizer(source: Any) -> Tokenizer | None:
 
 
 def _new_tokenizer(data: Any, config: ModelConfig) -> Tokenizer:
-    if files_of(data) is None and iter(data) is data:
+    if isinstance(data, Iterator):
         raise ValueError("An iterator can be read only once. Give a tokenizer with it.")
-    return train_tokenizer(data, vocab_size=config.architecture.vocab_size)
+    return train_tokenizer(data, vocab_size=config.architecture.vocab_size, verbose=False)
 
 
 def _fresh_model(

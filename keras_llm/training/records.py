@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from keras_llm.files import read_text, refuse_lfs_pointer
+from keras_llm.support.files import read_text, refuse_lfs_pointer
+from keras_llm.text.chat import OPTIONS
+from keras_llm.training.datafiles import Data, DataFile, gathered, starts_as_rows
 
-Data = str | os.PathLike[str] | Iterable[Any]
-
-JSON_SUFFIXES, TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".txt", ".md", ".rst")
-_OTHER_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst", ".zip", ".xlsx", ".pdf")
 PIECE = 2**14  # characters of a text file in one record
 MAX_ROW = 2**24
 
@@ -29,6 +27,7 @@ class Record:
         text: A document, or a piece of one. `opens` and `closes` say which piece.
         messages: A conversation. Only those from `first_target` on are replies to learn.
         pair: The messages were given as a prompt and a completion in plain text.
+        variables: The chat template's, such as `tools`.
     """
 
     where: str
@@ -38,58 +37,39 @@ class Record:
     messages: list[Any] = field(default_factory=list)
     first_target: int = 0
     pair: bool = False
+    variables: dict[str, Any] = field(default_factory=dict)
 
 
 def read_records(data: Data) -> Iterator[Record]:
-    if (files := files_of(data)) is not None:
-        for path in files:
-            yield from (
-                _json_file(path) if path.suffix.lower() in JSON_SUFFIXES else _text_file(path)
-            )
-    elif isinstance(data, Mapping) or not isinstance(data, Iterable):
-        raise TypeError(
-            f"The data is a {type(data).__name__}, but must be a path or an iterable of rows. Of "
-            'a dataset with splits, pass one: dataset["train"].'
-        )
-    else:
-        for index, row in enumerate(data):
-            yield _record(f"Row {index}", {"text": row} if isinstance(row, str) else row)
+    with gathered(data) as source:
+        warned = False
+        for record in _records(source):
+            if record.opens and not warned and (warned := starts_as_rows(record.text)):
+                warnings.warn(
+                    f"{record.where} looks like rows of JSON, and is read as plain text. For rows, "
+                    "name a .jsonl file or pass dicts.",
+                    stacklevel=2,
+                )
+            yield record
 
 
-def files_of(data: Data) -> list[Path] | None:
-    """The files that `data` names, or None if it is itself the rows."""
-    given: Any = [Path(data)] if isinstance(data, str | os.PathLike) else data
-    if not isinstance(given, list | tuple) or not given or not all(map(_is_path, given)):
-        return None
-    files, known = [], JSON_SUFFIXES + TEXT_SUFFIXES
-    for path in (Path(item).expanduser() for item in given):
-        if path.is_dir():
-            files += sorted(p for p in path.rglob("*") if p.suffix.lower() in known and p.is_file())
-        elif not path.exists():
-            raise FileNotFoundError(f"{path} does not exist.")
-        elif path.suffix.lower() in _OTHER_SUFFIXES:
-            raise ValueError(f"{path} is a {path.suffix} file. Give text, JSONL or a JSON array.")
+def _records(source: Iterable[Any]) -> Iterator[Record]:
+    for index, item in enumerate(source):
+        if isinstance(item, DataFile):
+            yield from _json_file(item) if item.is_json else _text_file(item)
         else:
-            files.append(path)
-    return files
+            yield _record(f"Row {index}", {"text": item} if isinstance(item, str) else item)
 
 
-def _is_path(item: Any) -> bool:
-    """In a list, a string is a text, unless it is the name of a data file."""
-    if isinstance(item, str):
-        return item.endswith(JSON_SUFFIXES + TEXT_SUFFIXES) and os.path.isfile(item)  # noqa: PTH113
-    return isinstance(item, os.PathLike)
-
-
-def _lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
+def _lines(source: DataFile, limit: int) -> Iterator[tuple[int, str]]:
     """The numbered lines that are not blank. One longer than `limit` comes in parts."""
-    refuse_lfs_pointer(path)
+    refuse_lfs_pointer(source.path)
     number, fresh = 1, True
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+    with source.path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         while line := file.readline(limit):
             if re.search("[\0\udc80-\udcff]", line):
                 raise ValueError(
-                    f"{path}, line {number} is not UTF-8 text. Save the file as UTF-8."
+                    f"{source.name}, line {number} is not UTF-8 text. Save the file as UTF-8."
                 )
             if line.strip() or not fresh:
                 yield number, line
@@ -97,44 +77,46 @@ def _lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
             number += fresh
 
 
-def _text_file(path: Path) -> Iterator[Record]:
+def _text_file(source: DataFile) -> Iterator[Record]:
     """A file is one document."""
-    piece, opens, where = "", True, str(path)
-    for number, line in _lines(path, PIECE):
+    piece, opens, where = "", True, source.name
+    for number, line in _lines(source, PIECE):
         if len(piece) >= PIECE:
             yield Record(where, piece, opens, closes=False)
-            piece, opens, where = "", False, f"{path}, line {number}"
+            piece, opens, where = "", False, f"{source.name}, line {number}"
         piece += line
     if piece:
         yield Record(where, piece.removesuffix("\n") + "\n", opens)
 
 
-def _json_file(path: Path) -> Iterator[Record]:
-    for index, (number, line) in enumerate(_lines(path, MAX_ROW)):
+def _json_file(source: DataFile) -> Iterator[Record]:
+    for index, (number, line) in enumerate(_lines(source, MAX_ROW)):
         if index == 0 and line.lstrip().startswith("["):
-            yield from _json_array(path)
+            yield from _json_array(source)
             return
         if len(line) == MAX_ROW:
-            raise ValueError(f"{path}, line {number} is past the limit of {MAX_ROW:,} characters.")
-        yield _record(f"{path}, line {number}", _parsed(line.rstrip(), path, number))
+            raise ValueError(
+                f"{source.name}, line {number} is past the limit of {MAX_ROW:,} characters."
+            )
+        yield _record(f"{source.name}, line {number}", _parsed(line.rstrip(), source, number))
 
 
-def _json_array(path: Path) -> Iterator[Record]:
-    text = read_text(path)
+def _json_array(source: DataFile) -> Iterator[Record]:
+    text = read_text(source.path)
     decoder, gap = json.JSONDecoder(), re.compile(r"[\s,]*")
     number, start, end = 1, 0, text.index("[") + 1
-    for row in _parsed(text, path, 1):  # parsed again, row by row, only to learn its line
+    for row in _parsed(text, source, 1):  # parsed again, row by row, only to learn its line
         previous, start = start, gap.match(text, end).end()  # type: ignore[union-attr]
         number, end = number + text.count("\n", previous, start), decoder.raw_decode(text, start)[1]
-        yield _record(f"{path}, line {number}", row)
+        yield _record(f"{source.name}, line {number}", row)
 
 
-def _parsed(text: str, path: Path, first_line: int) -> Any:
+def _parsed(text: str, source: DataFile, first_line: int) -> Any:
     try:
         return json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
         line, problem = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
-        raise ValueError(f"{path}, line {line} is not valid JSON: {problem}.") from error
+        raise ValueError(f"{source.name}, line {line} is not valid JSON: {problem}.") from error
 
 
 def _record(where: str, row: Any) -> Record:
@@ -145,13 +127,15 @@ def _record(where: str, row: Any) -> Record:
         raise ValueError(f"{where} holds half of a surrogate pair, which is not text.") from error
     match fields:
         case {"messages": messages}:
-            return Record(where, messages=_messages(where, "messages", messages))
+            turns = _messages(where, "messages", messages)
+            return Record(where, messages=turns, variables=_variables(where, fields))
         case {"prompt": str(prompt), "completion": str(reply)}:
             turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
-            return Record(where, messages=turns, pair=True)
+            return Record(where, messages=turns, pair=True, variables=_variables(where, fields))
         case {"prompt": list(prompt), "completion": list(reply)}:
             turns = _messages(where, "prompt", prompt) + _messages(where, "completion", reply)
-            return Record(where, messages=turns, first_target=len(prompt))
+            variables = _variables(where, fields)
+            return Record(where, messages=turns, first_target=len(prompt), variables=variables)
         case {"text": str(text)}:
             return Record(where, text)
     found = ", ".join(f"{k} ({type(v).__name__})" for k, v in fields.items()) or "none of them"
@@ -168,6 +152,33 @@ def _messages(where: str, name: str, messages: Any) -> list[Any]:
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or message.get("role") not in roles:
             raise ValueError(f"{where}: {name}[{index}] needs a role, one of {', '.join(roles)}.")
-        if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
+        content, calls = message.get("content"), message.get("tool_calls")
+        if not isinstance(content, str) and not calls:
             raise ValueError(f"{where}: {name}[{index}] needs a string as its content.")
+        if calls and not (isinstance(calls, list | tuple) and all(map(_is_call, calls))):
+            raise ValueError(f"{where}: {name}[{index}] needs tool_calls to list named functions.")
+        if message.get("weight") not in (None, 0, 1):
+            raise ValueError(f"{where}: {name}[{index}] needs a weight of 0 or 1.")
     return list(messages)
+
+
+def _is_call(call: Any) -> bool:
+    function = call.get("function") or call if isinstance(call, Mapping) else None
+    return isinstance(function, Mapping) and isinstance(function.get("name"), str)
+
+
+def _variables(where: str, row: Mapping[str, Any]) -> dict[str, Any]:
+    """Datasets often keep these as JSON text, because their fields differ from row to row."""
+    found: dict[str, Any] = {}
+    for name, kind in (("tools", list), ("documents", list), ("chat_template_kwargs", dict)):
+        value = row.get(name) or kind()
+        with contextlib.suppress(json.JSONDecodeError, RecursionError):
+            value = json.loads(value) if isinstance(value, str) else value
+        if not isinstance(value, kind):
+            if name == "documents":  # a column of that name may be anything
+                continue
+            raise ValueError(f"{where}: {name} must be a {kind.__name__}, or one as JSON text.")
+        found |= value if isinstance(value, dict) else {name: value} if value else {}
+    if options := found.keys() & OPTIONS:
+        raise ValueError(f"{where}: {options.pop()} cannot be set by a row.")
+    return {name: value for name, value in found.items() if value is not None}

@@ -3,113 +3,89 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import shutil
+import functools
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import keras
 
 from keras_llm.backends import backend
-from keras_llm.checkpoints import adapters as adapter_files
-from keras_llm.models import CausalLM, saving
+from keras_llm.models import CausalLM
 from keras_llm.training import state
 from keras_llm.training.batches import Batches
-from keras_llm.training.corpus import Corpus, Layout
+from keras_llm.training.callbacks import Guests
+from keras_llm.training.corpus import Corpus, OtherData
+from keras_llm.training.datafiles import Data
+from keras_llm.training.folder import RunFolder
+from keras_llm.training.identity import START, Run
 from keras_llm.training.log import Log
 from keras_llm.training.lora import Adapters
 from keras_llm.training.monitor import Monitor
 from keras_llm.training.objective import Objective
 from keras_llm.training.optimizer import make_optimizer
-from keras_llm.training.records import Data
 from keras_llm.training.settings import Settings
 
 
-@dataclass(frozen=True)
-class Output:
-    """The folder of a run. The model lies in it, and the rest in subfolders."""
-
-    folder: Path
-    resume: bool
-    overwrite: bool
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.folder / "checkpoint" / "state.safetensors"
-
-    def check(self) -> None:
-        if self.resume and self.overwrite:
-            raise ValueError("Choose one of --resume and --overwrite.")
-        if self.folder.is_file():
-            raise FileExistsError(f"{self.folder} is a file. The output is a folder.")
-        if self.overwrite or not backend.is_first_process():
-            return
-        if self.resume:
-            # A run that was killed before its first checkpoint starts again.
-            if (self.folder / "config.json").exists() and not self.checkpoint.exists():
-                raise FileExistsError(f"{self.folder} holds a model, and no run to resume.")
-        elif any(path.is_file() for path in self.folder.rglob("*")):
-            raise FileExistsError(
-                f"{self.folder} is not empty. Choose another, or pass --resume or --overwrite."
-            )
-
-    def forget_earlier_run(self) -> None:
-        self.checkpoint.unlink(missing_ok=True)
-        for name, marker in (("best", "config.json"), ("adapter", adapter_files.CONFIG)):
-            if (self.folder / name / marker).is_file():
-                shutil.rmtree(self.folder / name)
-
-
 def train(
-    model: CausalLM,
+    run: Run,
     data: Data,
-    layout: Layout,
-    settings: Settings,
-    output: Output,
-    lora: tuple[int, float] | None = None,
+    folder: RunFolder,
     callbacks: Sequence[keras.callbacks.Callback] = (),
     verbose: bool = True,
 ) -> CausalLM:
-    """`lora` is a rank and an alpha."""
-    assert model.tokenizer
-    first = backend.is_first_process()
+    model, settings, first = run.model, run.settings, backend.is_first_process()
+    guests = Guests(callbacks, settings.eval_every)
+    folder.rehearse(model, bool(run.lora))
     with contextlib.ExitStack() as stack:
-        scratch = output.checkpoint.parent
+        scratch = folder.checkpoint.parent
         if not first:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        corpus = Corpus(data, model.tokenizer, layout, scratch)
-        progress = state.Progress(_identity(model, corpus, settings, lora))
-        if resuming := output.resume and output.checkpoint.exists():
-            identity, progress = progress.identity, state.read_progress(output.checkpoint)
-            state.check_same_run(output.checkpoint, progress.identity, identity)
+        corpus, progress = _corpus_and_progress(run, data, folder, scratch)
         batches = Batches(corpus, settings, progress.step)
+        guests.check(bool(batches.split.validation), resuming=bool(progress.step))
+        model._stop_also_at(corpus.ends)
+        model._tuned_from = progress.identity.get(START)
 
-        adapters = Adapters(model, *lora, settings.seed) if lora else None
+        adapters = Adapters(model, *run.lora, settings.seed) if run.lora else None
         if adapters:
             stack.enter_context(adapters.attached(model))
         objective = compiled_objective(model, adapters, settings)
-        if resuming:
-            state.restore_state(output.checkpoint, objective)
-        elif first:
-            output.forget_earlier_run()
-        log = Log(output.folder if first else None, progress.step)
-
-        def save_best() -> None:
-            _export(model, adapters, output.folder / "best")
-
-        if progress.step < settings.steps:
-            monitor = Monitor(batches, progress, log, output.checkpoint, save_best, verbose)
+        if progress.step:
+            state.restore_state(folder.checkpoint, objective)
+        else:
+            folder.begin(progress.identity)
+        log = Log(folder.work, progress.step, writes=first)
+        if not guests.begin(objective, log.rows) and progress.step < settings.steps:
+            save_best = functools.partial(folder.write_model, model, "best")
+            monitor = Monitor(batches, progress, log, folder.checkpoint, save_best, guests, verbose)
             stack.callback(monitor.bar.close)
-            _fit(objective, batches, monitor, callbacks)
-        _export(model, adapters, output.folder)
+            _fit(objective, monitor)
+        guests.end()
+        folder.finish(model)
     if adapters:
         model._merge_adapter(adapters.snapshot())
+    model._source = None  # a later adapter would not fit that checkpoint
     model.history = keras.callbacks.History()
     model.history.history = {name: log.column(name) for name in ("loss", "val_loss")}
     return model
+
+
+def _corpus_and_progress(
+    run: Run, data: Data, folder: RunFolder, scratch: Path
+) -> tuple[Corpus, state.Progress]:
+    """If the folder holds another run, nothing in it changes."""
+    assert run.model.tokenizer
+    identity, progress = run.identity(), folder.saved() or state.Progress({})
+    if difference := run.difference(progress.identity, identity):
+        raise folder.other_run(difference)
+    try:
+        expected = progress.identity.get("data")
+        corpus = Corpus(data, run.model.tokenizer, run.layout, scratch, expected)
+    except OtherData as error:
+        raise folder.other_run(str(error)) from None
+    progress.identity = identity | {"data": corpus.digest} | progress.identity
+    return corpus, progress
 
 
 def compiled_objective(model: CausalLM, adapters: Adapters | None, settings: Settings) -> Objective:
@@ -119,9 +95,10 @@ def compiled_objective(model: CausalLM, adapters: Adapters | None, settings: Set
     return objective
 
 
-def _fit(objective: Objective, batches: Batches, monitor: Monitor, callbacks: Any) -> None:
+def _fit(objective: Objective, monitor: Monitor) -> None:
+    callbacks = [monitor, *monitor.guests.others]
     try:
-        objective.fit(batches, shuffle=False, verbose=0, callbacks=[monitor, *callbacks])
+        objective.fit(monitor.batches, shuffle=False, verbose=0, callbacks=callbacks)
     except FloatingPointError as error:
         monitor.log.plot()
         kept = f"The checkpoint of step {monitor.saved_step} is kept" if monitor.saved_step else ""
@@ -129,21 +106,3 @@ def _fit(objective: Objective, batches: Batches, monitor: Monitor, callbacks: An
             f"{error} at step {monitor.progress.step + 1}, so training has stopped. "
             f"{kept or 'There was no checkpoint yet'}. Try a lower learning rate."
         ) from error
-
-
-def _identity(
-    model: CausalLM, corpus: Corpus, settings: Settings, lora: tuple[int, float] | None
-) -> dict[str, Any]:
-    identity = settings.deciding() | {"data": corpus.digest, "dtype": model.dtype_policy.name}
-    identity |= dict(zip(("lora_rank", "lora_alpha"), lora or (None, None), strict=True))
-    if lora:  # the checkpoint will not hold the model's own weights
-        block = map(backend.to_numpy, model._decoder.layers[-1].weights)
-        identity["base model"] = hashlib.sha256(b"".join(w.tobytes() for w in block)).hexdigest()
-    return identity
-
-
-def _export(model: CausalLM, adapters: Adapters | None, folder: Path) -> None:
-    adapter = adapters.snapshot() if adapters else {}
-    if adapter and backend.is_first_process():
-        adapter_files.write_adapter(folder / "adapter", adapter, model._config, model._source)
-    saving.save_pretrained(model, folder, adapter=adapter)

@@ -14,7 +14,7 @@ import safetensors
 from keras_llm.backends import backend
 from keras_llm.checkpoints.tensors import read_header
 from keras_llm.checkpoints.writer import write_file
-from keras_llm.files import staged
+from keras_llm.support.outputs import staged_file
 
 FORMAT_VERSION = 1
 
@@ -43,8 +43,8 @@ def save_state(path: Path, objective: keras.Model, progress: Progress) -> None:
         raise FloatingPointError("The weights are no longer finite")
     if backend.is_first_process():
         about = {"format_version": FORMAT_VERSION, **asdict(progress)}
-        with staged(path.parent) as folder:
-            write_file(folder / path.name, tensors, {"keras_llm": json.dumps(about)})
+        with staged_file(path) as new:
+            write_file(new, tensors, {"keras_llm": json.dumps(about)})
 
 
 def read_progress(path: Path) -> Progress:
@@ -54,18 +54,6 @@ def read_progress(path: Path) -> Progress:
     if about.pop("format_version", None) != FORMAT_VERSION:
         raise ValueError(f"{path} is not a checkpoint, or is a later keras_llm's.")
     return Progress(**about)
-
-
-def check_same_run(path: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
-    for name, value in saved.items():
-        if now.get(name) != value:
-            was = (
-                "differs" if isinstance(value, dict | str) else f"was {value}, not {now.get(name)}"
-            )
-            raise ValueError(
-                f"{path} is of another run: its {name} {was}. Resume with the same model, data and "
-                "settings, or start anew with --overwrite."
-            )
 
 
 def restore_state(path: Path, objective: keras.Model) -> None:

@@ -5,22 +5,42 @@ A token that is only context is stored as `~id`, which is negative.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
+import contextlib
+import json
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from keras_llm.text import Tokenizer
+from keras_llm.text.chat import Chat
+from keras_llm.text.chat_template import variables_of
 from keras_llm.training.records import Record
-
-_MARK = "\U000f0000"  # a private-use character, to see where a template puts a message
+from keras_llm.training.turns import CLOSING_TAG, Closings, Turns
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, replies_only: bool) -> None:
-        self.tokenizer, self.replies_only = tokenizer, replies_only
-        self.end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    """`problems` counts the records of which something is not learned, by a phrase for it."""
+
+    def __init__(self, tokenizer: Tokenizer, replies_only: bool, sanitize: bool = True) -> None:
+        self.tokenizer, self.replies_only, self.sanitize = tokenizer, replies_only, sanitize
+        self.problems: Counter[str] = Counter()
+        self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self._eos_text = tokenizer.decode(self._eos)
+        self._added = set(tokenizer._pipeline.get_added_tokens_decoder())
+        mask = tokenizer._pipeline.encode("a").special_tokens_mask
+        self._appended = mask[::-1].index(0) if 0 in mask else 0  # by the tokenizer itself
+        self._closings: dict[str, Closings] = {}
+        self._reply_ends: set[int] = set()
+        self._call_ends: set[int] = set()
+        self._within: set[int] = set()
+
+    @property
+    def ends(self) -> list[int]:
+        """The tokens at which a model that has learned these records is to stop."""
+        own = (self._call_ends & self._added) - self._within
+        own = {token for token in own if not CLOSING_TAG.fullmatch(self.tokenizer.decode([token]))}
+        return sorted(self._reply_ends | own)
 
     def encode(self, record: Record) -> np.ndarray:
         try:
@@ -34,53 +54,102 @@ class Encoder:
         if not record.messages:
             if record.opens and record.closes and not record.text.strip():
                 return [], True
-            ids = self.tokenizer.encode(record.text, add_special_tokens=record.opens)
-            return ids + self.end * record.closes, True
-        if record.pair and not self.tokenizer.chat_template:
+            return self._plain(record.text, record.opens, record.closes)[0], True
+        if record.pair and not self.tokenizer._templates:
             prompt, reply = (message["content"] for message in record.messages)
-            ids, spans = self.tokenizer._encode_with_spans(prompt + reply, add_special_tokens=True)
-            return ids + self.end, [end > len(prompt) for _, end in spans] + [True] * len(self.end)
-        text = self._render(record.messages)
-        ids, spans = self.tokenizer._encode_with_spans(text, add_special_tokens=False)
-        starts, ends = np.reshape(spans, (-1, 2)).T
-        learned = np.zeros(len(ids), bool)
-        for start, end in self._replies(record, text) if self.replies_only else ():
-            learned |= (ends > start) & (starts < end)
+            self._reply_ends.update(self._eos)
+            if record.variables:
+                self.problems["have tools or variables, and there is no chat template"] += 1
+            ids, ends = self._plain(prompt + reply, True, True)
+            return ids, [end > len(prompt) for end in ends]
+        return self._conversation(record)
+
+    def _plain(self, text: str, opens: bool, closes: bool) -> tuple[list[int], list[float]]:
+        """The ids, with one end token if the text closes, and where each ends."""
+        if closes and self._eos and text.rstrip().endswith(self._eos_text):
+            text = text.rstrip().removesuffix(self._eos_text)
+        ids, spans = self.tokenizer._encode_with_spans(text, add_special_tokens=opens)
+        count, end = len(ids) - self._appended * opens, self._eos * closes
+        return ids[:count] + end, [stop for _, stop in spans[:count]] + [np.inf] * len(end)
+
+    def _conversation(self, record: Record) -> tuple[list[int], Any]:
+        chat, text = self._rendered(record)
+        closings = self._closings_of(chat)
+        ids, spans = chat.encode(text)
+        learned, (starts, ends) = np.zeros(len(ids), bool), np.reshape(spans, (-1, 2)).T
+        targets = [
+            index
+            for index, message in enumerate(chat.messages)
+            if message["role"] == "assistant"
+            and index >= record.first_target
+            and message.get("weight", 1)
+        ]
+        for start, end, is_call in (
+            Turns(chat, text, closings).spans(targets) if self.replies_only else ()
+        ):
+            first, after = np.searchsorted(ends, start, "right"), np.searchsorted(starts, end)
+            learned[first:after], said = True, ids[first:after]
+            self._within.update(said[:-1])
+            self._call_ends.update(said[-1:] * is_call)
+        self._count_losses(chat, text, targets)
+        if not closings.last and targets[-1:] == [len(chat.messages) - 1]:  # no token ends it
+            return ids + self._eos, np.append(learned, np.ones(len(self._eos), bool))
         return ids, learned
 
-    def _replies(self, record: Record, text: str) -> Iterator[tuple[int, int]]:
-        """Where each assistant turn lies in `text`, with the token that ends it."""
-        for index, message in enumerate(record.messages):
-            if message["role"] == "assistant" and index >= record.first_target:
-                start = self._start(record.messages, index, text)
-                # A template may drop the reasoning that precedes the answer.
-                content = (message.get("content") or "").rpartition("</think>")[2].strip()
-                found = text.find(content, start)
-                end = text.find(self._closing, start if found < 0 else found + len(content))
-                yield start, len(text) if end < 0 else end + len(self._closing)
+    def _rendered(self, record: Record) -> tuple[Chat, str]:
+        given = record.variables | {"sanitize_control_tokens": self.sanitize}
+        opening = Chat(self.tokenizer, [{"role": "user", "content": ""}], given)
+        ending = self._closings_of(opening).last.strip()
+        messages = [_without_end(m, (self._eos_text, ending)) for m in record.messages]
+        # OpenAI's format holds arguments as JSON text. Many templates fail on that, or quote it.
+        if (decoded := [_with_decoded_arguments(m) for m in messages]) != messages:
+            with contextlib.suppress(ValueError):
+                chat = Chat(self.tokenizer, messages, given)
+                text = chat.render(chat.messages, False)
+                if not any(json.dumps(a, ensure_ascii=False) in text for a in _arguments(chat)):
+                    return chat, text
+        chat = Chat(self.tokenizer, decoded, given)
+        return chat, chat.render(chat.messages, False)
 
-    def _start(self, messages: list[Any], index: int, text: str) -> int:
-        if index and text.startswith(asked := self._render(messages[:index], prompting=True)):
-            return len(asked)
-        # The template lays out an earlier turn differently from the last one.
-        marked = [*messages[:index], {**messages[index], "content": _MARK}, *messages[index + 1 :]]
-        before, found, _ = self._render(marked).partition(_MARK)
-        if not found:
-            raise ValueError(f"The chat template leaves message {index} out.")
-        return next(
-            (i for i, (a, b) in enumerate(zip(before, text, strict=False)) if a != b), len(before)
-        )
+    def _closings_of(self, chat: Chat) -> Closings:
+        if chat.template not in self._closings:
+            closings = self._closings[chat.template] = Closings.of(chat)
+            self._reply_ends.update(chat.encode(closings.last or closings.earlier)[0][-1:])
+            self._reply_ends.update(() if closings.last else self._eos)
+        return self._closings[chat.template]
 
-    @functools.cached_property
-    def _closing(self) -> str:
-        """What the template puts after a reply, up to and including the first special token."""
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
-        after = self._render(turns).partition(_MARK)[2]
-        ids, spans = self.tokenizer._encode_with_spans(after, add_special_tokens=False)
-        for token, (_, end) in zip(ids, spans, strict=True):
-            if self.tokenizer._is_special(token):
-                return after[:end]
-        return after
+    def _count_losses(self, chat: Chat, text: str, targets: list[int]) -> None:
+        for name in sorted(chat.variables.keys() - variables_of(chat.template)):
+            self.problems[f"have {name}, which the chat template does not read"] += 1
+        # Templates drop the reasoning of earlier turns by design.
+        reasoning = targets and chat.messages[targets[-1]].get("reasoning_content")
+        if isinstance(reasoning, str) and reasoning.strip() not in text:
+            self.problems["have reasoning that the chat template leaves out"] += 1
 
-    def _render(self, messages: list[Any], prompting: bool = False) -> str:
-        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=prompting)
+
+def _without_end(message: Any, ends: tuple[str, ...]) -> Any:
+    """The template ends the turn, and that is to be learned once."""
+    content = message.get("content")
+    if message["role"] != "assistant" or not isinstance(content, str):
+        return message
+    for end in filter(None, ends):
+        content = content.rstrip().removesuffix(end) if content.rstrip().endswith(end) else content
+    return {**message, "content": content}
+
+
+def _arguments(chat: Chat) -> list[str]:
+    calls = [call for message in chat.messages for call in message.get("tool_calls") or ()]
+    found = [(call.get("function") or call).get("arguments") for call in calls]
+    return [arguments for arguments in found if isinstance(arguments, str) and arguments]
+
+
+def _with_decoded_arguments(message: Any) -> Any:
+    def decoded(call: Any) -> Any:
+        function = call.get("function") or call
+        with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
+            changed = {**function, "arguments": json.loads(function["arguments"])}
+            return changed if function is call else {**call, "function": changed}
+        return call
+
+    calls = message.get("tool_calls")
+    return {**message, "tool_calls": [decoded(call) for call in calls]} if calls else message

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +11,10 @@ import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
 from keras_llm.families.config import Config
-from keras_llm.text.tokenizer import Tokenizer, has_tokenizer
-from keras_llm.training.records import Data, read_records
+from keras_llm.support.outputs import claimed
+from keras_llm.text.tokenizer import Tokenizer, has_tokenizer, tokenizer_files
+from keras_llm.training.datafiles import Data, gathered, paths_of
+from keras_llm.training.records import read_records
 
 PAD, START, END = "<pad>", "<|im_start|>", "<|im_end|>"
 CHATML = (
@@ -28,6 +31,7 @@ def train_tokenizer(
     *,
     vocab_size: int = 4096,
     overwrite: bool = False,
+    verbose: bool = True,
 ) -> Tokenizer:
     """Learn a tokenizer that can spell any text, with ChatML's tokens and template.
 
@@ -36,11 +40,24 @@ def train_tokenizer(
         output: A folder to save it in.
         vocab_size: The most entries, with the 256 bytes and the 3 special tokens.
         overwrite: Replace a tokenizer that is in `output`.
+        verbose: Say which files are read.
     """
     vocab_size = Config({"vocab_size": vocab_size}, {}).count("vocab_size", least=259, most=2**20)
     folder = None if output is None else Path(output).expanduser()
-    if folder and has_tokenizer(folder) and not overwrite:
-        raise FileExistsError(f"{folder} has a tokenizer. Choose another, or pass --overwrite.")
+    with contextlib.ExitStack() as stack:
+        source = stack.enter_context(gathered(data, folder, verbose))
+        if folder is None:
+            return _learned(source, vocab_size)
+        held = stack.enter_context(claimed(folder, paths_of(source)))
+        if has_tokenizer(folder) and not overwrite:
+            raise FileExistsError(f"{folder} has a tokenizer. Choose another, or pass --overwrite.")
+        tokenizer = _learned(source, vocab_size)
+        with held.staged(tokenizer_files) as new:
+            tokenizer._write(new)
+    return tokenizer
+
+
+def _learned(data: Data, vocab_size: int) -> Tokenizer:
     pipeline = tokenizers.Tokenizer(tokenizers.models.BPE())
     pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     pipeline.decoder = decoders.ByteLevel()
@@ -51,10 +68,7 @@ def train_tokenizer(
         show_progress=False,
     )
     pipeline.train_from_iterator(_texts(data), trainer)
-    tokenizer = Tokenizer(pipeline, {"pad_token": PAD, "eos_token": END}, CHATML)
-    if folder:
-        tokenizer.save(folder)
-    return tokenizer
+    return Tokenizer(pipeline, {"pad_token": PAD, "eos_token": END}, CHATML)
 
 
 def _texts(data: Data) -> Iterator[str]:

@@ -17,7 +17,8 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from keras_llm.backends.native.target import target
-from keras_llm.files import cache_folder, staged
+from keras_llm.support.files import cache_folder
+from keras_llm.support.outputs import staged_file
 
 ENTRY = "keras_llm_entry"
 _DIGEST_BYTES = 32
@@ -53,8 +54,8 @@ def _object_code(name: str) -> bytes:
     from keras_llm.backends.native.compiler import compile_kernel
 
     code = compile_kernel(name)
-    with contextlib.suppress(OSError), staged(_folder()) as new:
-        (new / name).write_bytes(_digest(name, code) + code)
+    with contextlib.suppress(OSError), staged_file(file) as new:
+        new.write_bytes(_digest(name, code) + code)
     return code
 
 

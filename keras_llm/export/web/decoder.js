@@ -53,11 +53,57 @@ export function choose(logits, temperature, topK) {
   return drawn < 0 ? best : drawn;
 }
 
+const [BREAK, OWN] = ["\uFDD0", "\uFDD1"]; // noncharacters, kept for a program's own use
+const anyOf = (texts) =>
+  texts.map((text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("|") || "(?!)";
+
+// Special tokens in a message are plain characters. They are broken up while the template runs,
+// and the whole ones that it adds are then renamed, for a tokenizer that knows only the new names.
+export class ChatEncoder {
+  constructor(manifest, tokenizer, pipeline, Template) {
+    Object.assign(this, { manifest, tokenizer, pipeline });
+    this.template = new Template(manifest.template);
+  }
+
+  encode(messages) {
+    const { typed, frame, trustedRoles } = this.manifest.controls;
+    const barred = ({ role }) => anyOf(trustedRoles.includes(role) ? frame : typed);
+    const options = { add_special_tokens: false };
+    if (!messages.some((message) => new RegExp(barred(message)).test(message.content))) {
+      return this.tokenizer.encode(this.render(messages), options).ids;
+    }
+    const broken = messages.map((message) => {
+      const start = new RegExp(`(?=${barred(message)})[^]`, "gu");
+      const content = message.content.replaceAll(OWN, "").replace(start, `$&${BREAK}`);
+      return { ...message, content };
+    });
+    const text = this.render(broken).replace(new RegExp(anyOf(typed), "g"), `${OWN}$&`);
+    return this.renaming().encode(text.replaceAll(BREAK, ""), options).ids;
+  }
+
+  render(messages) {
+    const { specialTokens } = this.manifest;
+    return this.template.render({ ...specialTokens, messages, add_generation_prompt: true });
+  }
+
+  renaming() {
+    const typed = new Set(this.manifest.controls.typed);
+    const added_tokens = this.pipeline.added_tokens.map((token) =>
+      typed.has(token.content) ? { ...token, content: OWN + token.content } : token,
+    );
+    return (this.renamed ??= new this.tokenizer.constructor({ ...this.pipeline, added_tokens }, {}));
+  }
+}
+
 // Gives out whole characters only: a Korean syllable or an emoji can span several tokens.
 export class TextStream {
-  constructor(tokenizer, prompt) {
-    const options = { skip_special_tokens: true, clean_up_tokenization_spaces: false };
-    this.decode = (ids) => (ids.length ? tokenizer.decode(ids, options) : "");
+  constructor(tokenizer, prompt, skippedIds) {
+    const skipped = new Set(skippedIds);
+    const options = { skip_special_tokens: false, clean_up_tokenization_spaces: false };
+    this.decode = (ids) => {
+      const shown = ids.filter((id) => !skipped.has(id));
+      return shown.length ? tokenizer.decode(shown, options) : "";
+    };
     this.context = prompt;
     this.pending = [];
   }

@@ -1,6 +1,6 @@
 // Loads the model and writes replies, away from the page's own thread.
 
-import { Decoder, TextStream, choose } from "./decoder.js";
+import { ChatEncoder, Decoder, TextStream, choose } from "./decoder.js";
 import { download, get } from "./download.js";
 
 const CHUNK = 32; // prompt tokens in one step: the logits of each are held, and Stop must wait
@@ -25,20 +25,15 @@ async function load() {
   ort.env.wasm.numThreads = crossOriginIsolated ? Math.min(navigator.hardwareConcurrency, 4) : 1;
   const session = await ort.InferenceSession.create(contents["model.onnx"]);
   const pipeline = await new Response(contents["tokenizer.json"]).json();
+  const tokenizer = new Tokenizer(pipeline, {});
   const model = {
     manifest,
     decoder: new Decoder(ort, session, manifest.cache),
-    tokenizer: new Tokenizer(pipeline, {}),
-    template: manifest.template && new Template(manifest.template),
+    tokenizer,
+    chat: manifest.template && new ChatEncoder(manifest, tokenizer, pipeline, Template),
   };
   send("ready", { cached });
   return model;
-}
-
-function encode({ manifest, tokenizer, template }, messages) {
-  if (!template) return tokenizer.encode(messages.at(-1).content).ids;
-  const text = template.render({ ...manifest.specialTokens, messages, add_generation_prompt: true });
-  return tokenizer.encode(text, { add_special_tokens: false }).ids;
 }
 
 // A step never yields to the event loop, so a waiting "stop" needs this to arrive.
@@ -51,15 +46,15 @@ function readMessages() {
 }
 
 async function reply(model, { messages, temperature, topK }) {
-  const { decoder, manifest } = model;
-  const prompt = encode(model, messages);
+  const { chat, decoder, manifest, tokenizer } = model;
+  const prompt = chat ? chat.encode(messages) : tokenizer.encode(messages.at(-1).content).ids;
   if (prompt.length >= manifest.context) {
     const reason =
       `The context of ${manifest.context} tokens is full: this would take ${prompt.length}. ` +
       "Shorten the message, or start a new chat.";
     return send("refused", { reason });
   }
-  const text = new TextStream(model.tokenizer, model.template ? [] : prompt);
+  const text = new TextStream(tokenizer, chat ? [] : prompt, manifest.controls.skippedIds);
   const unread = decoder.unread(prompt);
   let [made, first, full] = [0, 0, 0];
   while (!stopped && !full) {

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from keras_llm.files import staged
+from keras_llm.support.outputs import staged_file
 
 
 @contextmanager
@@ -21,6 +21,5 @@ def figure(
     drawing = Figure(figsize=size, layout="constrained")
     yield drawing
     if file:
-        path = Path(file)
-        with staged(path.parent) as folder:
-            drawing.savefig(folder / path.name, dpi=120, format=path.suffix[1:] or "png")
+        with staged_file(Path(file).expanduser()) as path:
+            drawing.savefig(path, dpi=120, format=path.suffix[1:] or "png")

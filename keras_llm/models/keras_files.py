@@ -1,0 +1,77 @@
+"""What surrounds Keras' own saving and loading: safe files, and one copy in memory."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+import keras
+
+from keras_llm.backends import backend
+from keras_llm.support.files import peek_json
+from keras_llm.support.outputs import staged, staged_file
+
+if TYPE_CHECKING:
+    from keras_llm.models.causal_lm import CausalLM
+
+
+@contextmanager
+def writing(model: CausalLM, filepath: Any, overwrite: bool, kind: str) -> Iterator[Any]:
+    """A path for Keras to write a "file", "shards" or a "folder" to, in place of `filepath`."""
+    if model._decoder.attached:
+        raise ValueError(
+            "Keras' files would lack the adapters that are being trained. Use save_pretrained, "
+            "or save after the run."
+        )
+    with ExitStack() as stack:
+        variables = [*model.weights, *getattr(getattr(model, "optimizer", None), "variables", [])]
+        if remote := [v for v in variables if backend.spans_processes(v)]:
+            stack.enter_context(keras.StatelessScope([(v, backend.to_numpy(v)) for v in remote]))
+        if not backend.is_first_process():
+            filepath = Path(stack.enter_context(TemporaryDirectory()), Path(filepath).name)
+        is_local = isinstance(filepath, str | os.PathLike) and "://" not in str(filepath)
+        if not is_local or (not overwrite and Path(filepath).exists()):  # Keras then asks
+            yield filepath
+        else:
+            yield str(stack.enter_context(_staged(Path(filepath), kind)))
+
+
+def _staged(path: Path, kind: str) -> AbstractContextManager[Path]:
+    if kind == "folder" and path.suffix != ".keras":  # which Keras refuses
+        return staged(path, _unzipped_files)
+    return _staged_shards(path) if kind == "shards" else staged_file(path)
+
+
+def _unzipped_files(folder: Path) -> list[Path]:
+    if "keras_version" not in peek_json(folder / "metadata.json"):
+        return []
+    names = ("metadata.json", "config.json", "model.weights.h5")
+    assets = ("assets/tokenizer*.json", "assets/**/*.jinja")
+    return [path for pattern in (*names, *assets) for path in folder.glob(pattern)]
+
+
+@contextmanager
+def _staged_shards(path: Path) -> Iterator[Path]:
+    index = path.with_suffix(".json")
+
+    def owned(folder: Path) -> list[Path]:
+        listed = map(str, keras.tree.flatten(peek_json(index).get("weight_map", {})))
+        return [index, *(folder / Path(n).name for n in listed if n.endswith(".weights.h5"))]
+
+    with staged(path.parent, owned, part=index.name) as new:
+        yield new / path.name
+
+
+def load_model(path: Path) -> Any:
+    """Keras reads an archive's weights into memory whole, and a folder's tensor by tensor."""
+    with zipfile.ZipFile(path) as archive, TemporaryDirectory() as folder:
+        if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
+            return keras.saving.load_model(str(path), compile=False)  # which limits expansion
+        archive.getinfo("config.json")
+        archive.extractall(folder)
+        return keras.saving.load_model(folder, compile=False)

@@ -1,0 +1,80 @@
+"""One conversation on its way through a chat template, to text and to token ids."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from keras_llm.families.config import Config
+from keras_llm.text import chat_template
+from keras_llm.text.control import BREAK
+
+if TYPE_CHECKING:
+    from keras_llm.text.tokenizer import Tokenizer
+
+# Keywords that are not variables of the template.
+OPTIONS = (
+    "add_generation_prompt",
+    "chat_template",
+    "continue_final_message",
+    "sanitize_control_tokens",
+)
+_MARK = "KerasLlmContinues"
+
+
+class Chat:
+    """`given` holds the options above, and the template's variables.
+
+    Attributes:
+        template: The one that the options choose.
+        messages: With typed tokens broken up, unless `sanitize_control_tokens` is false.
+        variables: The template's, treated alike.
+        continues: The text ends inside the last message.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], given: dict[str, Any]
+    ) -> None:
+        options = Config({k: v for k, v in given.items() if v is not None}, {})
+        self.tokenizer = tokenizer
+        self.template = tokenizer._template_for(given.get("chat_template"), given.get("tools"))
+        self.continues = options.flag("continue_final_message")
+        self._prompting = not self.continues
+        if "add_generation_prompt" in options:
+            self._prompting = bool(given["add_generation_prompt"])
+        if self.continues and self._prompting:
+            raise ValueError("Choose one of continue_final_message and add_generation_prompt.")
+        self.messages = chat_template.checked(messages)
+        self.variables = {k: v for k, v in given.items() if k not in OPTIONS}
+        self._broken = False
+        if "sanitize_control_tokens" not in options or options.flag("sanitize_control_tokens"):
+            guarded = tokenizer._controls(self.template).guard(self.messages, self.variables)
+            self._broken = guarded != (self.messages, self.variables)
+            self.messages, self.variables = guarded
+
+    def text(self) -> str:
+        if not self.continues:
+            return self.render(self.messages, self._prompting)
+        *earlier, last = self.messages
+        content = last.get("content")
+        if not isinstance(content, str):
+            raise ValueError("continue_final_message needs a string as the last content.")
+        marked = self.render([*earlier, last | {"content": f"{content}{_MARK} "}], False)
+        text, found, after = marked.rpartition(_MARK)
+        if not found:
+            raise ValueError("continue_final_message is set, but the template drops that message.")
+        return text if after.startswith(" ") else text.rstrip()  # as the template trims
+
+    def ids(self) -> list[int]:
+        return self.encode(self.text())[0]
+
+    def render(self, messages: list[Any], prompting: bool, **changes: Any) -> str:
+        variables = self.tokenizer._named_tokens() | self.variables | changes
+        text = chat_template.render(
+            self.template, messages, variables | {"add_generation_prompt": prompting}
+        )
+        return text.replace("\\ufdd0", BREAK) if self._broken else text  # JSON may escape it
+
+    def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids of a rendered text, and where each lies in it."""
+        return self.tokenizer._encode_with_spans(text, False, mend=self._broken)

@@ -1,0 +1,208 @@
+"""Decides which files the data names, and says which it passes over."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from keras_llm.checkpoints.adapters import adapter_files
+from keras_llm.checkpoints.writer import checkpoint_files
+from keras_llm.text import tokenizer
+from keras_llm.training.log import is_log
+
+Data = str | os.PathLike[str] | Iterable[Any]
+
+JSON_SUFFIXES, TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".txt", ".md", ".rst")
+_TABLES = (".csv", ".tsv", ".parquet", ".arrow", ".feather", ".avro", ".xlsx", ".xls")
+_UNREADABLE_SUFFIXES = (*_TABLES, ".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".docx", ".pdf")
+_SUFFIXES = JSON_SUFFIXES + TEXT_SUFFIXES + _UNREADABLE_SUFFIXES
+_ABOUT = re.compile(r"(readme|licen[cs]e|dataset_(infos?|dict))(\..*)?", re.IGNORECASE)
+_ROW = re.compile(r'\s*(\[\s*)?\{(?s:.*?)"(text|messages|prompt|completion)"\s*:')
+_SAMPLE = 64  # items that show whether a list holds texts or names of files
+UNREADABLE = "not text or JSON"
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """`name` is what the user calls it. `path` differs from that for the copy of a pipe."""
+
+    name: str
+    path: Path
+    is_json: bool
+
+
+class Files(list[DataFile]):
+    """Data whose files are decided."""
+
+
+@contextlib.contextmanager
+def gathered(
+    data: Data, output: Path | None = None, verbose: bool = False
+) -> Iterator[Files | Iterable[Any]]:
+    """The files that `data` names, outside `output`; or else its rows."""
+    if isinstance(data, Files):
+        yield data
+        return
+    rows, names = _rows_or_names(data)
+    if not names:
+        yield rows
+        return
+    files, passed = Files(), defaultdict[str, list[Path]](list)
+    with contextlib.ExitStack() as stack:
+        for path in (Path(name).expanduser() for name in names):
+            if path.is_dir():
+                files += [_named(file, file) for file in _files_in(path, output, passed)]
+            elif not path.exists():
+                raise FileNotFoundError(f"{path} does not exist.")
+            elif path.suffix.lower() in _UNREADABLE_SUFFIXES:
+                raise ValueError(
+                    f"{path} is a {path.suffix} file. Give text, JSONL or a JSON array."
+                )
+            else:
+                files.append(_named(path, path if path.is_file() else _spooled(path, stack)))
+        _report(files, passed, verbose)
+        yield files
+
+
+def paths_of(data: Data) -> list[Path]:
+    return [file.path for file in data] if isinstance(data, Files) else []
+
+
+def starts_as_rows(text: str) -> bool:
+    """Whether a text opens with a row of JSON."""
+    if not (found := _ROW.match(text)):
+        return False
+    try:
+        json.JSONDecoder().raw_decode(text, text.index("{"))
+    except json.JSONDecodeError as error:  # the text may be only the start of a long row
+        return error.pos >= found.end()
+    except RecursionError:
+        return False
+    return True
+
+
+def _rows_or_names(data: Any) -> tuple[Iterable[Any], list[Any]]:
+    if isinstance(data, str | os.PathLike):
+        return (), [data]
+    # A table would give the names of its columns.
+    if isinstance(data, Mapping) or not isinstance(data, Iterable) or hasattr(data, "columns"):
+        raise TypeError(
+            f"The data is a {type(data).__name__}, but must be a path or an iterable of rows. Of "
+            'a dataset with splits, pass dataset["train"]; of a table, table.to_dict("records").'
+        )
+    if not isinstance(data, Iterator) and not hasattr(data, "__len__"):
+        return data, []  # a stream, whose start may not come twice
+    first = list(itertools.islice(data, _SAMPLE))
+    rows = itertools.chain(first, data) if isinstance(data, Iterator) else data
+    if not _are_names(first):
+        return rows, []
+    names = list(rows)
+    if not all(isinstance(name, str | os.PathLike) for name in names):
+        raise TypeError("The data mixes paths and rows. Give either.")
+    return (), sorted(names, key=os.fspath) if isinstance(data, set | frozenset) else names
+
+
+def _are_names(items: Sequence[Any]) -> bool:
+    """A string in a list is a text, unless the list reads as one of files."""
+    if any(isinstance(item, os.PathLike) for item in items):
+        return True
+    if not items or not all(isinstance(item, str) and "\n" not in item for item in items):
+        return False
+    exists = [bool(item.strip("./")) and os.path.exists(os.path.expanduser(item)) for item in items]  # noqa: PTH110, PTH111
+    suffixed = [item.lower().endswith(_SUFFIXES) for item in items]
+    plain = [" " not in item or os.sep in item for item in items]
+    sure = sum(e and (s or os.sep in i) for e, s, i in zip(exists, suffixed, items, strict=True))
+    likely = (
+        e or (s and (p or any(exists))) for e, s, p in zip(exists, suffixed, plain, strict=True)
+    )
+    return 2 * sure >= len(items) or all(likely)
+
+
+def _spooled(pipe: Path, stack: contextlib.ExitStack) -> Path:
+    """A pipe can be read only once."""
+    copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "piped")
+    with pipe.open("rb") as source, copy.open("wb") as target:
+        shutil.copyfileobj(source, target)
+    return copy
+
+
+def _named(name: Path, path: Path) -> DataFile:
+    if (suffix := name.suffix.lower()) in JSON_SUFFIXES + TEXT_SUFFIXES:
+        return DataFile(str(name), path, suffix in JSON_SUFFIXES)
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return DataFile(str(name), path, starts_as_rows(file.read(2**20)))
+
+
+def _files_in(folder: Path, output: Path | None, passed: dict[str, list[Path]]) -> list[Path]:
+    left: dict[str, list[Path]] = defaultdict(list)
+    found: dict[Path, Path] = {}  # by its real path, so that a link adds no copy
+    for path in sorted(_walk(folder, output and output.resolve(), left)):
+        if found.setdefault(path.resolve(), path) != path:
+            left["a link to a file that is read"].append(path)
+    files = list(found.values())
+    about = [path for path in files if _ABOUT.fullmatch(path.name)]
+    # Among documents a README is one more. Beside rows it only describes them.
+    if left[UNREADABLE] or any(path.suffix.lower() in JSON_SUFFIXES for path in files):
+        files, left["about the data"] = [path for path in files if path not in about], about
+    if not files:
+        others = f" It has {_listed(left[UNREADABLE])}." if left[UNREADABLE] else ""
+        kinds = ", ".join(TEXT_SUFFIXES + JSON_SUFFIXES)
+        raise ValueError(f"{folder} is empty of data that can be read: {kinds}.{others}")
+    for reason, paths in left.items():
+        passed[reason] += paths
+    return files
+
+
+def _walk(folder: Path, output: Path | None, left: dict[str, list[Path]]) -> Iterator[Path]:
+    products = _products(folder)
+    for path in sorted(folder.iterdir()):
+        suffix = path.suffix.lower()
+        if path.name.startswith((".", "__MACOSX", "~$")):
+            left["hidden"].append(path)
+        elif path in products or path.resolve() == output:
+            left["part of a model or a run"].append(path)
+        elif path.is_dir() and path.is_symlink():
+            left["a link to a folder"].append(path)
+        elif path.is_dir():
+            yield from _walk(path, output, left)
+        elif suffix in JSON_SUFFIXES + TEXT_SUFFIXES:
+            if not path.is_file():
+                raise FileNotFoundError(f"{path} is a broken link, or is not a plain file.")
+            yield path
+        else:
+            left[UNREADABLE if suffix in _UNREADABLE_SUFFIXES else "another kind"].append(path)
+
+
+def _products(folder: Path) -> set[Path]:
+    names = [*tokenizer.FILES, *tokenizer.FALLBACK_FILES] * tokenizer.has_tokenizer(folder)
+    names += ["log.csv"] * is_log(folder / "log.csv")
+    names += ["checkpoint"] * (folder / "checkpoint" / "tokens.bin").is_file()
+    return {*checkpoint_files(folder), *adapter_files(folder), *(folder / n for n in names)}
+
+
+def _report(files: Files, passed: dict[str, list[Path]], verbose: bool) -> None:
+    lines = [f"Reading {_listed([file.name for file in files])}"]
+    for reason, paths in passed.items():
+        if paths and reason in (UNREADABLE, "a link to a folder"):  # it may well be data
+            warnings.warn(f"Passed over ({reason}): {_listed(paths)}", stacklevel=2)
+        elif paths:
+            lines.append(f"Passed over ({reason}): {_listed(paths)}")
+    if verbose:
+        print(*lines, sep="\n", file=sys.stderr)
+
+
+def _listed(names: Sequence[Any], most: int = 10) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + more

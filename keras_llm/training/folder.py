@@ -1,0 +1,188 @@
+"""The output folder of a run: what in it is the run's, and when that may be replaced."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from keras_llm.backends import backend
+from keras_llm.checkpoints import adapters
+from keras_llm.checkpoints.tensors import SINGLE
+from keras_llm.checkpoints.writer import checkpoint_files
+from keras_llm.models import CausalLM, saving
+from keras_llm.support.files import peek_json, write_json
+from keras_llm.support.outputs import Inputs, Output, claimed, recover, staged
+from keras_llm.support.swap import files_in
+from keras_llm.text.tokenizer import tokenizer_files
+from keras_llm.training import corpus, state
+from keras_llm.training.identity import Identity
+from keras_llm.training.log import is_log
+
+_STATE = "checkpoint/state.safetensors"
+_UNFINISHED = "checkpoint/run.json"  # there from before the first step until the model is written
+_TOKENS = tuple(f"checkpoint/{name}" for name in corpus.FILES)
+_RECORD = ("log.csv", "loss.png")
+_ASIDE = "unfinished-run"
+
+
+@contextlib.contextmanager
+def held(folder: Path, inputs: Inputs, resume: bool, overwrite: bool) -> Iterator[RunFolder]:
+    """The first process holds the folder for the whole run. The others only read it."""
+    if resume and overwrite:
+        raise ValueError("Choose one of --resume and --overwrite.")
+    with claimed(folder, inputs) if backend.is_first_process() else contextlib.nullcontext() as own:
+        yield RunFolder(folder, own, resume, overwrite)
+
+
+class RunFolder:
+    """The model lies in it, and the rest in subfolders.
+
+    Attributes:
+        work: Where the run writes: the folder, or a subfolder while it holds an earlier result.
+    """
+
+    def __init__(self, folder: Path, output: Output | None, resume: bool, overwrite: bool) -> None:
+        self.folder, self._output, self._resume, self._overwrite = folder, output, resume, overwrite
+        aside = folder / _ASIDE
+        for base in (folder, aside) if output else ():
+            for part in ("", "best", "checkpoint"):
+                recover(base / part)
+        replacing = (aside / _UNFINISHED).is_file() and (resume or overwrite)
+        self.work = aside if replacing or (overwrite and _results(folder)) else folder
+        self.checkpoint = self.work / _STATE
+        if output:
+            self._check_free()
+
+    def _check_free(self) -> None:
+        saving.refuse_adapter_in(self.folder)
+        if self.work != self.folder:
+            ours = {*_run_files(self.work), *(self.work / name for name in _TOKENS)}
+            if any(self.work / name not in ours for name in files_in(self.work)):
+                raise FileExistsError(f"{self.work} holds other files than a run's. Move it away.")
+        if self._overwrite or (self.work / _UNFINISHED).is_file():
+            return
+        if not self._resume and any(name not in _TOKENS for name in files_in(self.folder)):
+            raise FileExistsError(
+                f"{self.folder} is not empty. Choose another, or pass --resume or --overwrite."
+            )
+        kept = _results(self.folder) or (self.folder / "config.json").exists()
+        if kept and not self.checkpoint.exists():
+            raise FileExistsError(
+                f"{self.folder} holds a model or a result, and no run to resume. Choose another, "
+                "or pass --overwrite."
+            )
+
+    def rehearse(self, model: CausalLM, lora: bool) -> None:
+        """Find now the file in the way, or the input, that would stop the last step."""
+        if not self._output:
+            return
+        names = [
+            SINGLE,
+            *[f"adapter/{name}" for name in (adapters.CONFIG, adapters.WEIGHTS)] * lora,
+        ]
+        with self._output.draft() as new:
+            for folder in (new, new / "best"):
+                _touch(folder, names)
+                saving.write_description(model, folder, model.variable_dtype)
+            _touch(new, [_STATE, _UNFINISHED, *_TOKENS, *_RECORD])
+            self._output.changes(new, _run_files)
+
+    def saved(self) -> state.Progress | None:
+        """The run to go on with, if there is one that has anything to lose."""
+        if self._overwrite:
+            return None
+        if self.checkpoint.exists():
+            return state.read_progress(self.checkpoint)
+        if self._output and checkpoint_files(self.work / "best"):
+            return state.Progress(peek_json(self.work / _UNFINISHED))
+        return None
+
+    def other_run(self, difference: str) -> Exception:
+        advice = "Resume with the same model, data and settings, or start anew with --overwrite."
+        if self._resume:
+            return ValueError(f"{self.work} is of another run: its {difference}. {advice}")
+        return FileExistsError(
+            f"{self.folder} holds another run: its {difference}. Choose another folder, or pass "
+            "--resume or --overwrite."
+        )
+
+    def begin(self, identity: Identity) -> None:
+        """Start from the first step, in place of an attempt that did not finish."""
+
+        def attempt(work: Path) -> list[Path]:
+            kept = [work / name for name in _TOKENS]
+            kept += tokenizer_files(work) if work == self.folder else []
+            return [path for path in _run_files(work) if path not in kept]
+
+        if self._output:
+            with staged(self.work, attempt, part="run") as new:
+                _touch(new, [_UNFINISHED])
+                write_json(new / _UNFINISHED, identity)
+
+    def write_model(self, model: CausalLM, name: str = "") -> None:
+        """With the adapters that are being trained, both merged and alone."""
+        adapter = model._decoder.attached.snapshot() if model._decoder.attached else {}
+        if not self._output:
+            return saving.write_pretrained(model, None)
+
+        def owned(folder: Path) -> list[Path]:
+            return _model_files(folder, bool(adapter))
+
+        with staged(self.work / name, owned, part="run") as new:
+            saving.write_pretrained(model, new)
+            if adapter:
+                (folder := new / "adapter").mkdir()
+                base = model._source, model._multimodal_source
+                adapters.write_adapter(folder, adapter, model._config, *base)
+                saving.write_generation_config(model, folder)
+
+    def finish(self, model: CausalLM) -> None:
+        self.write_model(model)
+        if self._output:
+            if self.work != self.folder:
+                self._output.adopt(self.work, _run_files)
+                shutil.rmtree(self.work, ignore_errors=True)
+            (self.folder / _UNFINISHED).unlink(missing_ok=True)
+
+
+def _touch(folder: Path, names: list[str]) -> None:
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(b"\0")
+
+
+def _model_files(folder: Path, lora: bool) -> list[Path]:
+    alone = adapters.adapter_files(folder / "adapter") if lora else []
+    return [*checkpoint_files(folder), *tokenizer_files(folder), *alone]
+
+
+def _run_files(folder: Path) -> list[Path]:
+    """The files that a run wrote here. Of a folder that was never a run's, only its model."""
+    begun = (folder / _UNFINISHED).is_file() or (folder / _STATE).is_file()
+    logged = is_log(folder / "log.csv")
+    names = [*_TOKENS] * (begun or "digest" in peek_json(folder / _TOKENS[0]))
+    if not begun and not logged:
+        return [*_model_files(folder, False), *(folder / name for name in names)]
+    names += [_STATE, _UNFINISHED, *_RECORD[not logged :]]
+    lora = _used_lora(folder)
+    found = [*_model_files(folder, lora), *_model_files(folder / "best", lora)]
+    return [path for path in (*found, *(folder / name for name in names)) if path.is_file()]
+
+
+def _used_lora(folder: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        identity = peek_json(folder / _UNFINISHED) or state.read_progress(folder / _STATE).identity
+        return bool(identity.get("lora_rank"))
+    # PEFT writes this field, and we do not.
+    return "inference_mode" not in peek_json(folder / "adapter" / adapters.CONFIG)
+
+
+def _results(folder: Path) -> list[Path]:
+    """What would be missed. An attempt that stopped before its first checkpoint has nothing."""
+    spare = [*_TOKENS, _UNFINISHED]
+    if (folder / _UNFINISHED).is_file() or (folder / _TOKENS[0]).is_file():
+        spare += _RECORD
+    trivial = {*(folder / name for name in spare), *tokenizer_files(folder)}
+    return [path for path in _run_files(folder) if path not in trivial]

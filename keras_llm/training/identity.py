@@ -1,0 +1,80 @@
+"""What must be the same for a run to go on from a checkpoint. Checkpoints store these names."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from keras_llm.backends import backend
+from keras_llm.families import read_config
+from keras_llm.models import CausalLM
+from keras_llm.training.corpus import Layout
+from keras_llm.training.settings import Settings
+
+Identity = dict[str, Any]
+START = "starting model"
+
+
+@dataclass(frozen=True)
+class Run:
+    """All but the data that decides a result.
+
+    Attributes:
+        lora: A rank and an alpha.
+        tunes: The weights that it starts from are a given model's.
+    """
+
+    model: CausalLM
+    layout: Layout
+    settings: Settings
+    lora: tuple[int, float] | None = None
+    tunes: bool = False
+
+    def identity(self) -> Identity:
+        model = self.model
+        identity = self.settings.deciding() | {"dtype": model.dtype_policy.name}
+        identity |= dict(zip(("lora_rank", "lora_alpha"), self.lora or (None, None), strict=True))
+        identity["config"] = json.dumps(model._config.fields)
+        if self.lora:
+            identity["base model"] = _digest(model._decoder.layers[-1].weights)
+        else:
+            frozen = [index for index, weight in enumerate(model.weights) if not weight.trainable]
+            identity["choice of frozen weights"] = json.dumps(frozen)
+        if self.tunes:
+            identity[START] = _digest(model.weights)
+        return identity
+
+    def difference(self, saved: Identity, now: Identity) -> str | None:
+        """In words. The data is compared as it is read."""
+        now = now | {"data": saved.get("data")}
+        if not self.lora and self.model._tuned_from == saved.get(START):  # it was trained in place
+            now[START] = self.model._tuned_from
+        if "config" in saved:
+            architecture = read_config(json.loads(saved["config"])).architecture
+            if architecture == self.model._config.architecture:
+                now["config"] = saved["config"]
+        for name, value in saved.items():
+            if now.get(name) == value:
+                continue
+            if name == "config":
+                return f"config differs in {_changed_fields(value, now[name])}"
+            was = "differs" if isinstance(value, str) else f"was {value}, not {now.get(name)}"
+            return f"{name} {was}"
+        return None
+
+
+def _changed_fields(saved: str, now: str) -> str:
+    before, after = json.loads(saved), json.loads(now)
+    return ", ".join(name for name in before | after if before.get(name) != after.get(name))
+
+
+def _digest(variables: Iterable[keras.Variable]) -> str:
+    digest = hashlib.sha256()
+    for variable in variables:
+        digest.update(backend.to_numpy(variable).tobytes())
+    return digest.hexdigest()

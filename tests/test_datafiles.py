@@ -1,0 +1,71 @@
+"""Which files the data names."""
+
+import os
+import threading
+
+import pytest
+
+from helpers import shared_model
+from keras_llm.training.datafiles import gathered
+from keras_llm.training.records import read_records
+
+pytestmark = pytest.mark.once
+ROW = '{"text": "row"}\n'
+
+
+def filled(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+    return folder
+
+
+def texts(data):
+    return [record.text for record in read_records(data)]
+
+
+def test_copies_descriptions_and_outputs_are_passed_over_and_named(tmp_path, capsys):
+    hidden = {".ipynb_checkpoints/a.jsonl": ROW, "._a.jsonl": "\0", "out/notes.txt": "x"}
+    filled(tmp_path, {"a.jsonl": ROW, "더 많이/b.JSONL": ROW, "README.md": "About", **hidden})
+    (tmp_path / "link.jsonl").symlink_to(tmp_path / "a.jsonl")
+    shared_model("llama").save_pretrained(tmp_path / "earlier")
+    with gathered(tmp_path, tmp_path / "out", verbose=True) as files:
+        assert [file.path.name for file in files] == ["a.jsonl", "b.JSONL"]
+    reading, *passed = capsys.readouterr().err.splitlines()
+    assert "b.JSONL" in reading
+    for name in ("README.md", "link.jsonl", ".ipynb_checkpoints", "out", "config.json"):
+        assert name in "".join(passed)
+
+
+def test_a_readme_never_stands_in_for_rows(tmp_path):
+    filled(tmp_path, {"README.md": "About", "train.parquet": ""})
+    with pytest.raises(ValueError, match=r"train\.parquet"):
+        texts(tmp_path)
+    with pytest.warns(UserWarning, match=r"train\.parquet"):
+        assert texts(filled(tmp_path, {"a.jsonl": ROW})) == ["row"]
+    documents = filled(tmp_path / "documents", {"README.md": "About", "a.md": "More"})
+    assert texts(documents) == ["About\n", "More\n"]
+
+
+@pytest.mark.parametrize("names", [["a.txt", "b.tx"], ["a.txt", "c.txt"], ["c.txt"], "c"])
+def test_a_misspelt_name_is_no_text(names, tmp_path, monkeypatch):
+    monkeypatch.chdir(filled(tmp_path, {"a.txt": "A", "b.txt": "B"}))
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        texts(names)
+
+
+def test_sentences_are_texts_even_if_they_name_files():
+    sentences = ["Open the file notes.txt", "Then close it."]
+    assert texts(sentences) == sentences
+
+
+@pytest.mark.parametrize("content", [ROW * 9000, "row\n"])
+def test_a_pipe_keeps_its_start(content, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=[content], daemon=True).start()
+    assert [text.strip() for text in texts(pipe)] == ["row"] * content.count("\n")
+
+
+def test_a_dataset_with_splits_is_not_read_as_their_names():
+    with pytest.raises(TypeError, match="train"):
+        texts({"train": [{"text": "a"}]})
