@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from keras_llm.checkpoints.adapters import paths_read
 from keras_llm.models import CausalLM, loading, saving
 from keras_llm.support.outputs import is_occupied
 
@@ -17,7 +18,7 @@ def convert(
 ) -> None:
     """The name of `output` chooses its format. Without a `dtype`, no value changes."""
     output = output.expanduser()
-    if output.resolve() == Path(source).expanduser().resolve():
+    if output.resolve() in map(Path.resolve, inputs := paths_read(source)):
         raise ValueError(f"{output} is the source. Choose another output.")
     if is_occupied(output) and not overwrite:
         raise FileExistsError(f"{output} exists. Choose another name, or pass --overwrite.")
@@ -41,4 +42,4 @@ def convert(
     elif output.suffix in (".h5", ".json"):
         model.save_weights(output, max_shard_size=2.0 if output.suffix == ".json" else None)
     else:
-        saving.save_pretrained(model, output, dtype, inputs=[source])
+        saving.save_pretrained(model, output, dtype, inputs=inputs)

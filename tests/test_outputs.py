@@ -172,6 +172,17 @@ def test_no_input_is_replaced(finished, tmp_path):
     assert contents(folder) == before
 
 
+def test_the_base_that_an_adapter_names_is_an_input_too(tmp_path):
+    shared_model("llama").save_pretrained(base := tmp_path / "base")
+    tune(tmp_path / "run", model=base, lora_rank=2)
+    before, adapter = contents(base), tmp_path / "run/adapter"
+    with pytest.raises(ValueError, match="the model to start from"):
+        tune(base, model=adapter, overwrite=True)
+    with pytest.raises(ValueError, match="is the source"):
+        convert(str(adapter), base, overwrite=True)
+    assert contents(base) == before
+
+
 def test_a_second_writer_is_refused(tmp_path):
     with claimed(tmp_path):
         for write in (tune, shared_model("llama").save_pretrained):

@@ -137,7 +137,11 @@ def test_early_stopping_counts_validations(tmp_path):
     [
         keras.callbacks.ReduceLROnPlateau(),
         keras.callbacks.EarlyStopping("accuracy"),
-        keras.callbacks.ModelCheckpoint("m.keras", save_best_only=True),
+        keras.callbacks.SwapEMAWeights(),
+        keras.callbacks.ModelCheckpoint("m.keras"),
+        keras.callbacks.ModelCheckpoint(
+            "m.weights.h5", save_best_only=True, save_weights_only=True
+        ),
     ],
 )
 def test_a_callback_that_would_do_nothing_is_refused(callback, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import warnings
 from collections.abc import Collection, Iterable
@@ -24,7 +25,7 @@ from keras_llm.checkpoints.writer import write_file
 from keras_llm.families import ModelConfig
 from keras_llm.families.config import Config
 from keras_llm.source import Source
-from keras_llm.support.files import read_json, write_json
+from keras_llm.support.files import peek_json, read_json, write_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Each would make the result something other than `W + scale * B A`.
@@ -68,6 +69,17 @@ def merged(value: np.ndarray, links: Iterable[Link], adapter: Adapter) -> np.nda
 def adapter_files(folder: Path) -> list[Path]:
     names = (CONFIG, WEIGHTS, "generation_config.json")
     return [folder / name for name in names] if (folder / CONFIG).is_file() else []
+
+
+def paths_read(source: object) -> list[Path]:
+    """What loading `source` reads on this disk: itself, and the base that an adapter names."""
+    if (
+        not isinstance(source, str | os.PathLike)
+        or not (path := Path(source).expanduser()).exists()
+    ):
+        return []
+    base = peek_json(path / CONFIG).get("base_model_name_or_path")
+    return [path, Path(base).expanduser()] if base and isinstance(base, str) else [path]
 
 
 def write_adapter(

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from keras_llm.backends import backend
+from keras_llm.checkpoints.adapters import paths_read
 from keras_llm.checkpoints.writer import checkpoint_files
 from keras_llm.export import page
 from keras_llm.models import CausalLM, quantizing, saving
@@ -62,7 +63,7 @@ def export_onnx(
     check_request(folder, web, libraries, overwrite)
     from keras_llm.export import graph
 
-    inputs = [model._source if isinstance(model, CausalLM) else model]
+    inputs = paths_read(model._source if isinstance(model, CausalLM) else model)
     if not isinstance(model, CausalLM):
         model = CausalLM.from_pretrained(model, "float32")
     if quantizing.mode_of(model._decoder):

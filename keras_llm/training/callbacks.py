@@ -15,6 +15,7 @@ _SCHEDULE = "the rate follows learning_rate and warmup_steps"
 _REFUSED = {
     keras.callbacks.ReduceLROnPlateau: _SCHEDULE,
     keras.callbacks.LearningRateScheduler: _SCHEDULE,
+    keras.callbacks.SwapEMAWeights: "the optimizer keeps no average",
     keras.callbacks.BackupAndRestore: "use checkpoint_every and resume",
 }
 _WATCHABLE = ("loss", "val_loss", "val_perplexity")
@@ -26,6 +27,8 @@ def check_callbacks(callbacks: Sequence[Callback]) -> None:
         if reason := next((r for kind, r in _REFUSED.items() if isinstance(callback, kind)), None):
             raise ValueError(f"{name} would have no effect: {reason}.")
         saves = isinstance(callback, keras.callbacks.ModelCheckpoint)
+        if saves and not callback.save_weights_only:
+            raise ValueError(f"{name} cannot save a run. Use checkpoint_every, and best/.")
         if saves and callback.save_best_only and callback.save_freq == "epoch":
             raise ValueError(f"{name} would see only the last step. The run keeps best/ itself.")
         if isinstance(callback, EarlyStopping) and callback.monitor not in _WATCHABLE:

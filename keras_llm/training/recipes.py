@@ -11,6 +11,7 @@ from typing import Any
 import keras
 
 from keras_llm.backends import backend
+from keras_llm.checkpoints.adapters import paths_read
 from keras_llm.families import ModelConfig, presets, read_config
 from keras_llm.families.config import Config
 from keras_llm.models import CausalLM, quantizing
@@ -152,14 +153,12 @@ def _opened(
 ) -> Iterator[tuple[Data, RunFolder]]:
     """The data and the output, so that a fault in either shows before a model is loaded."""
     path = Path(output).expanduser()
-    start = model._source if isinstance(model, CausalLM) else model
-    if isinstance(start, str | os.PathLike) and Path(start).expanduser().exists():
-        if Path(start).expanduser().resolve() == path.resolve():
-            raise ValueError(f"{output} is the model to start from. Choose another output.")
-        inputs = [*inputs, Path(start)]
+    start = paths_read(model._source if isinstance(model, CausalLM) else model)
+    if path.resolve() in map(Path.resolve, start):
+        raise ValueError(f"{output} is the model to start from. Choose another output.")
     with (
         gathered(data, path, verbose and backend.is_first_process()) as source,
-        held(path, [*inputs, *paths_of(source)], resume, overwrite) as folder,
+        held(path, [*inputs, *start, *paths_of(source)], resume, overwrite) as folder,
     ):
         yield source, folder
 
