@@ -172,3 +172,21 @@ def test_generating_in_a_callback_reads_the_adapters_and_leaves_nothing_behind(t
     assert expected != judged_logits(checkpoint("qwen3"), prompts)[:, -1:].argmax(-1).tolist()
     assert model.generate_ids(prompts, **options) == during[-1][0] == expected
     assert_close(during[-1][1], judged_logits(tmp_path, IDS))
+
+
+@pytest.mark.only_on("torch")
+@pytest.mark.parametrize("change", ["none", "adapter", "weights"])
+def test_an_adapter_names_its_base_only_if_it_fits_that(change, tmp_path):
+    model = fresh_model("qwen3")
+    if change == "adapter":
+        pefts_adapter("qwen3", tmp_path / "first", target_modules=["0.self_attn.q_proj"])
+        model.load_adapter(tmp_path / "first")
+    elif change == "weights":
+        model.set_weights([weight / 2 for weight in model.get_weights()])
+    keras_llm.finetune(model, DATA, tmp_path / "run", **RUN)
+    if change == "none":
+        loaded = keras_llm.from_pretrained(tmp_path / "run/adapter")
+        assert_close(logits_of(loaded, IDS), judged_logits(tmp_path / "run", IDS))
+    else:
+        with pytest.raises(ValueError, match="names no base model"):
+            keras_llm.from_pretrained(tmp_path / "run/adapter")

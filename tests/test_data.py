@@ -145,6 +145,13 @@ def test_files_are_tokenized_once(corpus, tokenizer, tmp_path, monkeypatch):
     assert corpus(tmp_path / "a.txt").digest != digest
 
 
+def test_a_run_that_goes_on_keeps_its_date(corpus, tokenizer, tmp_path):
+    tokenizer.chat_template = "{{ strftime_now('%S.%f') }}" + tokenizer.chat_template
+    first = corpus(ROWS)
+    again = Corpus(ROWS, tokenizer, first.layout, tmp_path / "tokens", expected=first.digest)
+    assert again.digest == first.digest != corpus(ROWS).digest
+
+
 def test_memory_does_not_grow_with_the_corpus(corpus, tmp_path):
     peaks = []
     for copies in (200, 2000):

@@ -37,6 +37,11 @@ def test_copies_descriptions_and_outputs_are_passed_over_and_named(tmp_path, cap
         assert name in "".join(passed)
 
 
+def test_a_readme_never_stands_in_for_a_file_of_an_unknown_kind(tmp_path):
+    with pytest.raises(ValueError, match=r"rows\.sqlite"):
+        texts(filled(tmp_path, {"README_zh.md": "About", "rows.sqlite": ""}))
+
+
 def test_a_readme_never_stands_in_for_rows(tmp_path):
     filled(tmp_path, {"README.md": "About", "train.parquet": ""})
     with pytest.raises(ValueError, match=r"train\.parquet"):
@@ -47,9 +52,12 @@ def test_a_readme_never_stands_in_for_rows(tmp_path):
     assert texts(documents) == ["About\n", "More\n"]
 
 
-@pytest.mark.parametrize("names", [["a.txt", "b.tx"], ["a.txt", "c.txt"], ["c.txt"], "c"])
+@pytest.mark.parametrize(
+    "names",
+    [["a.txt", "b.tx"], ["a.txt", "c.txt"], ["c.txt"], "c", ["my c.txt"], ["in", "im"], ["in/c"]],
+)
 def test_a_misspelt_name_is_no_text(names, tmp_path, monkeypatch):
-    monkeypatch.chdir(filled(tmp_path, {"a.txt": "A", "b.txt": "B"}))
+    monkeypatch.chdir(filled(tmp_path, {"a.txt": "A", "in/b.txt": "B"}))
     with pytest.raises(FileNotFoundError, match="does not exist"):
         texts(names)
 

@@ -305,6 +305,12 @@ def test_a_stored_option_is_honoured_or_named():
 
 
 @pytest.mark.only_on("torch")
+def test_an_older_config_holds_the_max_length(tmp_path):
+    (copy_of("llama", tmp_path, max_length=5) / "generation_config.json").unlink()
+    assert len(keras_llm.from_pretrained(tmp_path).generate_ids([[7]], stop_token_ids=[])[0]) == 4
+
+
+@pytest.mark.only_on("torch")
 def test_chat_continues_a_final_message(model):
     messages = [*HELLO, {"role": "assistant", "content": "so"}]
     expected = model.generate("<s>user: hi there</s>assistant: so", **ENDLESS)

@@ -106,6 +106,13 @@ def test_unknown_models_and_revisions(hub):
         keras_llm.from_pretrained("org/open", revision="v2")
 
 
+def test_an_adapters_base_is_taken_at_the_revision_that_it_names(hub, tmp_path):
+    settings = {"base_model_name_or_path": "org/open", "revision": "v2"}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    with pytest.raises(FileNotFoundError, match="no revision 'v2'"):
+        keras_llm.from_pretrained(tmp_path)
+
+
 def test_a_repository_of_pickles_is_refused_without_downloading_them(hub):
     hub.files = {name: body for name, body in hub.files.items() if "safetensors" not in name}
     with pytest.raises(ValueError, match="pickle"):

@@ -218,3 +218,19 @@ def test_a_stop_string_may_be_a_special_token_and_markers_may_be_shown(byte_leve
     assert streamed() == "abc"
     assert streamed(stop=["<|im_end|>"]) == "ab"
     assert streamed(shown=tokenizer.encode("<|im_start|>")) == "a<|im_start|>bc"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"extra_special_tokens": {"a_token": "there"}, "additional_special_tokens": ["<|im_end|>"]},
+        {"added_tokens_decoder": {"2": {"content": "</s>", "special": True, "rstrip": True}}},
+        {"eos_token": {"__type": "AddedToken", "content": "<|im_end|>", "rstrip": True}},
+        {"additional_special_tokens": ["<|im_end|>"]},
+    ],
+)
+def test_tokens_declared_in_several_places(settings, tmp_path):
+    shutil.copytree(FIXTURES / "tokenizer", tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "tokenizer_config.json", **settings)
+    (tmp_path / "special_tokens_map.json").write_text('{"additional_special_tokens": ["again"]}')
+    assert_ids_equal_transformers(tmp_path)

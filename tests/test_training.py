@@ -137,6 +137,7 @@ def test_early_stopping_counts_validations(tmp_path):
     [
         keras.callbacks.ReduceLROnPlateau(),
         keras.callbacks.EarlyStopping("accuracy"),
+        keras.callbacks.EarlyStopping("val_perplexity"),
         keras.callbacks.SwapEMAWeights(),
         keras.callbacks.ModelCheckpoint("m.keras"),
         keras.callbacks.ModelCheckpoint(

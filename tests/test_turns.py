@@ -148,6 +148,35 @@ def test_rows_as_openai_writes_them():
     assert learned == [f"{SAID}<wait>", "Bye<done>"]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("{{ a }}", '{"port": "Hull"}'),
+        ("{{ '' + a }}", '{"port": "Hull"}'),
+        (
+            "{{ '{' + a + '}' if a is string else a | items | map('join', '=') | first }}",
+            "port=Hull",
+        ),
+    ],
+)
+def test_arguments_as_json_text_take_the_form_that_the_template_wants(arguments, expected):
+    template = LAYOUTS["llama3"][0].replace(
+        "{{ m.tool_calls[0].function.arguments | tojson }}",
+        "{% set a = m.tool_calls[0].function.arguments %}" + arguments,
+    )
+    call = {"function": {"name": "tide", "arguments": '{"port": "Hull"}'}}
+    row = {"messages": [CHAT[0], CHAT[1] | {"tool_calls": [call]}]}
+    assert learn(tokenizer_for(template), row)[1] == [f"tide {expected}<wait>"]
+
+
+def test_a_call_stops_the_model_where_all_tokens_are_learned_and_losses_are_counted():
+    encoder = Encoder(tokenizer := tokenizer_for(LAYOUTS["llama3"][0]), replies_only=False)
+    row = {"system": "Be brief", "messages": [CHAT[0], CHAT[1] | {"content": "One moment"}]}
+    assert encoder.encode(next(read_records([row]))).min() >= 0
+    assert tokenizer.decode(encoder.ends) == "<done><wait>"
+    assert all(said in " ".join(encoder.problems) for said in ("column system", "a reply of which"))
+
+
 @pytest.mark.parametrize("template", [None, LAYOUTS["llama3"][0]])
 @pytest.mark.parametrize("row", [{"text": "b<done>"}, {"prompt": "a", "completion": "b<done>"}])
 def test_an_end_that_the_data_has_is_learned_once(template, row):

@@ -83,9 +83,9 @@ def paths_read(source: object) -> list[Path]:
 
 
 def write_adapter(
-    folder: Path, adapter: Adapter, config: ModelConfig, base: str | None, multimodal: bool
+    folder: Path, adapter: Adapter, config: ModelConfig, base: dict[str, Any], multimodal: bool
 ) -> None:
-    """`base` is the checkpoint that it is for. If that is `multimodal`, the names are longer."""
+    """`base` names the checkpoint that it is for. If that is `multimodal`, the names are longer."""
     names, tensors = config.family.tensors, {}
     prefix = "model.language_model." if multimodal else names.prefix
     modules = [prefix + name.removesuffix(".weight") for name in adapter]
@@ -95,7 +95,8 @@ def write_adapter(
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": None,
+        **base,
         "r": len(pair.a),
         "lora_alpha": pair.scale * len(pair.a),
         "fan_in_fan_out": names.conv1d,

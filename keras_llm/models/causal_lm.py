@@ -22,6 +22,7 @@ from keras_llm.models import keras_files, loading, quantizing, saving
 from keras_llm.models.activations import Activations, read_activations
 from keras_llm.models.decoder import Decoder, zero_weights
 from keras_llm.models.generating import Generating
+from keras_llm.models.origin import Origin
 from keras_llm.packing import FORMATS
 from keras_llm.parameters import count_parameters
 from keras_llm.source import Source
@@ -68,6 +69,7 @@ class CausalLM(Generating, keras.Model):
         self._config, self._decoder = parsed, decoder
         self._stored_dtypes: dict[str, str] = {}  # by weight, as its checkpoint had it
         self._source: str | None = None
+        self._origin: Origin | None = None
         self._multimodal_source = parsed.multimodal
         self._tuned_from: str | None = None  # a digest of the weights that a stopped run began with
 
@@ -159,6 +161,7 @@ class CausalLM(Generating, keras.Model):
     def _merge_adapter(self, adapter: adapters.Adapter) -> None:
         if quantizing.mode_of(self._decoder):
             raise ValueError("A quantised model takes no adapter. Load it first, then quantise.")
+        self._origin = None
         if self._config.architecture.tied and HEAD in adapter:
             loading.untie(self)
         for weight, links in weight_table(self._config.architecture, self._config.family.tensors):

@@ -23,6 +23,7 @@ from keras_llm.families import ModelConfig
 from keras_llm.generation import options
 from keras_llm.models import keras_files, quantizing
 from keras_llm.models.decoder import coming_packing, zero_weights
+from keras_llm.models.origin import Origin, sample_of
 from keras_llm.models.saving import DTYPES, fits
 from keras_llm.packing import FORMATS
 from keras_llm.parameters import Weight, count_parameters, weights
@@ -84,16 +85,29 @@ def _sources(
             adapter = Source(name, revision, token, marker=adapters.CONFIG)
         except OSError:
             raise no_checkpoint from None
-        base = read_json(adapter.folder / adapters.CONFIG).get("base_model_name_or_path")
-        try:
-            return Source(str(base), token=token), adapter
-        except OSError as error:
-            raise type(error)(
-                f"{name} is an adapter, whose base model could not be loaded. Load that, and call "
-                f"load_adapter. {error}"
-            ) from error
+        return _base_of(adapter), adapter
+    return source, source if _holds_adapter(source) else None
+
+
+def _holds_adapter(source: Source) -> bool:
     source.fetch([adapters.CONFIG])
-    return source, source if (source.folder / adapters.CONFIG).is_file() else None
+    return (source.folder / adapters.CONFIG).is_file()
+
+
+def _base_of(adapter: Source) -> Source:
+    settings = read_json(adapter.folder / adapters.CONFIG)
+    advice = "Load the model that it was trained on, and call load_adapter."
+    if not (name := settings.get("base_model_name_or_path")):
+        raise ValueError(f"{adapter.name} is an adapter that names no base model. {advice}")
+    try:
+        base = Source(str(name), settings.get("revision"), adapter.token)
+    except OSError as error:
+        raise type(error)(
+            f"{adapter.name} is an adapter, whose base model could not be loaded. {advice} {error}"
+        ) from error
+    if _holds_adapter(base):
+        raise ValueError(f"{adapter.name} is an adapter, and its base holds another. {advice}")
+    return base
 
 
 def _with_adapter(class_for: ClassFor, source: Source, adapter: Source, dtype: Any) -> CausalLM:
@@ -161,8 +175,12 @@ def _from_source(
         model = cls(**config.fields | {"dtype": _choose_dtype(dtype, declared, {declared})})
     model.tokenizer, model._source = tokenizer, source.name
     model._multimodal_source = config.multimodal
+    if load_weights and not model._decoder.packing():  # a packed model is not trained
+        model._origin = Origin(source.name, source.revision, sample_of(model._decoder))
     # Older checkpoints keep these in config.json.
     older = {k: v for k, v in config.fields.items() if k in (*options.NAMES, "do_sample")}
+    if config.fields.get("max_length") not in (None, 20):  # 20 is a default that was written out
+        older["max_length"] = config.fields["max_length"]
     model.generation_config = generation_config or older
     return model
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -28,6 +29,7 @@ FILES = (
 FALLBACK_FILES = ("vocab.json", "merges.txt")
 TEMPLATES = "additional_chat_templates"
 Messages = Sequence[Mapping[str, Any]]
+_ADDITIONAL = "additional_special_tokens"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Options of transformers' apply_chat_template that shape its tensors.
 _NOT_OFFERED = (
@@ -71,12 +73,15 @@ class Tokenizer:
             raise FileNotFoundError(
                 f"{folder} has no tokenizer.json, nor vocab.json and merges.txt."
             )
-        settings = _read_settings(folder)
+        written = _read_settings(folder)
+        settings = {name: _plain(value) for name, value in written.items()}
         model_type = str(read_optional_json(folder / "config.json").get("model_type"))
+        if settings.get("split_special_tokens"):
+            warnings.warn(f"{folder}: split_special_tokens is ignored.", stacklevel=2)
         if declared_class(settings, model_type).startswith(("GPT2", "Qwen")):
             settings.setdefault("eos_token", "<|endoftext|>")
         pipeline = read_pipeline(folder, settings, model_type)
-        _add_declared_tokens(pipeline, settings, folder)
+        _add_declared_tokens(pipeline, settings, written, folder)
         return cls(pipeline, settings, _read_templates(folder, settings))
 
     @property
@@ -243,8 +248,11 @@ def has_tokenizer(folder: Path) -> bool:
 def _read_settings(folder: Path) -> dict[str, Any]:
     settings = read_optional_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:  # the older layout
-        settings |= read_optional_json(folder / "special_tokens_map.json")
-    return {name: _plain(value) for name, value in settings.items()}
+        older = read_optional_json(folder / "special_tokens_map.json")
+        if _ADDITIONAL in settings and not settings.get("extra_special_tokens"):
+            older.pop(_ADDITIONAL, None)  # transformers has renamed that list by now
+        settings |= older
+    return settings
 
 
 def _plain(value: Any) -> Any:
@@ -262,27 +270,34 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {name: token for name, token in named.items() if isinstance(token, str)}
 
 
-def _add_declared_tokens(pipeline: Any, settings: dict[str, Any], folder: Path) -> None:
-    """Tokens that only the files beside tokenizer.json or vocab.json list."""
+def _add_declared_tokens(
+    pipeline: Any, settings: dict[str, Any], written: dict[str, Any], folder: Path
+) -> None:
+    """Tokens as the files beside the pipeline's list them. `written` has them with their flags."""
     if (listed := settings.get("added_tokens_decoder")) is None:
         older = read_optional_json(folder / "added_tokens.json")
         listed = {index: {"content": token} for token, index in older.items()}
     known = {token.content for token in pipeline.get_added_tokens_decoder().values()}
+    redefined = "added_tokens_decoder" in settings
     try:
-        added = [
-            tokenizers.AddedToken(token["content"], **{f: token[f] for f in _FLAGS if f in token})
-            for _, token in sorted(listed.items(), key=lambda item: int(item[0]))
-        ]
+        added = [_token(t) for _, t in sorted(listed.items(), key=lambda item: int(item[0]))]
+        objects = [t for k, t in written.items() if k.endswith("_token") and isinstance(t, dict)]
+        flagged = {token["content"]: _token(token | {"special": True}) for token in objects}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"added_tokens_decoder is malformed in {folder}: {error!r}.") from error
-    pipeline.add_tokens([token for token in added if token.content not in known])
+    pipeline.add_tokens([token for token in added if redefined or token.content not in known])
     known |= {token.content for token in added if token.special}
-    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
+    lists = (settings.get(name) for name in ("extra_special_tokens", _ADDITIONAL))
+    extra = next((tokens for tokens in lists if tokens and isinstance(tokens, list)), [])
     named = _named_tokens(settings)
     # Those that the vocabulary lacks get their ids in this order, as in transformers.
     usual = [named.get(f"{name}_token") for name in "bos eos unk sep pad cls mask".split()]
-    special = [*filter(None, usual), *named.values(), *(extra if isinstance(extra, list) else [])]
-    pipeline.add_special_tokens([token for token in special if token not in known])
+    special = [*filter(None, usual), *named.values(), *extra]
+    pipeline.add_special_tokens([flagged.get(t, t) for t in special if t not in known])
+
+
+def _token(fields: dict[str, Any]) -> Any:
+    return tokenizers.AddedToken(fields["content"], **{f: fields[f] for f in _FLAGS if f in fields})
 
 
 def _read_templates(folder: Path, settings: dict[str, Any]) -> Any:

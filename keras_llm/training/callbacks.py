@@ -33,6 +33,8 @@ def check_callbacks(callbacks: Sequence[Callback]) -> None:
             raise ValueError(f"{name} would see only the last step. The run keeps best/ itself.")
         if isinstance(callback, EarlyStopping) and callback.monitor not in _WATCHABLE:
             raise ValueError(f"{name} can monitor {', '.join(_WATCHABLE)}; not {callback.monitor}.")
+        if getattr(callback, "monitor", None) == "val_perplexity" and callback.mode == "auto":
+            raise ValueError(f'{name} needs mode="min" to monitor val_perplexity.')
 
 
 class Guests:

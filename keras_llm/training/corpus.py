@@ -9,6 +9,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +72,9 @@ class Corpus:
                 about["encoding"] = key["encoding"]  # an older run ends on the tokens it began with
             stale = key["origin"] is None or any(about.get(name) != key[name] for name in key)
             if stale or expected not in (None, about["digest"]):
+                date = (expected and about.get("date")) or datetime.now().isoformat()
                 with staged(folder) as new:
-                    about = key | _write(source, tokenizer, layout, new)
+                    about = key | {"date": date} | _write(source, tokenizer, layout, new, date)
                     if expected not in (None, about["digest"]):
                         raise OtherData("data differs")
                     write_json(new / FILES[0], about)
@@ -115,8 +117,10 @@ def _key(data: Data, tokenizer: Tokenizer, layout: Layout) -> dict[str, Any]:
     return {"origin": origin.hexdigest(), "encoding": encoding.hexdigest()}
 
 
-def _write(data: Data, tokenizer: Tokenizer, layout: Layout, folder: Path) -> dict[str, Any]:
-    encoder = Encoder(tokenizer, layout.replies_only, layout.sanitize)
+def _write(
+    data: Data, tokenizer: Tokenizer, layout: Layout, folder: Path, date: str
+) -> dict[str, Any]:
+    encoder = Encoder(tokenizer, layout.replies_only, layout.sanitize, datetime.fromisoformat(date))
     digest, problems = hashlib.sha256(), encoder.problems
     bounds, records, total = array("q", [0]), 0, 0
     with (folder / "tokens.bin").open("wb") as file:

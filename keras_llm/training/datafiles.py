@@ -28,10 +28,14 @@ JSON_SUFFIXES, TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".txt", ".md", "
 _TABLES = (".csv", ".tsv", ".parquet", ".arrow", ".feather", ".avro", ".xlsx", ".xls")
 _UNREADABLE_SUFFIXES = (*_TABLES, ".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".docx", ".pdf")
 _SUFFIXES = JSON_SUFFIXES + TEXT_SUFFIXES + _UNREADABLE_SUFFIXES
-_ABOUT = re.compile(r"(readme|licen[cs]e|dataset_(infos?|dict))(\..*)?", re.IGNORECASE)
+_ABOUT = re.compile(
+    r"(readme|licen[cs]e|changelog|notice|dataset_(infos?|dict))(\..*)?"
+    r"|(readme[-_]|licen[cs]e-).*\.(txt|md|rst)",
+    re.IGNORECASE,
+)
 _ROW = re.compile(r'\s*(\[\s*)?\{(?s:.*?)"(text|messages|prompt|completion)"\s*:')
 _SAMPLE = 64  # items that show whether a list holds texts or names of files
-UNREADABLE = "not text or JSON"
+UNREADABLE, _OTHER = "not text or JSON", "another kind"
 
 
 @dataclass(frozen=True)
@@ -127,6 +131,10 @@ def _are_names(items: Sequence[Any]) -> bool:
     likely = (
         e or (s and (p or any(exists))) for e, s, p in zip(exists, suffixed, plain, strict=True)
     )
+    words = not any(" " in item for item in items)
+    nested = all(os.sep in item and "://" not in item for item in items)
+    if all(suffixed) or (words and (any(exists) or nested)):
+        return True
     return 2 * sure >= len(items) or all(likely)
 
 
@@ -154,10 +162,11 @@ def _files_in(folder: Path, output: Path | None, passed: dict[str, list[Path]]) 
     files = list(found.values())
     about = [path for path in files if _ABOUT.fullmatch(path.name)]
     # Among documents a README is one more. Beside rows it only describes them.
-    if left[UNREADABLE] or any(path.suffix.lower() in JSON_SUFFIXES for path in files):
+    unread = left[UNREADABLE] or left[_OTHER] * (about == files)
+    if unread or any(path.suffix.lower() in JSON_SUFFIXES for path in files):
         files, left["about the data"] = [path for path in files if path not in about], about
     if not files:
-        others = f" It has {_listed(left[UNREADABLE])}." if left[UNREADABLE] else ""
+        others = f" It has {_listed(unread)}." if unread else ""
         kinds = ", ".join(TEXT_SUFFIXES + JSON_SUFFIXES)
         raise ValueError(f"{folder} is empty of data that can be read: {kinds}.{others}")
     for reason, paths in left.items():
@@ -182,7 +191,7 @@ def _walk(folder: Path, output: Path | None, left: dict[str, list[Path]]) -> Ite
                 raise FileNotFoundError(f"{path} is a broken link, or is not a plain file.")
             yield path
         else:
-            left[UNREADABLE if suffix in _UNREADABLE_SUFFIXES else "another kind"].append(path)
+            left[UNREADABLE if suffix in _UNREADABLE_SUFFIXES else _OTHER].append(path)
 
 
 def _products(folder: Path) -> set[Path]:

@@ -124,6 +124,7 @@ class RunFolder:
     def write_model(self, model: CausalLM, name: str = "") -> None:
         """With the adapters that are being trained, both merged and alone."""
         adapter = model._decoder.attached.snapshot() if model._decoder.attached else {}
+        base = model._origin.fields(model._decoder) if adapter and model._origin else {}
         if not self._output:
             return saving.write_pretrained(model, None)
 
@@ -134,8 +135,9 @@ class RunFolder:
             saving.write_pretrained(model, new)
             if adapter:
                 (folder := new / "adapter").mkdir()
-                base = model._source, model._multimodal_source
-                adapters.write_adapter(folder, adapter, model._config, *base)
+                adapters.write_adapter(
+                    folder, adapter, model._config, base, model._multimodal_source
+                )
                 saving.write_generation_config(model, folder)
 
     def finish(self, model: CausalLM) -> None:

@@ -45,6 +45,7 @@ class Run:
         else:
             frozen = [index for index, weight in enumerate(model.weights) if not weight.trainable]
             identity["choice of frozen weights"] = json.dumps(frozen)
+            identity["frozen part"] = _digest(model.weights[index] for index in frozen)
         if self.tunes:
             identity[START] = _digest(model.weights)
         return identity

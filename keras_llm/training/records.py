@@ -28,6 +28,7 @@ class Record:
         messages: A conversation. Only those from `first_target` on are replies to learn.
         pair: The messages were given as a prompt and a completion in plain text.
         variables: The chat template's, such as `tools`.
+        unread: Columns that look like a part of the conversation, and are none.
     """
 
     where: str
@@ -38,6 +39,7 @@ class Record:
     first_target: int = 0
     pair: bool = False
     variables: dict[str, Any] = field(default_factory=dict)
+    unread: tuple[str, ...] = ()
 
 
 def read_records(data: Data) -> Iterator[Record]:
@@ -128,10 +130,12 @@ def _record(where: str, row: Any) -> Record:
     match fields:
         case {"messages": messages}:
             turns = _messages(where, "messages", messages)
-            return Record(where, messages=turns, variables=_variables(where, fields))
+            unread = tuple(name for name in ("system", "completion") if fields.get(name))
+            return Record(where, messages=turns, variables=_variables(where, fields), unread=unread)
         case {"prompt": str(prompt), "completion": str(reply)}:
             turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
-            return Record(where, messages=turns, pair=True, variables=_variables(where, fields))
+            variables, unread = _variables(where, fields), ("system",) * bool(fields.get("system"))
+            return Record(where, messages=turns, pair=True, variables=variables, unread=unread)
         case {"prompt": list(prompt), "completion": list(reply)}:
             turns = _messages(where, "prompt", prompt) + _messages(where, "completion", reply)
             variables = _variables(where, fields)
@@ -153,6 +157,10 @@ def _messages(where: str, name: str, messages: Any) -> list[Any]:
         if not isinstance(message, Mapping) or message.get("role") not in roles:
             raise ValueError(f"{where}: {name}[{index}] needs a role, one of {', '.join(roles)}.")
         content, calls = message.get("content"), message.get("tool_calls")
+        if message.get("function_call") and not calls:
+            raise ValueError(
+                f"{where}: {name}[{index}] has a function_call. Give it in tool_calls."
+            )
         if not isinstance(content, str) and not calls:
             raise ValueError(f"{where}: {name}[{index}] needs a string as its content.")
         if calls and not (isinstance(calls, list | tuple) and all(map(_is_call, calls))):

@@ -65,7 +65,7 @@ def train(
         folder.finish(model)
     if adapters:
         model._merge_adapter(adapters.snapshot())
-    model._source = None  # a later adapter would not fit that checkpoint
+    model._source = model._origin = None
     model.history = keras.callbacks.History()
     model.history.history = {name: log.column(name) for name in ("loss", "val_loss")}
     return model

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from collections import Counter
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -18,11 +20,23 @@ from keras_llm.text.chat_template import variables_of
 from keras_llm.training.records import Record
 from keras_llm.training.turns import CLOSING_TAG, Closings, Turns
 
+_TAG = re.compile(r"<[^<>\s]+>")  # a template may lay out anew what lies between these
+
 
 class Encoder:
-    """`problems` counts the records of which something is not learned, by a phrase for it."""
+    """`problems` counts the records of which something is not learned, by a phrase for it.
 
-    def __init__(self, tokenizer: Tokenizer, replies_only: bool, sanitize: bool = True) -> None:
+    A template that writes the date is given `now`, so that the same rows give the same tokens.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        replies_only: bool,
+        sanitize: bool = True,
+        now: datetime | None = None,
+    ) -> None:
+        self.now = now or datetime.now()
         self.tokenizer, self.replies_only, self.sanitize = tokenizer, replies_only, sanitize
         self.problems: Counter[str] = Counter()
         self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -43,6 +57,7 @@ class Encoder:
         return sorted(self._reply_ends | own)
 
     def encode(self, record: Record) -> np.ndarray:
+        self.problems.update(f"have a column {name}, which is not read" for name in record.unread)
         try:
             ids, learned = self._encode(record)
         except ValueError as error:
@@ -84,9 +99,12 @@ class Encoder:
             and index >= record.first_target
             and message.get("weight", 1)
         ]
-        for start, end, is_call in (
-            Turns(chat, text, closings).spans(targets) if self.replies_only else ()
-        ):
+        replies = []
+        if self.replies_only or any(chat.messages[index].get("tool_calls") for index in targets):
+            # Where all is learned, they only show which token ends a call.
+            with contextlib.suppress(*[ValueError] * (not self.replies_only)):
+                replies = Turns(chat, text, closings).spans(targets)
+        for start, end, is_call in replies:
             first, after = np.searchsorted(ends, start, "right"), np.searchsorted(starts, end)
             learned[first:after], said = True, ids[first:after]
             self._within.update(said[:-1])
@@ -98,17 +116,19 @@ class Encoder:
 
     def _rendered(self, record: Record) -> tuple[Chat, str]:
         given = record.variables | {"sanitize_control_tokens": self.sanitize}
+        given["strftime_now"] = self.now.strftime
         opening = Chat(self.tokenizer, [{"role": "user", "content": ""}], given)
         ending = self._closings_of(opening).last.strip()
         messages = [_without_end(m, (self._eos_text, ending)) for m in record.messages]
-        # OpenAI's format holds arguments as JSON text. Many templates fail on that, or quote it.
+        # OpenAI's format holds arguments as JSON text. Most templates want the value. One that
+        # wants the text fails on the value, or prints it as Python does.
         if (decoded := [_with_decoded_arguments(m) for m in messages]) != messages:
             with contextlib.suppress(ValueError):
-                chat = Chat(self.tokenizer, messages, given)
+                chat = Chat(self.tokenizer, decoded, given)
                 text = chat.render(chat.messages, False)
-                if not any(json.dumps(a, ensure_ascii=False) in text for a in _arguments(chat)):
+                if not any(repr(arguments) in text for arguments in _arguments(chat)):
                     return chat, text
-        chat = Chat(self.tokenizer, decoded, given)
+        chat = Chat(self.tokenizer, messages, given)
         return chat, chat.render(chat.messages, False)
 
     def _closings_of(self, chat: Chat) -> Closings:
@@ -119,12 +139,16 @@ class Encoder:
         return self._closings[chat.template]
 
     def _count_losses(self, chat: Chat, text: str, targets: list[int]) -> None:
-        for name in sorted(chat.variables.keys() - variables_of(chat.template)):
+        for name in sorted(chat.variables.keys() - variables_of(chat.template) - {"strftime_now"}):
             self.problems[f"have {name}, which the chat template does not read"] += 1
         # Templates drop the reasoning of earlier turns by design.
         reasoning = targets and chat.messages[targets[-1]].get("reasoning_content")
         if isinstance(reasoning, str) and reasoning.strip() not in text:
             self.problems["have reasoning that the chat template leaves out"] += 1
+        parts = [_TAG.split(chat.messages[index].get("content", "")) for index in targets]
+        said = [*(each[-1] for each in parts), *(part for each in parts[-1:] for part in each)]
+        if any(part.strip() not in text for part in said):
+            self.problems["have a reply of which the chat template leaves something out"] += 1
 
 
 def _without_end(message: Any, ends: tuple[str, ...]) -> Any:
@@ -137,10 +161,10 @@ def _without_end(message: Any, ends: tuple[str, ...]) -> Any:
     return {**message, "content": content}
 
 
-def _arguments(chat: Chat) -> list[str]:
+def _arguments(chat: Chat) -> list[dict[str, Any]]:
     calls = [call for message in chat.messages for call in message.get("tool_calls") or ()]
     found = [(call.get("function") or call).get("arguments") for call in calls]
-    return [arguments for arguments in found if isinstance(arguments, str) and arguments]
+    return [arguments for arguments in found if isinstance(arguments, dict) and arguments]
 
 
 def _with_decoded_arguments(message: Any) -> Any:
