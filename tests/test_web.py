@@ -95,7 +95,7 @@ def test_typed_tokens_get_pythons_ids(page, taught):
     script = """async (conversations) => {
       const json = async (name) => (await fetch(name)).json();
       const [manifest, pipeline] = [await json("web.json"), await json("tokenizer.json")];
-      const urls = Object.values(manifest.libraries).filter((url) => /jinja|tokenizers/.test(url));
+      const urls = Object.values(manifest.libraries).filter((url) => /index|tokenizers/.test(url));
       const { Tokenizer, Template, ChatEncoder } = Object.assign(
         {}, ...(await Promise.all([...urls, "./decoder.js"].map((url) => import(url)))));
       const encoder = new ChatEncoder(manifest, new Tokenizer(pipeline, {}), pipeline, Template);
