@@ -78,15 +78,18 @@ def test_bf16_gives_transformers_logits_on_the_kernels(name, tmp_path):
 @families
 def test_a_packed_model_is_transformers_on_its_unpacked_weights(name, mode, tmp_path):
     """The kernels round their inputs, which must cost far less than the weights' own rounding."""
-    model, ids = packed(name, mode), random_ids(4, 16)
+    folder, ids = checkpoint(name), random_ids(4, 16)
+    if name == "gemma4":  # one ulp in the tiny one's weights moves transformers' logits by 2e-4
+        folder = write_checkpoint(tmp_path / "wide", wide(name), "bfloat16", std=0.08)
+    model = keras_llm.from_pretrained(folder, quantize=mode)
     model.save_pretrained(tmp_path)
     expected = judged_logits(tmp_path, ids)
     assert_close(logits_of(model, ids), expected)
-    of_weights = np.abs(expected - judged_logits(checkpoint(name), ids))[:, 7:]
+    of_weights = np.abs(expected - judged_logits(folder, ids))[:, 7:]
     of_inputs = np.abs(expected[:, 7:] - stepped_logits(model, ids, 8))
     assert np.median(of_inputs) < np.median(of_weights) / 4
     unpacked = tensors_of(tmp_path)
-    for key, original in tensors_of(checkpoint(name)).items():
+    for key, original in tensors_of(folder).items():
         step = float(np.abs(original).max()) / {"q8": 127, "q4": 7}[mode]
         assert_close(unpacked[key], original.astype("float32"), step)
 
