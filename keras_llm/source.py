@@ -71,9 +71,9 @@ class Source:
         return read_config_file(self.folder / "config.json")
 
     def tokenizer(self) -> Tokenizer | None:
-        from keras_llm.text import tokenizer  # sizing a config does without this import
+        from keras_llm.text import declared, tokenizer  # sizing a config does without this import
 
-        named = [n for n in self.file_names() if n.startswith(f"{tokenizer.TEMPLATES}/")]
+        named = [n for n in self.file_names() if n.startswith(f"{declared.TEMPLATES}/")]
         self.fetch([*tokenizer.FILES, *named])
         if not tokenizer.has_tokenizer(self.folder):
             self.fetch(tokenizer.FALLBACK_FILES)

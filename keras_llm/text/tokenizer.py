@@ -10,10 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
 
-import tokenizers
-
-from keras_llm.support.files import read_optional_json, read_text, write_json
+from keras_llm.support.files import read_optional_json, write_json
 from keras_llm.support.outputs import recover, staged
+from keras_llm.text import declared
 from keras_llm.text.chat import Chat
 from keras_llm.text.control import Controls, mending
 from keras_llm.text.pipelines import declared_class, read_pipeline
@@ -27,10 +26,7 @@ FILES = (
     "chat_template.json",
 )
 FALLBACK_FILES = ("vocab.json", "merges.txt")
-TEMPLATES = "additional_chat_templates"
 Messages = Sequence[Mapping[str, Any]]
-_ADDITIONAL = "additional_special_tokens"
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Options of transformers' apply_chat_template that shape its tensors.
 _NOT_OFFERED = (
     "padding truncation max_length return_tensors return_dict return_assistant_tokens_mask "
@@ -73,16 +69,16 @@ class Tokenizer:
             raise FileNotFoundError(
                 f"{folder} has no tokenizer.json, nor vocab.json and merges.txt."
             )
-        written = _read_settings(folder)
-        settings = {name: _plain(value) for name, value in written.items()}
+        written = declared.read_settings(folder)
+        settings = {name: declared.plain(value) for name, value in written.items()}
         model_type = str(read_optional_json(folder / "config.json").get("model_type"))
         if settings.get("split_special_tokens"):
             warnings.warn(f"{folder}: split_special_tokens is ignored.", stacklevel=2)
         if declared_class(settings, model_type).startswith(("GPT2", "Qwen")):
             settings.setdefault("eos_token", "<|endoftext|>")
         pipeline = read_pipeline(folder, settings, model_type)
-        _add_declared_tokens(pipeline, settings, written, folder)
-        return cls(pipeline, settings, _read_templates(folder, settings))
+        declared.add_declared_tokens(pipeline, settings, written, folder)
+        return cls(pipeline, settings, declared.read_templates(folder, settings))
 
     @property
     def vocab_size(self) -> int:
@@ -144,7 +140,7 @@ class Tokenizer:
         return {token for token in self._special_tokens if token not in silent} - {*end_ids}
 
     def _named_tokens(self) -> dict[str, str]:
-        return _named_tokens(self._settings)
+        return declared.named_tokens(self._settings)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         return self._pipeline.decode([int(i) for i in ids], skip_special_tokens=skip_special_tokens)
@@ -218,13 +214,15 @@ class Tokenizer:
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         # With this field, no reader turns to an earlier tokenizer's special_tokens_map.json.
         settings["added_tokens_decoder"] = {
-            index: {name: getattr(token, name) for name in ("content", *_FLAGS)}
+            index: {name: getattr(token, name) for name in ("content", *declared.FLAGS)}
             for index, token in sorted(self._pipeline.get_added_tokens_decoder().items())
         }
         (folder / "tokenizer.json").write_text(self._pipeline.to_str(), encoding="utf-8")
         write_json(folder / "tokenizer_config.json", settings)
         for name, template in self._templates.items():
-            file = "chat_template.jinja" if name == "default" else f"{TEMPLATES}/{name}.jinja"
+            file = (
+                "chat_template.jinja" if name == "default" else f"{declared.TEMPLATES}/{name}.jinja"
+            )
             (folder / file).parent.mkdir(exist_ok=True)
             (folder / file).write_text(template, encoding="utf-8")
 
@@ -238,77 +236,8 @@ def tokenizer_files(folder: Path) -> list[Path]:
     if not has_tokenizer(folder):
         return []
     names = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
-    return [*(folder / name for name in names), *folder.glob(f"{TEMPLATES}/*.jinja")]
+    return [*(folder / name for name in names), *folder.glob(f"{declared.TEMPLATES}/*.jinja")]
 
 
 def has_tokenizer(folder: Path) -> bool:
     return (folder / FILES[0]).is_file() or all((folder / f).is_file() for f in FALLBACK_FILES)
-
-
-def _read_settings(folder: Path) -> dict[str, Any]:
-    settings = read_optional_json(folder / "tokenizer_config.json")
-    if "added_tokens_decoder" not in settings:  # the older layout
-        older = read_optional_json(folder / "special_tokens_map.json")
-        if _ADDITIONAL in settings and not settings.get("extra_special_tokens"):
-            older.pop(_ADDITIONAL, None)  # transformers has renamed that list by now
-        settings |= older
-    return settings
-
-
-def _plain(value: Any) -> Any:
-    """A token may be written as an object with its text under "content"."""
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return value.get("content", value) if isinstance(value, dict) else value
-
-
-def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    named = {k: v for k, v in settings.items() if k.endswith("_token")}
-    for group in ("extra_special_tokens", "model_specific_special_tokens"):
-        if isinstance(settings.get(group), dict):
-            named |= {name: _plain(token) for name, token in settings[group].items()}
-    return {name: token for name, token in named.items() if isinstance(token, str)}
-
-
-def _add_declared_tokens(
-    pipeline: Any, settings: dict[str, Any], written: dict[str, Any], folder: Path
-) -> None:
-    """Tokens as the files beside the pipeline's list them. `written` has them with their flags."""
-    if (listed := settings.get("added_tokens_decoder")) is None:
-        older = read_optional_json(folder / "added_tokens.json")
-        listed = {index: {"content": token} for token, index in older.items()}
-    known = {token.content for token in pipeline.get_added_tokens_decoder().values()}
-    redefined = "added_tokens_decoder" in settings
-    try:
-        added = [_token(t) for _, t in sorted(listed.items(), key=lambda item: int(item[0]))]
-        objects = [t for k, t in written.items() if k.endswith("_token") and isinstance(t, dict)]
-        flagged = {token["content"]: _token(token | {"special": True}) for token in objects}
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"added_tokens_decoder is malformed in {folder}: {error!r}.") from error
-    pipeline.add_tokens([token for token in added if redefined or token.content not in known])
-    known |= {token.content for token in added if token.special}
-    lists = (settings.get(name) for name in ("extra_special_tokens", _ADDITIONAL))
-    extra = next((tokens for tokens in lists if tokens and isinstance(tokens, list)), [])
-    named = _named_tokens(settings)
-    # Those that the vocabulary lacks get their ids in this order, as in transformers.
-    usual = [named.get(f"{name}_token") for name in "bos eos unk sep pad cls mask".split()]
-    special = [*filter(None, usual), *named.values(), *extra]
-    pipeline.add_special_tokens([flagged.get(t, t) for t in special if t not in known])
-
-
-def _token(fields: dict[str, Any]) -> Any:
-    return tokenizers.AddedToken(fields["content"], **{f: fields[f] for f in _FLAGS if f in fields})
-
-
-def _read_templates(folder: Path, settings: dict[str, Any]) -> Any:
-    files = {path.stem: path for path in sorted(folder.glob(f"{TEMPLATES}/*.jinja"))}
-    if (folder / "chat_template.jinja").is_file():
-        files["default"] = folder / "chat_template.jinja"
-    if files:
-        return {name: read_text(path) for name, path in files.items()}
-    template = settings.get("chat_template") or read_optional_json(
-        folder / "chat_template.json"
-    ).get("chat_template")
-    if isinstance(template, list):  # several, by name
-        return {entry.get("name"): entry.get("template") for entry in template}
-    return template
