@@ -126,16 +126,11 @@ def _are_names(items: Sequence[Any]) -> bool:
         return False
     exists = [bool(item.strip("./")) and os.path.exists(os.path.expanduser(item)) for item in items]  # noqa: PTH110, PTH111
     suffixed = [item.lower().endswith(_SUFFIXES) for item in items]
-    plain = [" " not in item or os.sep in item for item in items]
     sure = sum(e and (s or os.sep in i) for e, s, i in zip(exists, suffixed, items, strict=True))
-    likely = (
-        e or (s and (p or any(exists))) for e, s, p in zip(exists, suffixed, plain, strict=True)
-    )
+    all_files = all(e or s for e, s in zip(exists, suffixed, strict=True))
     words = not any(" " in item for item in items)
     nested = all(os.sep in item and "://" not in item for item in items)
-    if all(suffixed) or (words and (any(exists) or nested)):
-        return True
-    return 2 * sure >= len(items) or all(likely)
+    return all_files or 2 * sure >= len(items) or (words and (any(exists) or nested))
 
 
 def _spooled(pipe: Path, stack: contextlib.ExitStack) -> Path:
