@@ -77,3 +77,8 @@ def test_a_pipe_keeps_its_start(content, tmp_path):
 def test_a_dataset_with_splits_is_not_read_as_their_names():
     with pytest.raises(TypeError, match="train"):
         texts({"train": [{"text": "a"}]})
+
+
+def test_a_file_that_is_named_twice_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match=r"more than once.*a\.jsonl"):
+        assert texts([filled(tmp_path, {"a.jsonl": ROW}), tmp_path / "a.jsonl"]) == ["row"] * 2

@@ -213,3 +213,13 @@ def test_a_tied_matrix_stored_as_the_head(tmp_path):
     matrix = tensors_of(copy_of("qwen3", tmp_path))[name]
     edit_tensors(tmp_path, {name: None, "lm_head.weight": matrix})
     assert_close(logits_of(keras_llm.from_pretrained(tmp_path), IDS), judged_logits(tmp_path, IDS))
+
+
+@pytest.mark.once
+def test_an_older_config_keeps_its_generation_fields(tmp_path, recwarn):
+    folder = copy_of("llama", tmp_path, num_beams=4, length_penalty=2.0, max_new_tokens=2)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    model = keras_llm.from_pretrained(folder)
+    assert not [each for each in recwarn if "has no field" in str(each.message)]
+    with pytest.warns(UserWarning, match="num_beams"):
+        assert len(model.generate_ids([[5]], stop_token_ids=[])[0]) == 2

@@ -234,3 +234,20 @@ def test_tokens_declared_in_several_places(settings, tmp_path):
     edit_json(tmp_path / "tokenizer_config.json", **settings)
     (tmp_path / "special_tokens_map.json").write_text('{"additional_special_tokens": ["again"]}')
     assert_ids_equal_transformers(tmp_path)
+
+
+def test_split_special_tokens_applies_to_plain_text_and_not_to_the_template(byte_level, tmp_path):
+    shutil.copytree(byte_level, tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "tokenizer_config.json", split_special_tokens=True)
+    assert_ids_equal_transformers(tmp_path)
+    options = {"chat_template": "<|im_end|>", "tokenize": True}
+    ids = Tokenizer.from_folder(tmp_path).apply_chat_template(HELLO, **options)
+    assert ids == Tokenizer.from_folder(byte_level).encode("<|im_end|>")
+
+
+def test_a_variable_or_a_tool_that_would_be_lost_is_named():
+    tokenizer = Tokenizer.from_folder(FIXTURES / "tokenizer")
+    with pytest.warns(UserWarning, match="enable_thinkng"):
+        tokenizer.apply_chat_template(HELLO, enable_thinkng=False)
+    with pytest.raises(TypeError, match="JSON schemas"):
+        tokenizer.apply_chat_template(HELLO, tools=[print])

@@ -131,6 +131,17 @@ def test_early_stopping_counts_validations(tmp_path):
     assert not np.array_equal(seen[1], seen[-1])
 
 
+def test_a_callback_can_stop_a_run(tmp_path):
+    class Stop(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs):
+            self.model.stop_training, self.seen = batch == 2, model.get_weights()[0].copy()
+
+    model, stop = fresh_model("llama"), Stop()
+    keras_llm.finetune(model, [PROSE], tmp_path, **TUNING | {"steps": 9, "callbacks": [stop]})
+    assert len(log_of(tmp_path, "step")) == 3
+    assert np.array_equal(tensors_of(tmp_path)["model.embed_tokens.weight"], stop.seen)
+
+
 @pytest.mark.once
 @pytest.mark.parametrize(
     "callback",

@@ -14,6 +14,7 @@ from keras_llm.families import (
     gemma2,
     gemma3,
     gemma4,
+    generation_fields,
     gpt2,
     llama,
     ministral3,
@@ -59,7 +60,7 @@ _NOT_ARCHITECTURE = re.compile(
     r"|use_cache|cache_implementation|return_dict|pretraining_tp|gradient_checkpointing"
     r"|tokenizer_class|task_specific_params|id2label|label2id|problem_type|chunk_size_feed_forward"
     r"|router_aux_loss_coef|num_nextn_predict_layers|num_mtp_layers|transformers_weights"
-    r"|do_sample|temperature|top_k|top_p|repetition_penalty|max_length"
+    + "".join(f"|{name}" for name in generation_fields.ALL)
 )
 # What a multimodal config says at its top level about the text model too.
 _OUTER_FIELDS = re.compile(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from keras_llm.families.config import MAX_CONTEXT, Config
+from keras_llm.families.generation_fields import UNSUPPORTED
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -28,21 +29,6 @@ class GenerationOptions(TypedDict, total=False):
 NAMES = tuple(GenerationOptions.__annotations__)
 _DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p"}
-# Fields of generation_config.json that would change the text, with the value at which they do not.
-_UNSUPPORTED = {
-    **dict.fromkeys(
-        "num_beams num_return_sequences typical_p guidance_scale "
-        "encoder_repetition_penalty".split(),
-        1,
-    ),
-    **dict.fromkeys(
-        "no_repeat_ngram_size min_length min_new_tokens epsilon_cutoff eta_cutoff penalty_alpha "
-        "bad_words_ids suppress_tokens begin_suppress_tokens sequence_bias forced_bos_token_id "
-        "forced_eos_token_id exponential_decay_length_penalty top_h max_time dola_layers "
-        "force_words_ids constraints token_healing watermarking_config".split(),
-        0,
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -80,9 +66,9 @@ def resolve(
         raise TypeError(f"{unknown[0]!r} is not an option. The options are {', '.join(NAMES)}.")
     given = {name: value for name, value in given.items() if value is not None}
     stored = {name: value for name, value in generation_config.items() if value is not None}
-    if ignored := [k for k, off in _UNSUPPORTED.items() if stored.get(k) and stored[k] != off]:
+    if ignored := [k for k, off in UNSUPPORTED.items() if stored.get(k) and stored[k] != off]:
         warnings.warn(
-            f"generation_config.json sets {', '.join(ignored)}, which is not supported and is "
+            f"The generation config sets {', '.join(ignored)}, which is not supported and is "
             "ignored.",
             stacklevel=2,
         )

@@ -19,7 +19,6 @@ from keras_llm.generation.options import GenerationOptions, Options, check_ids
 from keras_llm.models.decoder import Decoder
 from keras_llm.text import Tokenizer
 from keras_llm.text.chat import Chat
-from keras_llm.text.chat_template import variables_of
 from keras_llm.text.streaming import TextStream
 from keras_llm.text.tokenizer import Messages
 
@@ -178,7 +177,7 @@ class Generating:
 
 def _chat_ids(tokenizer: Tokenizer, messages: Messages, variables: dict[str, Any]) -> list[int]:
     chat = Chat(tokenizer, messages, variables)
-    if chat.variables and (unread := sorted(chat.variables.keys() - variables_of(chat.template))):
+    if unread := chat.unread():
         raise TypeError(
             f"{unread[0]!r} is neither a variable of this chat template nor one of the "
             f"options {', '.join(generation_options.NAMES)}."

@@ -19,8 +19,7 @@ from keras_llm.backends import backend
 from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.reader import Checkpoint
 from keras_llm.checkpoints.table import Link
-from keras_llm.families import ModelConfig
-from keras_llm.generation import options
+from keras_llm.families import ModelConfig, generation_fields
 from keras_llm.models import keras_files, quantizing
 from keras_llm.models.decoder import coming_packing, zero_weights
 from keras_llm.models.origin import Origin, sample_of
@@ -178,9 +177,9 @@ def _from_source(
     if load_weights and not model._decoder.packing():  # a packed model is not trained
         model._origin = Origin(source.name, source.revision, sample_of(model._decoder))
     # Older checkpoints keep these in config.json.
-    older = {k: v for k, v in config.fields.items() if k in (*options.NAMES, "do_sample")}
-    if config.fields.get("max_length") not in (None, 20):  # 20 is a default that was written out
-        older["max_length"] = config.fields["max_length"]
+    older = {k: v for k, v in config.fields.items() if k in generation_fields.ALL}
+    if older.get("max_length") == 20:  # a default that was written out
+        del older["max_length"]
     model.generation_config = generation_config or older
     return model
 

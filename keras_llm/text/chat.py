@@ -46,11 +46,21 @@ class Chat:
             raise ValueError("Choose one of continue_final_message and add_generation_prompt.")
         self.messages = chat_template.checked(messages)
         self.variables = {k: v for k, v in given.items() if k not in OPTIONS}
+        if any(map(callable, self.variables.get("tools") or ())):
+            raise TypeError(
+                "tools takes JSON schemas, not functions. transformers.utils.get_json_schema "
+                "makes one from a function."
+            )
         self._broken = False
         if "sanitize_control_tokens" not in options or options.flag("sanitize_control_tokens"):
             guarded = tokenizer._controls(self.template).guard(self.messages, self.variables)
             self._broken = guarded != (self.messages, self.variables)
             self.messages, self.variables = guarded
+
+    def unread(self) -> list[str]:
+        """The variables that have no effect."""
+        names = self.variables.keys()
+        return sorted(names - chat_template.variables_of(self.template)) if names else []
 
     def text(self) -> str:
         if not self.continues:
@@ -77,4 +87,5 @@ class Chat:
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids of a rendered text, and where each lies in it."""
-        return self.tokenizer._encode_with_spans(text, False, mend=self._broken)
+        pipeline = self.tokenizer._mending if self._broken else self.tokenizer._pipeline
+        return self.tokenizer._encode_with_spans(text, False, pipeline)

@@ -96,3 +96,13 @@ def _completed(message: dict[str, Any]) -> dict[str, Any]:
         if name in message:
             return {"thinking": message[name], **message, "reasoning_content": message[name]}
     return message
+
+
+def function_of(call: Mapping[str, Any]) -> Any:
+    """A tool call has its name and arguments under "function", or at its top."""
+    return call.get("function") or call
+
+
+def with_function(call: Mapping[str, Any], **changes: Any) -> dict[str, Any]:
+    changed = {**function_of(call), **changes}
+    return {**call, "function": changed} if call.get("function") else changed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import re
@@ -72,8 +73,6 @@ class Tokenizer:
         written = declared.read_settings(folder)
         settings = {name: declared.plain(value) for name, value in written.items()}
         model_type = str(read_optional_json(folder / "config.json").get("model_type"))
-        if settings.get("split_special_tokens"):
-            warnings.warn(f"{folder}: split_special_tokens is ignored.", stacklevel=2)
         if declared_class(settings, model_type).startswith(("GPT2", "Qwen")):
             settings.setdefault("eos_token", "<|endoftext|>")
         pipeline = read_pipeline(folder, settings, model_type)
@@ -102,7 +101,7 @@ class Tokenizer:
         return self._encode_with_spans(text, add_special_tokens)[0]
 
     def _encode_with_spans(
-        self, text: str, add_special_tokens: bool, mend: bool = False
+        self, text: str, add_special_tokens: bool, pipeline: Any = None
     ) -> tuple[list[int], list[tuple[int, int]]]:
         if not isinstance(text, str):
             raise TypeError(f"Expected a string to encode, not {type(text).__name__}.")
@@ -112,11 +111,20 @@ class Tokenizer:
             raise ValueError(
                 f"The text is not valid Unicode at character {error.start}."
             ) from error
-        pipeline = self._mending if mend else self._pipeline
-        encoding = pipeline.encode(text, add_special_tokens=add_special_tokens)
+        encoding = (pipeline or self._for_plain_text).encode(
+            text, add_special_tokens=add_special_tokens
+        )
         ids = encoding.ids
         doubled = int(ids[:2] == [self.bos_token_id] * 2 and encoding.special_tokens_mask[0])
         return ids[doubled:], encoding.offsets[doubled:]
+
+    @functools.cached_property
+    def _for_plain_text(self) -> Any:
+        if not self._settings.get("split_special_tokens"):
+            return self._pipeline
+        splitting = copy.deepcopy(self._pipeline)  # a template's own tokens stay whole
+        splitting.encode_special_tokens = True
+        return splitting
 
     @functools.cached_property
     def _mending(self) -> Any:
@@ -184,11 +192,14 @@ class Tokenizer:
         if refused := [name for name in _NOT_OFFERED if variables.get(name)]:
             raise TypeError(f"{refused[0]} is not supported: this gives a text or a list of ids.")
         variables |= {"add_generation_prompt": add_generation_prompt}
-        if tokenize:
-            return Chat(self, messages, variables).ids()
-        if variables.get("sanitize_control_tokens"):
-            raise ValueError("sanitize_control_tokens applies to ids. Add tokenize=True.")
-        return Chat(self, messages, variables | {"sanitize_control_tokens": False}).text()
+        if not tokenize:
+            if variables.get("sanitize_control_tokens"):
+                raise ValueError("sanitize_control_tokens applies to ids. Add tokenize=True.")
+            variables["sanitize_control_tokens"] = False
+        chat = Chat(self, messages, variables)
+        if unread := [name for name in chat.unread() if name not in _NOT_OFFERED]:
+            warnings.warn(f"This chat template does not read {', '.join(unread)}.", stacklevel=2)
+        return chat.ids() if tokenize else chat.text()
 
     def _template_for(self, asked: str | None, tools: Any) -> str:
         """`asked` is a template, or the name of one."""

@@ -11,7 +11,7 @@ import shutil
 import sys
 import tempfile
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -198,6 +198,9 @@ def _products(folder: Path) -> set[Path]:
 
 def _report(files: Files, passed: dict[str, list[Path]], verbose: bool) -> None:
     lines = [f"Reading {_listed([file.name for file in files])}"]
+    counts = Counter(file.path.resolve() for file in files)
+    if repeated := [path for path, count in counts.items() if count > 1]:
+        warnings.warn(f"Named more than once, and read as often: {_listed(repeated)}", stacklevel=2)
     for reason, paths in passed.items():
         if paths and reason in (UNREADABLE, "a link to a folder"):  # it may well be data
             warnings.warn(f"Passed over ({reason}): {_listed(paths)}", stacklevel=2)

@@ -12,6 +12,7 @@ from typing import Any
 
 from keras_llm.support.files import read_text, refuse_lfs_pointer
 from keras_llm.text.chat import OPTIONS
+from keras_llm.text.chat_template import function_of
 from keras_llm.training.datafiles import Data, DataFile, gathered, starts_as_rows
 
 PIECE = 2**14  # characters of a text file in one record
@@ -171,7 +172,7 @@ def _messages(where: str, name: str, messages: Any) -> list[Any]:
 
 
 def _is_call(call: Any) -> bool:
-    function = call.get("function") or call if isinstance(call, Mapping) else None
+    function = function_of(call) if isinstance(call, Mapping) else None
     return isinstance(function, Mapping) and isinstance(function.get("name"), str)
 
 

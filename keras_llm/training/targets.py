@@ -16,7 +16,7 @@ import numpy as np
 
 from keras_llm.text import Tokenizer
 from keras_llm.text.chat import Chat
-from keras_llm.text.chat_template import variables_of
+from keras_llm.text.chat_template import function_of, with_function
 from keras_llm.training.records import Record
 from keras_llm.training.turns import CLOSING_TAG, Closings, Turns
 
@@ -139,8 +139,8 @@ class Encoder:
         return self._closings[chat.template]
 
     def _count_losses(self, chat: Chat, text: str, targets: list[int]) -> None:
-        for name in sorted(chat.variables.keys() - variables_of(chat.template) - {"strftime_now"}):
-            self.problems[f"have {name}, which the chat template does not read"] += 1
+        unread = [name for name in chat.unread() if name != "strftime_now"]
+        self.problems.update(f"have {n}, which the chat template does not read" for n in unread)
         # Templates drop the reasoning of earlier turns by design.
         reasoning = targets and chat.messages[targets[-1]].get("reasoning_content")
         if isinstance(reasoning, str) and reasoning.strip() not in text:
@@ -163,16 +163,14 @@ def _without_end(message: Any, ends: tuple[str, ...]) -> Any:
 
 def _arguments(chat: Chat) -> list[dict[str, Any]]:
     calls = [call for message in chat.messages for call in message.get("tool_calls") or ()]
-    found = [(call.get("function") or call).get("arguments") for call in calls]
+    found = [function_of(call).get("arguments") for call in calls]
     return [arguments for arguments in found if isinstance(arguments, dict) and arguments]
 
 
 def _with_decoded_arguments(message: Any) -> Any:
     def decoded(call: Any) -> Any:
-        function = call.get("function") or call
         with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
-            changed = {**function, "arguments": json.loads(function["arguments"])}
-            return changed if function is call else {**call, "function": changed}
+            return with_function(call, arguments=json.loads(function_of(call)["arguments"]))
         return call
 
     calls = message.get("tool_calls")

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from keras_llm.text.chat import Chat
+from keras_llm.text.chat_template import function_of, with_function
 
 Span = tuple[int, int, bool]  # its start, its end, and whether it ends in a tool call
 Key = tuple[int, int]  # a message, and one of its calls or its `_CONTENT`
@@ -236,6 +237,4 @@ def _markings(index: int, message: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _marked_call(call: dict[str, Any], index: int, number: int) -> dict[str, Any]:
-    function = call.get("function") or call
-    marked = {**function, "name": function["name"] + _mark(index, number)}
-    return marked if function is call else {**call, "function": marked}
+    return with_function(call, name=function_of(call)["name"] + _mark(index, number))
