@@ -8,6 +8,8 @@ import pytest
 
 import keras_llm
 from helpers import (
+    PROSE,
+    TEMPLATE,
     assert_close,
     assert_greedy,
     checkpoint,
@@ -190,3 +192,12 @@ def test_an_adapter_names_its_base_only_if_it_fits_that(change, tmp_path):
     else:
         with pytest.raises(ValueError, match="names no base model"):
             keras_llm.from_pretrained(tmp_path / "run/adapter")
+
+
+@pytest.mark.only_on("torch")
+def test_an_adapter_keeps_the_template_that_it_was_trained_with(tmp_path):
+    for separator in ("=", "-"):
+        model = fresh_model("llama")
+        template = model.tokenizer.chat_template = TEMPLATE.replace(": ", separator)
+        keras_llm.finetune(model, [PROSE], tmp_path, steps=1, lora_rank=2, overwrite=True)
+        assert keras_llm.from_pretrained(tmp_path / "adapter").tokenizer.chat_template == template

@@ -54,7 +54,18 @@ def test_a_readme_never_stands_in_for_rows(tmp_path):
 
 @pytest.mark.parametrize(
     "names",
-    [["a.txt", "b.tx"], ["a.txt", "c.txt"], ["c.txt"], "c", ["my c.txt"], ["in", "im"], ["in/c"]],
+    [
+        ["a.txt", "b.tx"],
+        ["a.txt", "c.txt"],
+        ["c.txt"],
+        "c",
+        ["my c.txt"],
+        ["in", "im"],
+        ["in/c"],
+        ["a.txr"],
+        ["in/my c.text"],
+        ["my texts/"],
+    ],
 )
 def test_a_misspelt_name_is_no_text(names, tmp_path, monkeypatch):
     monkeypatch.chdir(filled(tmp_path, {"a.txt": "A", "in/b.txt": "B"}))
@@ -82,3 +93,25 @@ def test_a_dataset_with_splits_is_not_read_as_their_names():
 def test_a_file_that_is_named_twice_is_pointed_out(tmp_path):
     with pytest.warns(UserWarning, match=r"more than once.*a\.jsonl"):
         assert texts([filled(tmp_path, {"a.jsonl": ROW}), tmp_path / "a.jsonl"]) == ["row"] * 2
+
+
+@pytest.mark.parametrize("rows", [".data/train.jsonl", "train", "train.jsonl.gz", "../a/a.jsonl"])
+def test_what_describes_the_data_is_never_all_that_is_read(rows, tmp_path):
+    folder = filled(tmp_path / "set", {"README.md": "About", "DATASHEET.md": "More", rows: ROW})
+    if rows.startswith(".."):
+        (folder / "data").symlink_to(tmp_path / "a")
+    with pytest.raises(ValueError, match="empty of data"):
+        texts(folder)
+
+
+def test_an_export_is_no_data(tmp_path):
+    export = {"site/model.onnx": "", "site/config.json": "{\n}", "site/web.json": "{\n}"}
+    assert texts(filled(tmp_path, {"a.jsonl": ROW, **export})) == ["row"]
+
+
+def test_no_part_of_a_row_is_dropped_in_silence():
+    asked, said = ([{"role": role, "content": "a"}] for role in ("user", "assistant"))
+    (record,) = read_records([{"system": "Be brief.", "prompt": asked, "completion": said}])
+    assert record.unread == ("system",)
+    with pytest.raises(ValueError, match="two strings or two lists"):
+        texts([{"prompt": "a", "completion": said, "text": "b"}])

@@ -236,3 +236,16 @@ def test_a_run_of_the_first_release_is_overwritten(tmp_path):
     tune(folder, overwrite=True)
     assert json.loads((folder / "options.json").read_text())  # not the run's own
     assert type(keras_llm.from_pretrained(folder)) is keras_llm.Llama
+
+
+@pytest.mark.parametrize("option", [None, "resume", "overwrite"])
+def test_a_users_lone_tokenizer_is_not_replaced(option, tmp_path):
+    shutil.copytree(FIXTURES / "tokenizer", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("mine")
+    model = fresh_model("llama")
+    with pytest.raises(FileExistsError, match="not part of an earlier output"):
+        if option:
+            keras_llm.finetune(model, [PROSE], tmp_path, steps=1, verbose=False, **{option: True})
+        else:
+            model.save_pretrained(tmp_path)
+    assert (tmp_path / "chat_template.jinja").read_text() == "mine"

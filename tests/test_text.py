@@ -240,7 +240,7 @@ def test_split_special_tokens_applies_to_plain_text_and_not_to_the_template(byte
     shutil.copytree(byte_level, tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "tokenizer_config.json", split_special_tokens=True)
     assert_ids_equal_transformers(tmp_path)
-    options = {"chat_template": "<|im_end|>", "tokenize": True}
+    options = {"chat_template": "{{ '<|im_end|>' if messages }}", "tokenize": True}
     ids = Tokenizer.from_folder(tmp_path).apply_chat_template(HELLO, **options)
     assert ids == Tokenizer.from_folder(byte_level).encode("<|im_end|>")
 
@@ -251,3 +251,5 @@ def test_a_variable_or_a_tool_that_would_be_lost_is_named():
         tokenizer.apply_chat_template(HELLO, enable_thinkng=False)
     with pytest.raises(TypeError, match="JSON schemas"):
         tokenizer.apply_chat_template(HELLO, tools=[print])
+    with pytest.raises(ValueError, match=r"'tool_use'.*'default'"):
+        tokenizer.apply_chat_template(HELLO, chat_template="tool_use")

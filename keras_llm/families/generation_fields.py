@@ -15,7 +15,8 @@ UNSUPPORTED = {
         "no_repeat_ngram_size min_length min_new_tokens epsilon_cutoff eta_cutoff penalty_alpha "
         "bad_words_ids suppress_tokens begin_suppress_tokens sequence_bias forced_bos_token_id "
         "forced_eos_token_id exponential_decay_length_penalty top_h max_time dola_layers "
-        "force_words_ids constraints token_healing watermarking_config".split(),
+        "force_words_ids constraints token_healing watermarking_config "
+        "presence_penalty frequency_penalty".split(),
         0,
     ),
 }

@@ -16,7 +16,7 @@ from keras_llm.models.quantizing import describe_quantization
 from keras_llm.parameters import Weight, weights
 from keras_llm.support.files import write_json
 from keras_llm.support.outputs import Inputs, claimed
-from keras_llm.text.tokenizer import tokenizer_files
+from keras_llm.text.tokenizer import is_as_we_save, tokenizer_files
 
 if TYPE_CHECKING:
     from keras_llm.models.causal_lm import CausalLM
@@ -36,7 +36,9 @@ def save_pretrained(
     inputs: Inputs = (),
 ) -> None:
     def owned(folder: Path) -> list[Path]:
-        return checkpoint_files(folder) + (tokenizer_files(folder) if model.tokenizer else [])
+        earlier = checkpoint_files(folder)
+        replaced = model.tokenizer and (earlier or is_as_we_save(folder))
+        return earlier + (tokenizer_files(folder) if replaced else [])
 
     if not backend.is_first_process():
         return write_pretrained(model, None, dtype, max_shard_size)
@@ -103,9 +105,7 @@ def write_pretrained(
 def write_description(model: CausalLM, folder: Path, dtype: str) -> None:
     """Every file but the weights."""
     write_json(folder / "config.json", _exported_config(model, dtype))
-    write_generation_config(model, folder)
-    if model.tokenizer:
-        model.tokenizer._write(folder)
+    write_text_settings(model, folder)
 
 
 def fits(value: np.ndarray, dtype: str) -> bool:
@@ -120,8 +120,10 @@ def _exported_config(model: CausalLM, dtype: str) -> dict[str, Any]:
     return fields | {"architectures": [config.family.transformers_class], "dtype": dtype}
 
 
-def write_generation_config(model: CausalLM, folder: Path) -> None:
-    """Where there is such a file, transformers takes the end tokens from it alone."""
+def write_text_settings(model: CausalLM, folder: Path) -> None:
+    """The tokenizer, and the generation config, from which alone transformers takes end tokens."""
+    if model.tokenizer:
+        model.tokenizer._write(folder)
     end = model._config.get("eos_token_id")
     fields = ({} if end is None else {"eos_token_id": end}) | dict(model.generation_config)
     write_json(folder / "generation_config.json", fields)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from keras_llm.support.files import read_optional_json, write_json
+from keras_llm.support.files import peek_json, read_optional_json, write_json
 from keras_llm.support.outputs import recover, staged
 from keras_llm.text import declared
 from keras_llm.text.chat import Chat
@@ -27,6 +27,7 @@ FILES = (
     "chat_template.json",
 )
 FALLBACK_FILES = ("vocab.json", "merges.txt")
+_GENERIC = "PreTrainedTokenizerFast"  # it makes transformers take the pipeline as it is written
 Messages = Sequence[Mapping[str, Any]]
 # Options of transformers' apply_chat_template that shape its tensors.
 _NOT_OFFERED = (
@@ -204,6 +205,11 @@ class Tokenizer:
     def _template_for(self, asked: str | None, tools: Any) -> str:
         """`asked` is a template, or the name of one."""
         name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
+        if asked and asked not in self._templates and "messages" not in asked:
+            raise ValueError(
+                f"chat_template is {asked!r:.60}, but must be the text of a template that reads "
+                f"`messages`, or the name of one of this checkpoint's: {list(self._templates)}."
+            )
         if template := self._templates.get(asked or name, asked):
             return template
         if self._templates:
@@ -221,8 +227,7 @@ class Tokenizer:
     def _write(self, folder: Path) -> None:
         dropped = {"chat_template", "auto_map", "processor_class"}
         settings = {k: v for k, v in self._settings.items() if k not in dropped}
-        # A generic class makes transformers take the pipeline as it is written.
-        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        settings["tokenizer_class"] = _GENERIC
         # With this field, no reader turns to an earlier tokenizer's special_tokens_map.json.
         settings["added_tokens_decoder"] = {
             index: {name: getattr(token, name) for name in ("content", *declared.FLAGS)}
@@ -246,8 +251,13 @@ def tokenizer_files(folder: Path) -> list[Path]:
     """Those that saving replaces. The older layout's other files then have no effect."""
     if not has_tokenizer(folder):
         return []
-    names = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
+    names = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+    names += [] if is_as_we_save(folder) else ["chat_template.json"]
     return [*(folder / name for name in names), *folder.glob(f"{declared.TEMPLATES}/*.jinja")]
+
+
+def is_as_we_save(folder: Path) -> bool:
+    return peek_json(folder / "tokenizer_config.json").get("tokenizer_class") == _GENERIC
 
 
 def has_tokenizer(folder: Path) -> bool:

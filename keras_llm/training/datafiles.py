@@ -29,13 +29,15 @@ _TABLES = (".csv", ".tsv", ".parquet", ".arrow", ".feather", ".avro", ".xlsx", "
 _UNREADABLE_SUFFIXES = (*_TABLES, ".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".docx", ".pdf")
 _SUFFIXES = JSON_SUFFIXES + TEXT_SUFFIXES + _UNREADABLE_SUFFIXES
 _ABOUT = re.compile(
-    r"(readme|licen[cs]e|changelog|notice|dataset_(infos?|dict))(\..*)?"
+    r"(readme|licen[cs]e|changelog|notice|citation|contributing|datasheet|data(set)?[-_]?card"
+    r"|dataset_(infos?|dict))(\..*)?"
     r"|(readme[-_]|licen[cs]e-).*\.(txt|md|rst)",
     re.IGNORECASE,
 )
 _ROW = re.compile(r'\s*(\[\s*)?\{(?s:.*?)"(text|messages|prompt|completion)"\s*:')
+_PATH_LIKE = re.compile(rf"{re.escape(os.sep)}|\w\.[a-z]{{2,6}}$")
 _SAMPLE = 64  # items that show whether a list holds texts or names of files
-UNREADABLE, _OTHER = "not text or JSON", "another kind"
+UNREADABLE, _OTHER, _LINKED = "not text or JSON", "another kind", "a link to a folder"
 
 
 @dataclass(frozen=True)
@@ -129,8 +131,14 @@ def _are_names(items: Sequence[Any]) -> bool:
     sure = sum(e and (s or os.sep in i) for e, s, i in zip(exists, suffixed, items, strict=True))
     all_files = all(e or s for e, s in zip(exists, suffixed, strict=True))
     words = not any(" " in item for item in items)
-    nested = all(os.sep in item and "://" not in item for item in items)
-    return all_files or 2 * sure >= len(items) or (words and (any(exists) or nested))
+    shaped = all(_PATH_LIKE.search(item) and "://" not in item for item in items)
+    placed = all(item.endswith(os.sep) or _in_a_folder(item) for item in items)
+    return all_files or placed or 2 * sure >= len(items) or (words and (any(exists) or shaped))
+
+
+def _in_a_folder(name: str) -> bool:
+    folder = name.rpartition(os.sep)[0]
+    return bool(folder) and os.path.isdir(os.path.expanduser(folder))  # noqa: PTH111, PTH112
 
 
 def _spooled(pipe: Path, stack: contextlib.ExitStack) -> Path:
@@ -157,7 +165,7 @@ def _files_in(folder: Path, output: Path | None, passed: dict[str, list[Path]]) 
     files = list(found.values())
     about = [path for path in files if _ABOUT.fullmatch(path.name)]
     # Among documents a README is one more. Beside rows it only describes them.
-    unread = left[UNREADABLE] or left[_OTHER] * (about == files)
+    unread = left[UNREADABLE] or [*left[_OTHER], *left[_LINKED], *left["hidden"]] * (about == files)
     if unread or any(path.suffix.lower() in JSON_SUFFIXES for path in files):
         files, left["about the data"] = [path for path in files if path not in about], about
     if not files:
@@ -178,7 +186,7 @@ def _walk(folder: Path, output: Path | None, left: dict[str, list[Path]]) -> Ite
         elif path in products or path.resolve() == output:
             left["part of a model or a run"].append(path)
         elif path.is_dir() and path.is_symlink():
-            left["a link to a folder"].append(path)
+            left[_LINKED].append(path)
         elif path.is_dir():
             yield from _walk(path, output, left)
         elif suffix in JSON_SUFFIXES + TEXT_SUFFIXES:
@@ -193,6 +201,8 @@ def _products(folder: Path) -> set[Path]:
     names = [*tokenizer.FILES, *tokenizer.FALLBACK_FILES] * tokenizer.has_tokenizer(folder)
     names += ["log.csv"] * is_log(folder / "log.csv")
     names += ["checkpoint"] * (folder / "checkpoint" / "tokens.bin").is_file()
+    if (folder / "model.onnx").is_file():  # an export, with or without its page
+        names += ["config.json", "generation_config.json", "web.json"]
     return {*checkpoint_files(folder), *adapter_files(folder), *(folder / n for n in names)}
 
 
@@ -202,7 +212,7 @@ def _report(files: Files, passed: dict[str, list[Path]], verbose: bool) -> None:
     if repeated := [path for path, count in counts.items() if count > 1]:
         warnings.warn(f"Named more than once, and read as often: {_listed(repeated)}", stacklevel=2)
     for reason, paths in passed.items():
-        if paths and reason in (UNREADABLE, "a link to a folder"):  # it may well be data
+        if paths and reason in (UNREADABLE, _LINKED):  # it may well be data
             warnings.warn(f"Passed over ({reason}): {_listed(paths)}", stacklevel=2)
         elif paths:
             lines.append(f"Passed over ({reason}): {_listed(paths)}")

@@ -15,7 +15,7 @@ from keras_llm.models import CausalLM, saving
 from keras_llm.support.files import peek_json, write_json
 from keras_llm.support.outputs import Inputs, Output, claimed, recover, staged
 from keras_llm.support.swap import files_in
-from keras_llm.text.tokenizer import tokenizer_files
+from keras_llm.text.tokenizer import is_as_we_save, tokenizer_files
 from keras_llm.training import corpus, state
 from keras_llm.training.identity import Identity
 from keras_llm.training.log import is_log
@@ -86,6 +86,8 @@ class RunFolder:
             for folder in (new, new / "best"):
                 _touch(folder, names)
                 saving.write_description(model, folder, model.variable_dtype)
+                if lora:
+                    saving.write_text_settings(model, folder / "adapter")
             _touch(new, [_STATE, _UNFINISHED, *_TOKENS, *_RECORD])
             self._output.changes(new, _run_files)
 
@@ -138,7 +140,7 @@ class RunFolder:
                 adapters.write_adapter(
                     folder, adapter, model._config, base, model._multimodal_source
                 )
-                saving.write_generation_config(model, folder)
+                saving.write_text_settings(model, folder)
 
     def finish(self, model: CausalLM) -> None:
         self.write_model(model)
@@ -157,6 +159,9 @@ def _touch(folder: Path, names: list[str]) -> None:
 
 def _model_files(folder: Path, lora: bool) -> list[Path]:
     alone = adapters.adapter_files(folder / "adapter") if lora else []
+    alone += (
+        tokenizer_files(folder / "adapter") if alone and is_as_we_save(folder / "adapter") else []
+    )
     return [*checkpoint_files(folder), *tokenizer_files(folder), *alone]
 
 
@@ -166,7 +171,8 @@ def _run_files(folder: Path) -> list[Path]:
     logged = is_log(folder / "log.csv")
     names = [*_TOKENS] * (begun or "digest" in peek_json(folder / _TOKENS[0]))
     if not begun and not logged:
-        return [*_model_files(folder, False), *(folder / name for name in names)]
+        model = _model_files(folder, False) if checkpoint_files(folder) else []
+        return [*model, *(folder / name for name in names)]
     names += [_STATE, _UNFINISHED, *_RECORD[not logged :]]
     lora = _used_lora(folder)
     found = [*_model_files(folder, lora), *_model_files(folder / "best", lora)]

@@ -97,6 +97,11 @@ def _json_file(source: DataFile) -> Iterator[Record]:
         if index == 0 and line.lstrip().startswith("["):
             yield from _json_array(source)
             return
+        if index == 0 and line.strip() == "{":
+            raise ValueError(
+                f"{source.name} starts with an object over several lines. Give one row on each "
+                "line, or an array of rows."
+            )
         if len(line) == MAX_ROW:
             raise ValueError(
                 f"{source.name}, line {number} is past the limit of {MAX_ROW:,} characters."
@@ -128,19 +133,22 @@ def _record(where: str, row: Any) -> Record:
         json.dumps(fields, ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"{where} holds half of a surrogate pair, which is not text.") from error
+
+    def conversation(turns: list[Any], *stray: str, **kind: Any) -> Record:
+        unread, variables = tuple(filter(fields.get, stray)), _variables(where, fields)
+        return Record(where, messages=turns, variables=variables, unread=unread, **kind)
+
     match fields:
         case {"messages": messages}:
-            turns = _messages(where, "messages", messages)
-            unread = tuple(name for name in ("system", "completion") if fields.get(name))
-            return Record(where, messages=turns, variables=_variables(where, fields), unread=unread)
+            return conversation(_messages(where, "messages", messages), "system", "completion")
         case {"prompt": str(prompt), "completion": str(reply)}:
             turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
-            variables, unread = _variables(where, fields), ("system",) * bool(fields.get("system"))
-            return Record(where, messages=turns, pair=True, variables=variables, unread=unread)
+            return conversation(turns, "system", pair=True)
         case {"prompt": list(prompt), "completion": list(reply)}:
             turns = _messages(where, "prompt", prompt) + _messages(where, "completion", reply)
-            variables = _variables(where, fields)
-            return Record(where, messages=turns, first_target=len(prompt), variables=variables)
+            return conversation(turns, "system", first_target=len(prompt))
+        case {"prompt": str(), "completion": list()} | {"prompt": list(), "completion": str()}:
+            raise ValueError(f"{where}: prompt and completion must be two strings or two lists.")
         case {"text": str(text)}:
             return Record(where, text)
     found = ", ".join(f"{k} ({type(v).__name__})" for k, v in fields.items()) or "none of them"
