@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from keras_llm.checkpoints.adapters import paths_read
-from keras_llm.models import CausalLM, loading, saving
+from keras_llm.models import CausalLM, loading, placement, saving
 from keras_llm.support.outputs import is_occupied
 
 
@@ -36,7 +36,7 @@ def convert(
             f"{output.name} is not a format to convert to. Give NAME.keras, NAME.weights.h5, "
             "NAME.weights.json, or a folder for Hugging Face's format."
         )
-    model = loading.load(CausalLM._class_for, source, dtype or loading.AS_STORED, revision)
+    model = loading.load(CausalLM._class_for, source, dtype or placement.AS_STORED, revision)
     if output.suffix == ".keras":
         model.save(output)
     elif output.suffix in (".h5", ".json"):

@@ -143,6 +143,7 @@ def compare(model: CausalLM, reference: Reference, tolerance: float = TOLERANCE)
     """Logits may differ by `tolerance`; a residual stream by a tenth of it times its size."""
     from keras import ops
 
+    from keras_llm.backends import backend
     from keras_llm.generation.options import check_ids
 
     decoder = model._decoder
@@ -153,9 +154,11 @@ def compare(model: CausalLM, reference: Reference, tolerance: float = TOLERANCE)
             f"{len(decoder.layers)}: it was recorded from another model."
         )
     check_ids(reference.token_ids[0], decoder.architecture.vocab_size, "The reference")
-    streams = list(decoder.walk(ops.convert_to_tensor(reference.token_ids)))
+    with backend.exact_products(), backend.beside(model.weights[0]):
+        streams = list(decoder.walk(ops.convert_to_tensor(reference.token_ids)))
+        streams.append(decoder.logits(streams[-1]))
     stages = []
-    for name, output in zip(names, [*streams, decoder.logits(streams[-1])], strict=True):
+    for name, output in zip(names, streams, strict=True):
         expected, columns = reference.outputs[name], reference.columns[name]
         if columns.max() >= output.shape[-1]:
             raise ValueError(

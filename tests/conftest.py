@@ -1,3 +1,4 @@
+import contextlib
 import os
 import tempfile
 
@@ -7,6 +8,7 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Tiny models spend their time compiling, so XLA is told not to optimise the machine code.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ["TRITON_INTERPRET"] = "1"
 # A run starts cold, and leaves the user's own compiled programs alone.
 _programs = tempfile.TemporaryDirectory()
 os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["NUMBA_CACHE_DIR"] = _programs.name
@@ -33,6 +35,15 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
     items[:] = filter(runs_here, items)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def exact_products():
+    """A GPU or TPU would multiply float32 in fewer bits, which no tolerance here allows for."""
+    from keras_llm.backends import backend
+
+    with contextlib.nullcontext() if backend.device() == "cpu" else backend.exact_products():
+        yield
 
 
 @pytest.fixture(scope="module")

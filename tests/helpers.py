@@ -13,7 +13,9 @@ import tokenizers
 from safetensors.numpy import load_file, save_file
 
 import keras_llm
-from tiny import CONFIGS, FIXTURES
+from keras_llm.backends.devices import Device
+from keras_llm.families.tiny import CONFIGS
+from tiny import FIXTURES
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELLO = [{"role": "user", "content": "hi there"}]
@@ -37,6 +39,9 @@ PROSE = (
     "They ate bread by the window, and watched a gate float past the door.\n"
     "When the river fell, the wheel turned again, and so did the year.\n"
 )
+
+H100, T4 = Device("gpu", "H100", 9), Device("gpu", "T4", 7, computes_bfloat16=False)
+TPU = Device("tpu", "TPU v5e")
 
 every_family = pytest.mark.parametrize("name", CONFIGS)
 
@@ -125,6 +130,20 @@ def kernels_called():
 
     with mock.patch.object(backend, "call_kernels", noted):
         yield names
+
+
+@contextlib.contextmanager
+def pretending(device, routes=""):
+    """Take the routes of `device`, with these trial routes on, and run them on the CPU."""
+    from keras_llm.backends import backend
+
+    with contextlib.ExitStack() as stack:
+        answers = {"device": lambda: device.kind, "describe_device": lambda: device}
+        stack.enter_context(mock.patch.multiple(backend, **answers))
+        stack.enter_context(mock.patch.dict(os.environ, KERAS_LLM_TRY=routes))
+        if os.environ["KERAS_BACKEND"] == "torch":
+            stack.enter_context(mock.patch("torch.Tensor.is_cpu", False, create=True))
+        yield
 
 
 def assert_close(actual, expected, tolerance=1e-4):

@@ -20,7 +20,8 @@ from helpers import (
     run,
     shared_model,
 )
-from tiny import CONFIGS, FIXTURES, MULTIMODAL, judge, judged_logits, write_checkpoint
+from keras_llm.families.tiny import CONFIGS
+from tiny import FIXTURES, MULTIMODAL, judge, judged_logits, write_checkpoint
 
 torch = pytest.importorskip("torch")
 peft = pytest.importorskip("peft")

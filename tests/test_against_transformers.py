@@ -20,16 +20,8 @@ from helpers import (
     shared_model,
 )
 from keras_llm import verify
-from tiny import (
-    BASE,
-    CONFIGS,
-    FIXTURES,
-    MULTIMODAL,
-    judge,
-    judged_logits,
-    variations,
-    write_checkpoint,
-)
+from keras_llm.families.tiny import BASE, CONFIGS
+from tiny import FIXTURES, MULTIMODAL, judge, judged_logits, variations, write_checkpoint
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

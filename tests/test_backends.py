@@ -1,13 +1,14 @@
 """The fast routes, which the tiny checkpoints are too small to take, against NumPy."""
 
 import gc
+from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 from keras import ops
 
-from helpers import assert_close, in_a_step
+from helpers import H100, T4, TPU, assert_close, in_a_step, pretending
 from keras_llm.backends import backend
 from keras_llm.layers.attention import attend
 
@@ -74,14 +75,19 @@ def test_attention_over_a_long_cache(length, starts, window, dtype, tolerance):
 
 
 @pytest.mark.only_on("jax")
-def test_the_route_to_a_gpus_fused_attention(monkeypatch):
-    calls, fused = [], ops.dot_product_attention
-    monkeypatch.setattr(backend, "device", lambda: "gpu")
-    monkeypatch.setattr(
-        ops, "dot_product_attention", lambda *a, **k: calls.append(1) or fused(*a, **k)
-    )
-    check_attention(32, [0, 600], 40, "bfloat16", 2**-6)
-    assert calls
+@pytest.mark.parametrize("device", [H100, T4, TPU])
+def test_fused_attention_is_asked_for_from_ampere_on(device):
+    fused = mock.Mock(wraps=ops.dot_product_attention)
+    with pretending(device), mock.patch.object(ops, "dot_product_attention", fused):
+        check_attention(32, [0, 600], 40, "bfloat16", 2**-6)
+    assert fused.called == (device is H100)
+
+
+def test_float16_scores_do_not_overflow():
+    x = np.full((1, 1, 2, 8), 200, "float32")
+    mask = np.ones((1, 2, 2), "float32")
+    y = compiled(lambda x, m: attend(x, x, x, m > 0, 0.1, soft_cap=1e6), x, mask, dtype="float16")
+    assert_close(y, x, 0)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import keras_llm
 from keras_llm.families import FAMILIES, read_config
+from keras_llm.families.tiny import CONFIGS, LLAMA3, YARN
 from keras_llm.parameters import count_parameters
-from tiny import CONFIGS, LLAMA3, YARN
 
 pytestmark = pytest.mark.once
 

@@ -21,9 +21,10 @@ from helpers import (
 )
 from keras_llm import verify
 from keras_llm.families import FAMILIES
+from keras_llm.families.tiny import CONFIGS
 from keras_llm.generation.engine import Sequences
 from keras_llm.parameters import weights
-from tiny import CONFIGS, FIXTURES
+from tiny import FIXTURES
 
 
 def reference(name):

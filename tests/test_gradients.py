@@ -14,12 +14,13 @@ from helpers import (
     fresh_model,
     random_ids,
 )
+from keras_llm.families.tiny import CONFIGS
 from keras_llm.training import losses
 from keras_llm.training.batches import Batches
 from keras_llm.training.objective import Objective
 from keras_llm.training.run import compiled_objective
 from keras_llm.training.settings import read_settings
-from tiny import CONFIGS, judge
+from tiny import judge
 
 torch = pytest.importorskip("torch")
 

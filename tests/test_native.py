@@ -15,7 +15,7 @@ import pytest
 import keras_llm
 from helpers import in_a_step, random_ids, run
 from keras_llm.backends.native import store
-from tiny import WIDE
+from keras_llm.families.tiny import WIDE
 
 on_linux = pytest.mark.skipif(platform.system() != "Linux", reason="needs fork and /proc")
 OPTIONS = {"max_new_tokens": 20, "stop_token_ids": []}

@@ -21,7 +21,8 @@ from helpers import (
 from keras_llm import verify
 from keras_llm.export import graph
 from keras_llm.export.runtime import Session
-from tiny import CONFIGS, FIXTURES, judged_logits
+from keras_llm.families.tiny import CONFIGS
+from tiny import FIXTURES, judged_logits
 
 torch_only = pytest.mark.only_on("torch")
 

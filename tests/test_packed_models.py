@@ -28,9 +28,10 @@ from helpers import (
 )
 from keras_llm import verify
 from keras_llm.backends import backend
+from keras_llm.families.tiny import CONFIGS, wide
 from keras_llm.generation.engine import Sequences
 from keras_llm.packing import FORMATS
-from tiny import CONFIGS, FIXTURES, judged_logits, wide, write_checkpoint
+from tiny import FIXTURES, judged_logits, write_checkpoint
 
 every_format = pytest.mark.parametrize("mode", FORMATS)
 # Between them they have every kind of layer, which is enough for a backend that compiles.

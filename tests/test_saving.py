@@ -21,8 +21,9 @@ from helpers import (
 )
 from keras_llm import verify
 from keras_llm.checkpoints import writer
+from keras_llm.families.tiny import CONFIGS
 from keras_llm.text import Tokenizer
-from tiny import CONFIGS, FIXTURES
+from tiny import FIXTURES
 
 SAVED = FIXTURES / "saved" / "v1"
 

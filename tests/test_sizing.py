@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 import keras_llm
 from helpers import BLOCK, run
 from keras_llm.families import presets, read_config
+from keras_llm.families.tiny import CONFIGS
 from keras_llm.generation.engine import Sequences, slots_for
 from keras_llm.models.decoder import zero_weights
 from keras_llm.sizing import explain, units
 from keras_llm.sizing.training import training_memory
-from tiny import CONFIGS, variations
+from tiny import variations
 
 SHARED = Path(__file__).parents[2] / "shared"
 PUBLISHED = sorted((SHARED / "configs").glob("*.json"))

@@ -12,8 +12,9 @@ import pytest
 
 import keras_llm
 from helpers import PROSE, SMOLLM2, copy_of, fresh_model, published, run, tensors_of
+from keras_llm.families.tiny import CONFIGS
 from keras_llm.training import state
-from tiny import CONFIGS, FIXTURES, judge
+from tiny import FIXTURES, judge
 
 CONFIG = CONFIGS["qwen3"] | {"attention_dropout": 0.1, "residual_dropout": 0.1}
 RUN = {"steps": 12, "batch_size": 2, "accumulation": 2, "context": 16, "learning_rate": 0.02}

@@ -14,7 +14,7 @@ import keras_llm
 from helpers import PROSE, fresh_model
 from keras_llm.export import page as page_files
 from keras_llm.export.preview import make_server
-from tiny import CONFIGS
+from keras_llm.families.tiny import CONFIGS
 
 pytestmark = [pytest.mark.slow, pytest.mark.only_on("torch")]
 NODE_MODULES = Path(__file__).parent / "web/node_modules"

@@ -1,4 +1,4 @@
-"""Tiny configs of every family, and checkpoints of them with random weights from transformers."""
+"""Variations of the tiny configs, and checkpoints of them with random weights from transformers."""
 
 import json
 import os
@@ -7,134 +7,9 @@ from pathlib import Path
 
 from hypothesis import strategies as st
 
+from keras_llm.families.tiny import CONFIGS, LLAMA3, YARN
+
 FIXTURES = Path(__file__).parent / "fixtures"
-
-BASE = {
-    "vocab_size": 96,
-    "hidden_size": 16,
-    "intermediate_size": 24,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "max_position_embeddings": 1024,
-    "rms_norm_eps": 1e-3,
-    "pad_token_id": None,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
-LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 0.2, "high_freq_factor": 2.0}
-EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
-QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
-DELTA = {
-    "layer_types": [LINEAR, FULL],
-    "head_dim": 16,
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 4,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-}
-GEMMA4 = {
-    "model_type": "gemma4_text",
-    "sliding_window": 4,
-    "global_head_dim": 16,
-    "vocab_size_per_layer_input": 96,
-    "final_logit_softcapping": 4.0,
-}
-
-_CHANGES = {
-    "llama": {
-        "rope_theta": 500.0,
-        "rope_scaling": LLAMA3,
-        "attention_bias": True,
-        "mlp_bias": True,
-    },
-    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 4},
-    "mistral": {"sliding_window": 4, "rope_scaling": {"type": "linear", "factor": 2.0}},
-    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 8},
-    "ministral3": {"rope_parameters": YARN | {"rope_theta": 1e3, "llama_4_scaling_beta": 0.5}},
-    "qwen2": QWEN_WINDOW | {"tie_word_embeddings": True},
-    "qwen3": {"rope_scaling": YARN, "attention_bias": True, "tie_word_embeddings": True},
-    "qwen3_moe": EXPERTS | {"mlp_only_layers": [0]},
-    "qwen3_5": DELTA | {"model_type": "qwen3_5_text"},
-    "qwen3_5_moe": DELTA
-    | EXPERTS
-    | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 12},
-    "gemma": {"hidden_act": "gelu", "num_key_value_heads": 1},
-    "gemma2": {
-        "sliding_window": 4,
-        "query_pre_attn_scalar": 3,
-        "attn_logit_softcapping": 1.5,
-        "final_logit_softcapping": 2.0,
-    },
-    "gemma3": {
-        "model_type": "gemma3_text",
-        "sliding_window": 4,
-        "sliding_window_pattern": 2,
-        "query_pre_attn_scalar": 12,
-        "rope_local_base_freq": 100.0,
-        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
-        "attn_logit_softcapping": 0.5,
-    },
-    "gemma4": GEMMA4
-    | {
-        "num_hidden_layers": 4,
-        "layer_types": [SLIDING, FULL, SLIDING, FULL],
-        "num_kv_shared_layers": 2,
-        "use_double_wide_mlp": True,
-        "hidden_size_per_layer_input": 4,
-    },
-    "gemma4_moe": GEMMA4
-    | {
-        "layer_types": [SLIDING, FULL],
-        "hidden_size_per_layer_input": 0,
-        "attention_k_eq_v": True,
-        "num_global_key_value_heads": 1,
-        "enable_moe_block": True,
-        "num_experts": 4,
-        "top_k_experts": 2,
-        "moe_intermediate_size": 8,
-    },
-    "deepseek_v3": {
-        "num_key_value_heads": 4,
-        "q_lora_rank": 12,
-        "kv_lora_rank": 10,
-        "qk_nope_head_dim": 6,
-        "qk_rope_head_dim": 8,
-        "v_head_dim": 5,
-        "first_k_dense_replace": 1,
-        "n_routed_experts": 9,
-        "n_group": 3,
-        "topk_group": 2,
-        "num_experts_per_tok": 3,
-        "n_shared_experts": 2,
-        "moe_intermediate_size": 8,
-        "rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
-    },
-}
-CONFIGS = {name: {"model_type": name} | BASE | changes for name, changes in _CHANGES.items()}
-CONFIGS["gpt2"] = {
-    "model_type": "gpt2",
-    "vocab_size": 96,
-    "n_embd": 16,
-    "n_layer": 2,
-    "n_head": 4,
-    "n_positions": 384,
-    "scale_attn_by_inverse_layer_idx": True,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-
-# The least sizes at which attention, norms, gates and RoPE run in the native kernels.
-WIDE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 64}
-
-
-def wide(name):
-    own = {"gpt2": {"n_embd": 64}, "deepseek_v3": WIDE | {"head_dim": 8}}
-    return CONFIGS[name] | own.get(name, WIDE)
-
 
 ROPES = st.sampled_from(
     [
@@ -206,6 +81,8 @@ def write_checkpoint(folder, config, dtype="float32", seed=0, std=0.25, **save_o
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     parsed = transformers.AutoConfig.from_pretrained(folder)
+    if parsed.model_type == "gemma" and parsed.hidden_act == "gelu":  # as recent versions read it
+        parsed.hidden_act = "gelu_pytorch_tanh"
     auto = "AutoModelForImageTextToText" if "text_config" in config else "AutoModelForCausalLM"
     torch.manual_seed(seed)
     model = getattr(transformers, auto).from_config(parsed)

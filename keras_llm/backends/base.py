@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_llm.backends.kernel_routes import KernelRoutes, Tensor
+from keras_llm.backends.devices import Device
+from keras_llm.backends.kernel_routes import KernelRoutes, Tensor, in_step
+from keras_llm.backends.tiles import in_tiles
 
 Tree: TypeAlias = Any  # tensors nested in lists, tuples and dicts
 # (state, *inputs) -> (new state, output)
 Step: TypeAlias = Callable[..., tuple[Tree, Tensor]]
+_CHEAP_ROWS = 512  # an accelerator multiplies so many in about the time that a kernel takes to read
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -34,8 +39,50 @@ class Backend(KernelRoutes):
     # Whether its CPU kernels multiply anything but float32 at full speed.
     narrow_types_on_cpu = False
     compiles_training = True
-    # Whether a step runs in the background, and an earlier result can be read meanwhile.
-    queues_steps = False
+
+    @abstractmethod
+    def describe_device(self) -> Device: ...
+
+    @abstractmethod
+    def list_devices(self) -> list[str]:
+        """The names of all that this process could use, the present one among them."""
+
+    @abstractmethod
+    def place_of(self, variable: keras.Variable) -> Any:
+        """Its device, for `keras.device`. None if that is the present one, or there are several."""
+
+    def beside(self, variable: keras.Variable) -> AbstractContextManager[Any]:
+        """Compute where a variable lies. Elsewhere, each use would copy it."""
+        place = None if keras.distribution.distribution() else self.place_of(variable)
+        return keras.device(place) if place else nullcontext()
+
+    @abstractmethod
+    def exact_products(self) -> AbstractContextManager[Any]:
+        """In here float32 is multiplied as float32, and not as TF32 or bfloat16."""
+
+    def trial_routes(self) -> list[str]:
+        """Those of `devices.TRIAL_ROUTES` that this device could take."""
+        return ["kernels"] if self.device() == "gpu" and self.gpu_product() else []
+
+    def queues_steps(self) -> bool:
+        """Whether a step runs in the background, and an earlier result can be read meanwhile."""
+        return False
+
+    def constant(self, value: np.ndarray) -> Tensor:
+        """`convert_to_tensor`, without waiting for what is queued on the device."""
+        return ops.convert_to_tensor(value)
+
+    def fetch(self, tensor: Tensor) -> Callable[[], np.ndarray]:
+        """`to_numpy` in two halves. The second waits for nothing that was queued between them."""
+        return functools.partial(self.to_numpy, tensor)
+
+    def infers(self) -> bool:
+        """True if no gradient will be taken of what is computed now."""
+        return in_step.get()
+
+    def fuses_sums(self) -> bool:
+        """Whether elementwise work that ends in a sum runs as one kernel, and stores nothing."""
+        return False
 
     @abstractmethod
     def compile(self, step: Step, variables: Sequence[keras.Variable]) -> Step:
@@ -82,6 +129,8 @@ class Backend(KernelRoutes):
 
     def score(self, queries: Tensor, keys: Tensor) -> Tensor:
         """The product of each of `queries` [N, T, D] with each of `keys` [N, S, D]."""
+        if keras.backend.standardize_dtype(keys.dtype) == "float16":  # Qwen2's would overflow
+            queries, keys = ops.cast(queries, "float32"), ops.cast(keys, "float32")
         return ops.einsum("ntd,nsd->nts", queries, keys)
 
     def fused_attention(
@@ -133,26 +182,20 @@ class Backend(KernelRoutes):
     def mean_over_processes(self, loss: float) -> float:
         return loss
 
-    def grouped_matmul(self, rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
+    def grouped_matmul(
+        self, rows: Tensor, kernels: Tensor, groups: Tensor, most: int | None = None
+    ) -> Tensor:
         """Multiply each of `rows` [N, in] by its own of `kernels` [E, out, in].
 
-        `groups` [N] is sorted and names each row's kernel. Each group is padded to whole tiles,
-        and each tile meets one kernel: shapes are static, and the work is at most twice N rows'.
+        `groups` [N] is sorted and names each row's kernel. None is named more than `most` times.
         """
-        count, experts = ops.shape(rows)[0], kernels.shape[0]
-        tile = (count + experts - 1) // experts
-        tiles = (count + experts * (tile - 1)) // tile
-        ids = ops.arange(experts, dtype="int32")
-        sizes = ops.sum(ops.cast(ops.equal(groups[:, None], ids), "int32"), axis=0)
-        padding = -sizes % tile
-        slots = ops.arange(count, dtype="int32") + ops.take(ops.cumsum(padding) - padding, groups)
-        tile_starts = ops.arange(tiles, dtype="int32")[:, None] * tile
-        owners = ops.sum(ops.cast(tile_starts >= ops.cumsum(sizes + padding)[:-1], "int32"), axis=1)
-
-        padded = ops.scatter(slots[:, None], rows, (tiles * tile, rows.shape[-1]))
-        padded = ops.reshape(padded, (tiles, tile, rows.shape[-1]))
-        products = self.multiply_tiles(padded, kernels, owners)
-        return ops.take(ops.reshape(products, (-1, kernels.shape[1])), slots, axis=0)
+        experts = kernels.shape[0]
+        cheap = most and most <= _CHEAP_ROWS and self.device() != "cpu" and self.infers()
+        # Reading a kernel's copy moves three times the bytes, unless the compiler makes none.
+        if most and cheap and rows.shape[0] * (1 if self.fuses_sums() else 3) > experts:
+            in_place = functools.partial(ops.einsum, "eti,eoi->eto")
+            return in_tiles(rows, groups, experts, lambda t, _: in_place(t, kernels), most)
+        return in_tiles(rows, groups, experts, lambda t, own: self.multiply_tiles(t, kernels, own))
 
     def multiply_tiles(self, tiles: Tensor, kernels: Tensor, owners: Tensor) -> Tensor:
         return ops.einsum("nti,noi->nto", tiles, ops.take(kernels, owners, axis=0))

@@ -7,7 +7,9 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import copy_context
+from typing import Any
 
 import jax
 import keras
@@ -16,6 +18,7 @@ from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
 from keras_llm.backends.base import Step, Tensor, Tree, aligned_zeros
+from keras_llm.backends.devices import Device
 from keras_llm.backends.kernel_routes import in_step
 from keras_llm.backends.native.calls import XLA_TARGET, Call
 from keras_llm.backends.native.runtime import runtime
@@ -40,6 +43,12 @@ def _register_kernels() -> None:
     jax.ffi.register_ffi_target(XLA_TARGET, jax.ffi.pycapsule(handler), platform="cpu")
 
 
+def _here() -> jax.Device:
+    """`keras.device` sets this, for one thread."""
+    chosen = jax.config.jax_default_device
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
 class _Identity:
     """Equal for one array, which cannot change. It does not keep the array alive."""
 
@@ -51,10 +60,37 @@ class _Identity:
 
 
 class Jax(XlaBackend):
-    queues_steps = True
-
     def device(self) -> str:
-        return jax.default_backend()
+        return jax.default_backend() if jax.config.jax_default_device is None else _here().platform
+
+    def describe_device(self) -> Device:
+        kind, device = self.device(), _here()
+        capability = str(getattr(device, "compute_capability", ""))  # AMD's are such as gfx90a
+        generation = int(capability.partition(".")[0]) if capability[:1].isdigit() else 0
+        computes_bfloat16 = kind != "gpu" or generation >= 8 or capability.startswith("gfx")
+        memory = device.memory_stats() or {}
+        free = memory["bytes_limit"] - memory["bytes_in_use"] if "bytes_limit" in memory else None
+        return Device(kind, device.device_kind, generation, computes_bfloat16, free)
+
+    def list_devices(self) -> list[str]:
+        return [device.device_kind for device in jax.local_devices()]
+
+    def place_of(self, variable: keras.Variable) -> Any:
+        first, *others = variable.value.sharding.device_set
+        return None if others or first == _here() else first
+
+    def exact_products(self) -> AbstractContextManager[Any]:
+        return jax.default_matmul_precision("highest")
+
+    def queues_steps(self) -> bool:
+        return True
+
+    def gpu_product(self) -> Callable[..., Tensor] | None:
+        if self.describe_device().generation < 8:
+            return None
+        from keras_llm.backends import pallas_product  # Pallas is slow to import
+
+        return pallas_product.multiply
 
     def compile(self, step: Step, variables: Sequence[keras.Variable]) -> Step:
         _keep_programs_between_runs()
@@ -94,7 +130,8 @@ class Jax(XlaBackend):
                 jax.make_array_from_callback(old.shape, old.sharding, value.__getitem__)
             )
         else:
-            variable.assign(jax.device_put(value))
+            with jax.default_device(old.device):
+                variable.assign(jax.device_put(value, old.device if old.committed else None))
 
     def blank(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         if self.device() != "cpu" or keras.distribution.distribution():
@@ -116,9 +153,11 @@ class Jax(XlaBackend):
     def dynamic_slice(self, x: Tensor, start: tuple[Tensor, ...], shape: tuple[int, ...]) -> Tensor:
         return jax.lax.dynamic_slice(x, start, shape, allow_negative_indices=False)
 
-    def grouped_matmul(self, rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
+    def grouped_matmul(
+        self, rows: Tensor, kernels: Tensor, groups: Tensor, most: int | None = None
+    ) -> Tensor:
         if not self.reads_in_place(rows, kernels, _DECODED_ROWS):
-            return super().grouped_matmul(rows, kernels, groups)
+            return super().grouped_matmul(rows, kernels, groups, most)
         return self._multiply_bundles(rows, keras.ops.convert_to_tensor(kernels), groups)
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -143,7 +182,9 @@ class Jax(XlaBackend):
     ) -> Tensor | None:
         # cuDNN's kernel takes 16 bits, and under a mask has a gradient only for even lengths.
         suits = query.dtype.itemsize == 2 and query.shape[2] % 2 == keys.shape[2] % 2 == 0
-        if not suits or self.device() != "gpu" or keras.distribution.distribution():
+        # Without it, Keras asks for a product that XLA refuses before Ampere.
+        suits = suits and self.device() == "gpu" and self.describe_device().generation >= 8
+        if not suits or keras.distribution.distribution():
             return super().fused_attention(query, keys, values, mask, scale)
         by_token = [x.swapaxes(1, 2) for x in (query, keys, values)]
         y = keras.ops.dot_product_attention(*by_token, mask=mask[:, None], scale=scale)

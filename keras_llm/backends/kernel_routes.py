@@ -1,10 +1,10 @@
-"""When a compiled step on a CPU calls our own kernels. A route gives None where it declines."""
+"""When a compiled step calls our own kernels. A route gives None where it declines."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -12,9 +12,11 @@ from typing import Any, TypeAlias
 import keras
 from keras import ops
 
+from keras_llm.backends.devices import tries
 from keras_llm.backends.native import calls
 from keras_llm.backends.native.layout import PANEL
-from keras_llm.packing import GROUP, Part
+from keras_llm.backends.tiles import in_tiles
+from keras_llm.packing import Format, Part
 from keras_llm.packing.formats import groups_in
 
 Tensor: TypeAlias = Any
@@ -46,8 +48,6 @@ class KernelRoutes(ABC):
         *lead, inputs = x.shape
         call = calls.multiply((*parts,), (*lead,), groups_in(inputs), owners is not None)
         wide = ops.cast(x, "float32")
-        if inputs % GROUP:
-            wide = ops.pad(wide, [*[(0, 0)] * len(lead), (0, -inputs % GROUP)])
         chosen = [] if owners is None else [ops.cast(owners, "int32")]
         y = ops.cast(self.call_kernels(call, wide, *arrays, *chosen), x.dtype)
         if not any(part.outputs % PANEL for part in parts):
@@ -55,6 +55,23 @@ class KernelRoutes(ABC):
         starts = accumulate((part.outputs + -part.outputs % PANEL for part in parts), initial=0)
         pieces = [y[..., at : at + part.outputs] for at, part in zip(starts, parts, strict=False)]
         return ops.concatenate(pieces, axis=-1)
+
+    def gpu_product(self) -> Callable[..., Tensor] | None:
+        """A kernel from (tiles, format, owners or None, codes, scales) to tiles, if one fits."""
+        return None
+
+    def multiply_packed_on_gpu(
+        self, x: Tensor, format: Format, arrays: list[Tensor], owners: Tensor | None
+    ) -> Tensor | None:
+        """`layers.unpacking.product`"""
+        wanted = in_step.get() and tries("kernels") and not keras.distribution.distribution()
+        if not (kernel := wanted and self.device() == "gpu" and self.gpu_product()):
+            return None
+        if owners is not None:
+            stack = arrays[0].shape[0]
+            return in_tiles(x, owners, stack, lambda t, own: kernel(t, format, own, *arrays))
+        y = kernel(ops.reshape(x, (1, -1, x.shape[-1])), format, None, *arrays)
+        return ops.reshape(y, (*x.shape[:-1], -1))
 
     def multiply_floats(self, x: Tensor, kernel: Tensor, transposed: bool) -> Tensor | None:
         """`Backend.project`, for a kernel that lies in memory as its shape says."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import copy_context
 from typing import Any
 
@@ -11,13 +12,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.client import device_lib
 
 from keras_llm.backends import tensorflow_kernels
 from keras_llm.backends.base import Step, Tensor, Tree, aligned_zeros
+from keras_llm.backends.devices import Device
 from keras_llm.backends.kernel_routes import in_step
 from keras_llm.backends.native.calls import Call
 from keras_llm.backends.xla import UNROLLED_ROWS, XlaBackend
 
+_PROBE = np.float32(0)
 _SUMMED = 1024
 _FACTORS = np.random.default_rng(0).integers(2**63, size=_SUMMED, dtype="uint64") * 2 + 1
 
@@ -26,6 +30,12 @@ def _adopt(array: np.ndarray) -> Tensor:
     """A tensor in the memory of an aligned array. NumPy exports no bfloat16, but its bits do."""
     bits = tf.experimental.dlpack.from_dlpack(array.view(f"int{8 * array.itemsize}").__dlpack__())
     return tf.bitcast(bits, array.dtype)
+
+
+def _here() -> str:
+    """Where an operation runs. Only an eager one says so."""
+    with tf.init_scope():
+        return tf.raw_ops.Identity(input=_PROBE).device
 
 
 def _as_argument(leaf: Any) -> Any:
@@ -59,8 +69,33 @@ class _DenseAdamW(keras.optimizers.AdamW):
 
 class TensorFlow(XlaBackend):
     def device(self) -> str:
-        kinds = {device.device_type.lower() for device in tf.config.list_logical_devices()}
-        return next((kind for kind in ("tpu", "gpu") if kind in kinds), "cpu")
+        return tf.DeviceSpec.from_string(_here()).device_type.lower()
+
+    def describe_device(self) -> Device:
+        here, kind = _here(), self.device()
+        if kind != "gpu":
+            return Device(kind, kind)
+        listed = next(each for each in device_lib.list_local_devices() if here.endswith(each.name))
+        details = tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])
+        generation = details.get("compute_capability", (0, 0))[0]
+        free = listed.memory_limit - tf.config.experimental.get_memory_info(here)["current"]
+        name = details.get("device_name", "GPU")
+        return Device(kind, name, generation, not 0 < generation < 8, free)
+
+    def list_devices(self) -> list[str]:
+        return [device.name.removeprefix("/device:") for device in tf.config.list_logical_devices()]
+
+    def place_of(self, variable: keras.Variable) -> Any:
+        return None if variable.value.device == _here() else variable.value.device
+
+    @contextmanager
+    def exact_products(self) -> Iterator[None]:
+        before = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(before)
 
     def compile(self, step: Step, variables: Sequence[keras.Variable]) -> Step:
         @tf.function(jit_compile=True, autograph=False)
@@ -121,11 +156,13 @@ class TensorFlow(XlaBackend):
     def dynamic_slice(self, x: Tensor, start: tuple[Tensor, ...], shape: tuple[int, ...]) -> Tensor:
         return xla.dynamic_slice(x, start, shape)  # tf.slice would compile again for each start
 
-    def grouped_matmul(self, rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
+    def grouped_matmul(
+        self, rows: Tensor, kernels: Tensor, groups: Tensor, most: int | None = None
+    ) -> Tensor:
         # That slice has no gradient, and runs only under XLA.
         if in_step.get() and self.reads_in_place(rows, kernels, UNROLLED_ROWS):
             return self.multiply_in_place(rows, kernels, groups)
-        return super().grouped_matmul(rows, kernels, groups)
+        return super().grouped_matmul(rows, kernels, groups, most)
 
     def adamw(self, *args: Any, **kwargs: Any) -> keras.Optimizer:
         return _DenseAdamW(*args, **kwargs)

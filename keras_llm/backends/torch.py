@@ -3,65 +3,25 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
-from collections.abc import Callable, Sequence
-from contextvars import copy_context
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 import numpy as np
 import torch
-from keras import ops, tree
+from keras import ops
 from torch.nn import functional
 from torch.overrides import wrap_torch_function
 
-from keras_llm.backends.base import Backend, Step, Tensor, Tree, aligned_zeros
-from keras_llm.backends.kernel_routes import in_step
+from keras_llm.backends import torch_experts
+from keras_llm.backends.base import Backend, Step, Tensor, aligned_zeros
+from keras_llm.backends.devices import Device, tries
 from keras_llm.backends.native.calls import Call
 from keras_llm.backends.torch_products import multiply_on_cpu
-from keras_llm.backends.torch_recorder import Program, record
-from keras_llm.backends.torch_threads import threads_if
-
-
-class _RecordedStep:
-    def __init__(self, step: Step, variables: Sequence[keras.Variable]) -> None:
-        # A variable keeps its tensor for life, and `assign` writes into that.
-        self.step, self.weights = step, [variable.value for variable in variables]
-        self.programs: dict[Any, Program | None] = {}
-
-    @torch.no_grad()
-    def __call__(self, state: Tree, *inputs: Tensor) -> tuple[Tree, Tensor]:
-        tensors = [ops.convert_to_tensor(value) for value in inputs]
-        buffers = tree.flatten(state)
-        shapes = tuple(tensor.shape for tensor in (*buffers, *tensors))
-        arguments = (*self.weights, *buffers, *tensors)
-
-        def run() -> list[Tensor]:
-            context = copy_context()
-            context.run(in_step.set, True)
-            new_state, output = context.run(self.step, state, *tensors)
-            return [*tree.flatten(new_state), output]
-
-        program = self.programs.get(shapes)
-        with threads_if(not program or program.has_large_products):
-            if program:
-                results = program(*arguments)
-            elif shapes in self.programs:
-                self.programs[shapes], results = record(run, arguments)
-            else:  # shapes that come only once are not worth recording
-                self.programs[shapes], results = None, run()
-        return tree.pack_sequence_as(state, results[:-1]), results[-1]
-
-
-# A recording keeps this as one call, so the loop follows each step's own choice of experts.
-@wrap_torch_function(lambda *tensors: tensors)
-def _multiply_groups(rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
-    used, sizes = torch.unique_consecutive(groups, return_counts=True)
-    # Each kernels[i] would get a gradient of the whole stack's size; unbind makes one for all.
-    each = kernels.unbind() if torch.is_grad_enabled() else kernels
-    multiply = functional.linear if torch.is_grad_enabled() else multiply_on_cpu
-    parts = zip(rows.split(sizes.tolist()), used.tolist(), strict=True)
-    return torch.cat([multiply(part, each[index]) for part, index in parts])
+from keras_llm.backends.torch_steps import RecordedStep, download, upload
 
 
 @functools.lru_cache(maxsize=1024)
@@ -104,7 +64,57 @@ class Torch(Backend):
         return ops.zeros(()).device.type.replace("cuda", "gpu")
 
     def compile(self, step: Step, variables: Sequence[keras.Variable]) -> Step:
-        return _RecordedStep(step, variables)
+        return RecordedStep(step, variables, graphs=self.device() == "gpu" and tries("graphs"))
+
+    def describe_device(self) -> Device:
+        here, kind = ops.zeros(()).device, self.device()
+        if here.type != "cuda":
+            return Device(kind, here.type)
+        generation = 0 if torch.version.hip else torch.cuda.get_device_capability(here)[0]
+        cached = torch.cuda.memory_reserved(here) - torch.cuda.memory_allocated(here)
+        free, name = torch.cuda.mem_get_info(here)[0] + cached, torch.cuda.get_device_name(here)
+        return Device(kind, name, generation, not 0 < generation < 8, free)
+
+    def list_devices(self) -> list[str]:
+        gpus = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
+        return [*map(torch.cuda.get_device_name, gpus)] or [self.device()]
+
+    def place_of(self, variable: keras.Variable) -> Any:
+        place = variable.value.device
+        return None if place == ops.zeros(()).device else str(place)
+
+    @contextmanager
+    def exact_products(self) -> Iterator[None]:
+        before = torch.backends.cuda.matmul.fp32_precision
+        torch.backends.cuda.matmul.fp32_precision = "ieee"
+        try:
+            yield
+        finally:
+            torch.backends.cuda.matmul.fp32_precision = before
+
+    def trial_routes(self) -> list[str]:
+        # On other GPUs, Torch's grouped product is a loop that waits for the device.
+        own = ["graphs", *["grouped"] * (self.describe_device().generation in (9, 10))]
+        return [*own, *super().trial_routes()] if self.device() == "gpu" else []
+
+    def queues_steps(self) -> bool:
+        return self.device() == "gpu"
+
+    def constant(self, value: np.ndarray) -> Tensor:
+        return upload(value, ops.zeros(()).device)
+
+    def fetch(self, tensor: Tensor) -> Callable[[], np.ndarray]:
+        return download(tensor) if tensor.is_cuda else super().fetch(tensor)
+
+    def infers(self) -> bool:
+        return not torch.is_grad_enabled()
+
+    def gpu_product(self) -> Callable[..., Tensor] | None:
+        if not importlib.util.find_spec("triton"):  # Torch brings it on Linux only
+            return None
+        from keras_llm.backends import triton_product
+
+        return lambda tiles, format, *rest: triton_product.multiply(tiles, format.bits, *rest)
 
     def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
         return _as_operation(call, len(operands))(*operands)
@@ -176,10 +186,19 @@ class Torch(Backend):
         torch.distributed.all_reduce(total := ops.convert_to_tensor(loss))
         return float(total) / self.averaged_processes()
 
-    def grouped_matmul(self, rows: Tensor, kernels: Tensor, groups: Tensor) -> Tensor:
-        if not rows.is_cpu:  # a loop over the groups would wait for the device in every layer
-            return super().grouped_matmul(rows, kernels, groups)
-        return _multiply_groups(rows, ops.convert_to_tensor(kernels), groups)
+    def grouped_matmul(
+        self, rows: Tensor, kernels: Tensor, groups: Tensor, most: int | None = None
+    ) -> Tensor:
+        kernels = ops.convert_to_tensor(kernels)
+        if rows.is_cpu:
+            return torch_experts.multiply_groups(rows, kernels, groups)
+        suits = rows.dtype == torch.bfloat16 and not any(size % 8 for size in kernels.shape[1:])
+        if suits and tries("grouped") and "grouped" in self.trial_routes():
+            return torch_experts.multiply_natively(rows, kernels, groups)
+        return super().grouped_matmul(rows, kernels, groups, most)
+
+    def multiply_tiles(self, tiles: Tensor, kernels: Tensor, owners: Tensor) -> Tensor:
+        return torch_experts.multiply_tiles(tiles, kernels, owners)
 
     def fused_attention(
         self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float

@@ -67,7 +67,11 @@ class _Recorder(TorchFunctionMode):
             return value
         if id(value) in self.nodes:
             return self.nodes[id(value)]
-        content = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        content: object = id(value)  # a meta or fake tensor has no values
+        if value.is_cpu or (value.is_cuda and type(value) is torch.Tensor):
+            content = (
+                value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+            )
         key = (value.dtype, value.shape, content)
         if key not in self.constant_nodes:
             with self.graph.inserting_before():

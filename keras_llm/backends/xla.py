@@ -6,6 +6,7 @@ import math
 import os
 from abc import abstractmethod
 
+import keras
 from keras import ops
 
 from keras_llm.backends.base import Backend, Tensor
@@ -23,6 +24,9 @@ class XlaBackend(Backend):
     @abstractmethod
     def dynamic_slice(self, x: Tensor, start: tuple[Tensor, ...], shape: tuple[int, ...]) -> Tensor:
         """A slice whose `start` is known only at run time."""
+
+    def fuses_sums(self) -> bool:
+        return in_step.get() and self.device() != "cpu"
 
     def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor:
         if (y := self.multiply_floats(x, kernel, transposed)) is not None:
@@ -52,12 +56,17 @@ class XlaBackend(Backend):
         length, slots = query.shape[2], keys.shape[2]
         if length == 1 or slots == KEY_BLOCK or slots % KEY_BLOCK:
             return None
-        return attend_in_blocks(query, keys, values, mask, scale, self.dynamic_slice)
+        return attend_in_blocks(query, keys, values, mask, scale, self.dynamic_slice, super().score)
 
     def multiply_tiles(self, tiles: Tensor, kernels: Tensor, owners: Tensor) -> Tensor:
+        kernels, formula = ops.convert_to_tensor(kernels), super().multiply_tiles
+        if self.device() != "cpu" and not in_step.get():  # the copies are not kept for a gradient
+            return keras.remat(lambda x, stack: formula(x, stack, owners))(tiles, kernels)
+        if self.fuses_sums() and tiles.shape[1] == 1:
+            own = ops.cast(ops.take(kernels, owners, axis=0), "float32")
+            return ops.cast(ops.sum(own * ops.cast(tiles, "float32"), -1), tiles.dtype)[:, None]
         if not in_step.get() or self.device() != "cpu":
-            return super().multiply_tiles(tiles, kernels, owners)
-        kernels = ops.convert_to_tensor(kernels)
+            return formula(tiles, kernels, owners)
 
         # One at a time, the copy of a tile's kernel stays in the processor's cache.
         def multiply(nothing: Tensor, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:

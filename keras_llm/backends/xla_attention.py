@@ -22,6 +22,7 @@ def attend_in_blocks(
     mask: Tensor,
     scale: float,
     dynamic_slice: Callable[..., Tensor],
+    score: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
     """The arguments are those of `layers.attention.attend`. It has no gradient."""
     (batch, heads, length, width), (_, kv_heads, slots, _) = query.shape, keys.shape
@@ -34,7 +35,7 @@ def attend_in_blocks(
             return ops.reshape(block, (flat, KEY_BLOCK, width))
 
         visible = dynamic_slice(mask, (0, 0, at), (mask.shape[0], length, KEY_BLOCK))
-        scores = ops.cast(ops.einsum("ntd,nsd->nts", queries, block_of(keys)), "float32") * scale
+        scores = ops.cast(score(queries, block_of(keys)), "float32") * scale
         scores = ops.where(visible[:, None], ops.reshape(scores, (batch, heads, length, -1)), -1e30)
         scores = ops.reshape(scores, (flat, rows, KEY_BLOCK))
         new_peak = ops.maximum(peak, ops.max(scores, axis=-1, keepdims=True))

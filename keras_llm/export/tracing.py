@@ -107,6 +107,7 @@ def trace(architecture: Architecture) -> onnx.ModelProto:
         "fused_attention": lambda *_: None,
         "fused_rms_norm": None,
         "grouped_matmul": Backend.grouped_matmul.__get__(backend),
+        "multiply_tiles": Backend.multiply_tiles.__get__(backend),
         "project": Backend.project.__get__(backend),
         "scan": scans.mark,
     }

@@ -45,7 +45,7 @@ class Family:
         tensors: The names in its checkpoints.
         wrapper: The `model_type` of multimodal checkpoints that hold it as `text_config`.
         wrapper_defaults: Defaults that differ inside such a checkpoint.
-        overflows_float16: The published weights drive activations past 65,504.
+        overflows_float16: The published weights may drive activations past 65,504.
         dropout_fields: Those that one dropout rate sets.
     """
 

@@ -40,4 +40,6 @@ def read(config: Config) -> Architecture:
     )
 
 
-FAMILY = Family("Gemma2", "gemma2", "Gemma2ForCausalLM", DEFAULTS, read, TensorNames({}))
+FAMILY = Family(
+    "Gemma2", "gemma2", "Gemma2ForCausalLM", DEFAULTS, read, TensorNames({}), overflows_float16=True
+)

@@ -150,5 +150,12 @@ def _unread_projections(architecture: dials.Architecture, names: Collection[str]
 
 TENSORS = TensorNames(RENAMES, stacked_experts=True, spare=_unread_projections)
 FAMILY = Family(
-    "Gemma4", "gemma4_text", "Gemma4ForCausalLM", DEFAULTS, read, TENSORS, wrapper="gemma4"
+    "Gemma4",
+    "gemma4_text",
+    "Gemma4ForCausalLM",
+    DEFAULTS,
+    read,
+    TENSORS,
+    wrapper="gemma4",
+    overflows_float16=True,
 )

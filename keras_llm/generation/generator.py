@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from keras_llm.architecture import Architecture
+from keras_llm.backends import backend
 from keras_llm.generation.engine import Engine, Sequences
 from keras_llm.generation.loop import generate_tokens
 from keras_llm.generation.options import Options
@@ -22,7 +23,8 @@ class Generator:
     def ids(self, prompts: Sequence[Sequence[int]], options: Options) -> list[list[int]]:
         rows: list[list[int]] = [[] for _ in prompts]
         sequences = Sequences(self.engine, len(prompts))
-        for row, token in generate_tokens(sequences, prompts, options, self.architecture):
+        tokens = generate_tokens(sequences, prompts, options, self.architecture)
+        for row, token in self._beside_the_weights(tokens):
             rows[row].append(token)
         return rows
 
@@ -40,7 +42,7 @@ class Generator:
             sequences, prompts, options, self.architecture, lambda row: texts[row].stopped
         )
         try:
-            for row, token in tokens:
+            for row, token in self._beside_the_weights(tokens):
                 if token not in options.stop_token_ids and (piece := texts[row].push(token)):
                     yield row, piece
         except GeneratorExit:  # the reader left between two steps, so the cache is sound
@@ -50,6 +52,16 @@ class Generator:
         for row, text in enumerate(texts):
             if piece := text.finish():
                 yield row, piece
+
+    def _beside_the_weights(self, tokens: Iterator[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+        """The reader's own code, between two tokens, keeps its device."""
+        weight = self.engine.variables[0]
+        while True:
+            with backend.beside(weight):
+                item = next(tokens, None)
+            if item is None:
+                return
+            yield item
 
     def _take_conversation(self) -> Conversation:
         fingerprint = self.engine.fingerprint()

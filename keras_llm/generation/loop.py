@@ -56,16 +56,16 @@ def generate_tokens(
     seen = backend.buffer(ops.convert_to_tensor(in_prompt))
     randoms = _random_streams(prompts, options.seed)
 
-    logits = sequences.prefill(prompts)
+    logits, queues = sequences.prefill(prompts), backend.queues_steps()
     for made in range(1, max(budgets) + 1):
         uniform = np.array([random.random(dtype=np.float32) for random in randoms], "float32")
         seen, chosen = choose(seen, logits, settings, uniform)
         # The device need not wait while Python reads this token, though a stop then wastes a step.
         unspent = active & (made < np.array(budgets))
-        ahead = backend.queues_steps and made > 1 and unspent.any()
+        ahead, fetched = queues and made > 1 and unspent.any(), backend.fetch(chosen)
         if ahead:
             logits = sequences.decode(chosen, unspent)
-        tokens = backend.to_numpy(chosen)
+        tokens = fetched()
         if INVALID in tokens[active]:
             raise FloatingPointError(
                 "The model's logits are NaN or infinite. In float16 this is usually overflow: use "

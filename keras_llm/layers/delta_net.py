@@ -46,7 +46,7 @@ def delta_chunks(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     q, k, v, beta, log_decay = map(chunked, inputs)
     faded = ops.cumsum(log_decay, axis=-2)  # since the start of the chunk
     total = faded[..., -1:, :]
-    causal = np.tri(CHUNK, dtype=bool)
+    causal = backend.constant(np.tri(CHUNK, dtype=bool))
     between = ops.exp(ops.where(causal, faded - _transposed(faded), -1e30))
 
     # A token's correction depends on the earlier ones in its chunk: a triangular system, whose
@@ -70,7 +70,7 @@ def _inverse_of_unit_lower(matrix: Tensor) -> Tensor:
     row, column = np.indices((CHUNK, CHUNK))
     inverse = ops.eye(CHUNK, dtype="float32")
     for level in range(CHUNK.bit_length() - 1):
-        joins_two_blocks = (row > column) & ((row ^ column) >> level == 1)
+        joins_two_blocks = backend.constant((row > column) & ((row ^ column) >> level == 1))
         inverse = inverse - inverse @ ops.where(joins_two_blocks, matrix, 0.0) @ inverse
     return inverse
 
@@ -106,8 +106,9 @@ class GatedDeltaNet(DialledLayer[DeltaNet]):
         qkv, gate, write, forget = split(self.in_proj(x), list(d.projections.values()))
         keys_width, values_width = d.num_key_heads * d.key_dim, d.num_value_heads * d.value_dim
         q, k, v = split(self._convolve(qkv, cache), [keys_width, keys_width, values_width])
-        group = d.num_value_heads // d.num_key_heads
-        q, k = (ops.repeat(_unit(to_heads(t, d.num_key_heads)), group, axis=1) for t in (q, k))
+        # On Torch, ops.repeat would wait for the device to learn its result's size.
+        owners = ops.arange(d.num_value_heads, dtype="int32") * d.num_key_heads // d.num_value_heads
+        q, k = (ops.take(_unit(to_heads(t, d.num_key_heads)), owners, axis=1) for t in (q, k))
 
         write, forget, dt_bias, log_rate = (
             ops.cast(t, "float32") for t in (write, forget, self.dt_bias, self.A_log)

@@ -69,9 +69,11 @@ class ExpertStack(DialledLayer[Experts]):
         self.packed_down_proj = PackedMatrix("packed_down_proj")
 
     def _multiply(self, name: str, rows: Tensor, experts: Tensor) -> Tensor:
+        # No token chooses an expert twice.
+        most = rows.shape[0] // self.dials.top_k if isinstance(rows.shape[0], int) else None
         if (packed := getattr(self, f"packed_{name}")).parts:
-            return packed.multiply(rows, experts)
-        return backend.grouped_matmul(rows, getattr(self, name), experts)
+            return packed.multiply(rows, experts, most)
+        return backend.grouped_matmul(rows, getattr(self, name), experts, most)
 
     def call(self, x: Tensor, chosen: Tensor) -> Tensor:
         """[N, width] and [N, top_k] -> [N, top_k, width]. Only chosen experts do any work."""

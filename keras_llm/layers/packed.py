@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -15,46 +15,14 @@ from keras_llm import packing
 from keras_llm.backends import Tensor, backend
 from keras_llm.backends.native import panels
 from keras_llm.backends.native.layout import PANEL
-from keras_llm.packing import GROUP, Format, Part
+from keras_llm.layers import unpacking
+from keras_llm.packing import GROUP, Part
 
 DAMAGED = "{} has values that are NaN, infinite or too large for {}. The weights are damaged."
 OTHER_PACKING = (
     "The file's weights are not packed as this model's are. Make the model with the `quantize` "
     "that the saved one had, and then load them."
 )
-
-
-def weights_of(format: Format, codes: Tensor, scales: Tensor | None = None) -> Tensor:
-    """The definition of each format: rows of codes and of scales -> rows of float32 weights."""
-    if scales is None:
-        return ops.cast(codes, "float32")
-    codes = ops.reshape(codes, (*ops.shape(scales), format.code_bytes))
-    if format.bits == 4:
-        codes = ops.concatenate([ops.bitwise_and(codes, 15), ops.right_shift(codes, 4)], axis=-1)
-    weights = (ops.cast(codes, "float32") - format.offset) * ops.cast(scales, "float32")[..., None]
-    return ops.reshape(weights, (*ops.shape(scales)[:-1], scales.shape[-1] * GROUP))
-
-
-def _rows_of(array: Tensor) -> Tensor:
-    """Panels [..., 16 n] -> [..., 16, n]"""
-    lead, width = ops.shape(array)[:-1], array.shape[-1] // PANEL
-    run = panels.run_length(keras.backend.standardize_dtype(array.dtype))
-    runs = ops.reshape(array, (*lead, width // run, PANEL, run))
-    return ops.reshape(ops.swapaxes(runs, -3, -2), (*lead, PANEL, width))
-
-
-@functools.cache
-def _look_up(format: Format) -> Callable[..., Tensor]:
-    def look_up(ids: Tensor, *arrays: Tensor) -> Tensor:
-        flat = ops.reshape(ids, (-1,))
-        places = ops.arange(ops.shape(flat)[0], dtype="int32") * PANEL + flat % PANEL
-        rows = [_rows_of(ops.take(array, flat // PANEL, axis=0)) for array in arrays]
-        chosen = [ops.take(ops.reshape(x, (-1, x.shape[-1])), places, axis=0) for x in rows]
-        weights = weights_of(format, *chosen)
-        return ops.reshape(weights, (*ops.shape(ids), weights.shape[-1]))
-
-    # A prompt looks its tokens up outside any step, where JAX would compile each operation alone.
-    return backend.subroutine(look_up) if backend.subroutine else look_up
 
 
 class PackedMatrix(keras.layers.Layer):
@@ -116,32 +84,31 @@ class PackedMatrix(keras.layers.Layer):
             own = [array[index] for array in (codes, *scales)]
             panels.pack_rows(read, number * outputs + first, part, self.inputs, own)
 
-    def unpacked(self, dtype: str, after: Tensor | None = None) -> Tensor:
-        """A compiler would unpack a whole model at once, unless each matrix waits for its input."""
-        parts = []
-        for part, (codes, *scales) in self._each():
-            if after is not None:
-                zero = 0.0 * ops.cast(ops.any(ops.isnan(after)), "float32")
-                codes = ops.add(codes, ops.cast(zero, part.format.code_dtype))
-            weights = weights_of(part.format, *map(_rows_of, (codes, *scales)))
-            weights = ops.reshape(weights, (*self.stack, -1, weights.shape[-1]))
-            parts.append(weights[..., : part.outputs, : self.inputs])
+    def unpacked(self, dtype: str) -> Tensor:
+        parts = [
+            unpacking.unpacked(part.format, arrays)[..., : part.outputs, : self.inputs]
+            for part, arrays in self._each()
+        ]
         return ops.cast(ops.concatenate(parts, axis=-2) if parts[1:] else parts[0], dtype)
 
-    def multiply(self, x: Tensor, owners: Tensor | None = None) -> Tensor:
-        """`x @ matrixᵀ`. For a stack, `x` is [N, inputs], and the sorted `owners` [N] choose."""
+    def multiply(self, x: Tensor, owners: Tensor | None = None, most: int | None = None) -> Tensor:
+        """`x @ matrixᵀ`. For a stack, the arguments are those of `Backend.grouped_matmul`."""
+        if self.inputs % GROUP:
+            x = ops.pad(x, [*[(0, 0)] * (len(x.shape) - 1), (0, -self.inputs % GROUP)])
         arrays = [variable.value for variable in self.weights]
         if (y := backend.multiply_packed(x, self.parts, arrays, owners)) is not None:
             return y
-        matrix = self.unpacked(x.dtype, after=x)
-        if owners is None:
-            return backend.project(x, matrix, transposed=True)
-        return backend.grouped_matmul(x, matrix, owners)
+        parts = []
+        for part, arrays in self._each():
+            if (y := backend.multiply_packed_on_gpu(x, part.format, arrays, owners)) is None:
+                y = unpacking.product(part.format, arrays, x, owners, most)
+            parts.append(y[..., : part.outputs] if part.outputs % PANEL else y)
+        return ops.concatenate(parts, axis=-1) if parts[1:] else parts[0]
 
     def rows(self, ids: Tensor, dtype: str) -> Tensor:
         """[...] -> [..., inputs]"""
         ((part, arrays),) = self._each()
-        weights = _look_up(part.format)(ops.cast(ids, "int32"), *arrays)
+        weights = unpacking.look_up(part.format)(ops.cast(ids, "int32"), *arrays)
         return ops.cast(weights[..., : self.inputs] if self.inputs % GROUP else weights, dtype)
 
     def _plain(self) -> Iterator[list[np.ndarray]]:

@@ -67,7 +67,7 @@ class RotaryEmbedding(DialledLayer[Rope]):
             positions = ops.arange(ops.shape(x)[-2])[None]
         if len(x.shape) == 4:
             positions = positions[:, None]
-        angles = ops.cast(positions, "float32")[..., None] * ops.convert_to_tensor(self.frequencies)
+        angles = ops.cast(positions, "float32")[..., None] * backend.constant(self.frequencies)
         cos = ops.cast(ops.cos(angles) * self.dials.amplitude, x.dtype)
         sin = ops.cast(ops.sin(angles) * self.dials.amplitude, x.dtype)
         if self.channels == x.shape[-1]:
@@ -79,5 +79,7 @@ class RotaryEmbedding(DialledLayer[Rope]):
 
     def _partners(self, x: Tensor) -> Tensor:
         if self.dials.interleaved:
-            return ops.take(x, np.arange(self.channels, dtype="int32") ^ 1, axis=-1)
+            return ops.take(
+                x, backend.constant(np.arange(self.channels, dtype="int32") ^ 1), axis=-1
+            )
         return ops.concatenate(ops.split(x, 2, axis=-1)[::-1], axis=-1)

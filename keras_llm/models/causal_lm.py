@@ -18,9 +18,9 @@ from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.table import HEAD, weight_table
 from keras_llm.families import FAMILIES, ModelConfig, read_config
 from keras_llm.generation.options import check_ids
-from keras_llm.models import keras_files, loading, quantizing, saving
+from keras_llm.models import keras_files, loading, placement, quantizing, saving
 from keras_llm.models.activations import Activations, read_activations
-from keras_llm.models.decoder import Decoder, zero_weights
+from keras_llm.models.decoder import Decoder, coming_packing, zero_weights
 from keras_llm.models.generating import Generating
 from keras_llm.models.origin import Origin
 from keras_llm.packing import FORMATS
@@ -58,7 +58,8 @@ class CausalLM(Generating, keras.Model):
     ) -> None:
         parsed = self._parse(config)
         policy = keras.dtype_policies.get(dtype)
-        loading.check_can_run(parsed, policy)
+        placement.check_memory(parsed, policy, coming_packing())
+        placement.warn_of_dtype(parsed, policy)
         decoder = Decoder(parsed.architecture, policy)
         token_ids = keras.Input((None,), dtype="int32", name="token_ids")
         logits = decoder.logits(decoder.hidden(token_ids))
@@ -125,7 +126,7 @@ class CausalLM(Generating, keras.Model):
             source: A Hub id, a Hugging Face folder, or a `.keras` file. A PEFT adapter there is
                 merged, into the weights beside it or else into the base model that it names.
             dtype: `"float32"`, `"bfloat16"`, `"float16"` or a mixed policy. `"auto"` is float32 on
-                a CPU, and the checkpoint's dtype on a GPU or TPU.
+                a CPU. Elsewhere it is the checkpoint's, or the nearest that the device is good at.
             revision: A branch, tag or commit on the Hub.
             load_weights: False gives random weights and downloads none.
             token: A Hub access token. The default is that of `hf auth login` or HF_TOKEN.
@@ -174,7 +175,8 @@ class CausalLM(Generating, keras.Model):
     def activations(self, prompt: str | Sequence[int]) -> Activations:
         """The hidden states, attention maps and chosen experts for one text or row of token ids."""
         ids = self._required_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt
-        return read_activations(self._decoder, self._checked([ids])[0])
+        with backend.beside(self.weights[0]):
+            return read_activations(self._decoder, self._checked([ids])[0])
 
     def count_params(self) -> int:
         """The learned parameters, as transformers counts them, quantised or not."""
@@ -190,12 +192,13 @@ class CausalLM(Generating, keras.Model):
         if mode not in FORMATS:
             if self._decoder.packing():
                 quantizing.refuse_twice(self._decoder, mode)
-            with quantizing.keras_quantizing():
-                return super().quantize(mode, config, **{"verbose": False} | kwargs)
+            with quantizing.keras_quantizing(), backend.beside(self.weights[0]):
+                return super().quantize(mode, config, **quantizing.QUIET | kwargs)
         if extra := ["config"] * (config is not None) + list(kwargs):
             raise TypeError(f"{extra[0]} applies to Keras' own modes, not to {mode}.")
         try:
-            quantizing.pack(self._decoder, mode)
+            with backend.beside(self.weights[0]):
+                quantizing.pack(self._decoder, mode)
         finally:
             backend.retrack(self)
             self._forget_compiled()

@@ -10,6 +10,7 @@ from typing import Any, Unpack, overload
 import keras
 
 from keras_llm.backends import backend
+from keras_llm.backends.devices import SWITCH, tries
 from keras_llm.families import ModelConfig
 from keras_llm.generation import options as generation_options
 from keras_llm.generation.engine import Engine
@@ -168,10 +169,10 @@ class Generating:
             variables = [*self.weights, *(attached.weights if attached else [])]
             known = self._generator.engine.variables if self._generator else []
             if self._generator is None or list(map(id, known)) != list(map(id, variables)):
-                warn_if_slow(variables)
-                self._generator = Generator(
-                    Engine(self._decoder, variables), self._config.architecture
-                )
+                with backend.beside(variables[0]):
+                    warn_if_slow(variables)
+                    engine = Engine(self._decoder, variables)
+                self._generator = Generator(engine, self._config.architecture)
             return self._generator
 
 
@@ -193,6 +194,13 @@ def warn_if_slow(variables: list[keras.Variable]) -> None:
         warnings.warn(
             f"On a CPU, {keras.config.backend()} multiplies {kind} weights more slowly "
             'than float32. For speed, load the model with quantize="bf16", "q8" or "q4".',
+            stacklevel=2,
+        )
+    unpacks = any("/packed_" in variable.path for variable in variables) and not tries("kernels")
+    if unpacks and keras.config.backend() == "torch" and "kernels" in backend.trial_routes():
+        warnings.warn(
+            "On a GPU, Torch unpacks the weights in every step, which is slow. If `keras-llm "
+            f"doctor` passes the kernels here, set {SWITCH}=kernels.",
             stacklevel=2,
         )
 

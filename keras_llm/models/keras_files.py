@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import zipfile
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from keras_llm.backends import backend
-from keras_llm.support.files import peek_json
+from keras_llm.support.files import MAX_TEXT_BYTES, peek_json
 from keras_llm.support.outputs import staged, staged_file
 
 if TYPE_CHECKING:
@@ -67,11 +68,15 @@ def _staged_shards(path: Path) -> Iterator[Path]:
         yield new / path.name
 
 
+def saved_config(path: Path) -> dict[str, Any]:
+    with zipfile.ZipFile(path) as archive, archive.open("config.json") as file:
+        return json.loads(file.read(MAX_TEXT_BYTES))["config"]
+
+
 def load_model(path: Path) -> Any:
     """Keras reads an archive's weights into memory whole, and a folder's tensor by tensor."""
     with zipfile.ZipFile(path) as archive, TemporaryDirectory() as folder:
         if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
             return keras.saving.load_model(str(path), compile=False)  # which limits expansion
-        archive.getinfo("config.json")
         archive.extractall(folder)
         return keras.saving.load_model(folder, compile=False)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
-import warnings
 import zipfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,27 +14,26 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
-import psutil
 
 from keras_llm.backends import backend
 from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.reader import Checkpoint
 from keras_llm.checkpoints.table import Link
-from keras_llm.families import ModelConfig, generation_fields
+from keras_llm.families import ModelConfig, generation_fields, read_config
 from keras_llm.models import keras_files, quantizing
-from keras_llm.models.decoder import coming_packing, zero_weights
+from keras_llm.models.decoder import zero_weights
 from keras_llm.models.origin import Origin, sample_of
+from keras_llm.models.placement import AS_STORED, CHOICES, check_memory, choose_dtype
 from keras_llm.models.saving import DTYPES, fits
 from keras_llm.packing import FORMATS
-from keras_llm.parameters import Weight, count_parameters, weights
-from keras_llm.sizing.packed import Packing, choose_packing, model_bytes
+from keras_llm.parameters import Weight, weights
+from keras_llm.sizing.packed import Packing, choose_packing
 from keras_llm.source import Source, warn_of_revision
 from keras_llm.support.files import read_json, read_optional_json, refuse_lfs_pointer
 
 if TYPE_CHECKING:
     from keras_llm.models.causal_lm import CausalLM
 
-AS_STORED = object()  # the narrowest dtype that holds every tensor exactly, on any device
 IF_LOSSLESS = object()  # quantize as "bf16" if the weights are on a CPU and that loses nothing
 _READERS = min(4, os.cpu_count() or 1)
 ClassFor = Callable[[ModelConfig], Any]
@@ -49,7 +49,7 @@ def load(
     quantize: Any = None,
 ) -> Any:
     names = ("auto", *DTYPES, "mixed_bfloat16", "mixed_float16")
-    if dtype not in (AS_STORED, *names) and not isinstance(dtype, keras.DTypePolicy):
+    if dtype not in (*CHOICES, *names) and not isinstance(dtype, keras.DTypePolicy):
         raise ValueError(f"dtype is {dtype!r}, but must be one of {', '.join(names)}.")
     if quantize not in (None, IF_LOSSLESS, *quantizing.MODES):
         raise ValueError(
@@ -130,7 +130,7 @@ def take_generation_config(model: CausalLM, adapter: Source) -> None:
 def untie(model: CausalLM) -> None:
     """Give the head a matrix of its own. A Keras graph cannot change, so the model is made anew."""
     fields = {"tie_word_embeddings": False, "dtype": model.dtype_policy, "name": model.name}
-    with zero_weights():
+    with zero_weights(), backend.beside(model.weights[0]):
         untied = type(model)(**model.config | fields)
     embedding, kernel, *_ = table = list(weights(untied._config.architecture))
     for weight in table:
@@ -160,9 +160,9 @@ def _from_source(
 ) -> CausalLM:
     config = source.config()
     cls = class_for(config)
-    if source.on_hub and backend.device() == "cpu":  # before a download that would be in vain
-        narrowest = _choose_dtype(dtype, "bfloat16", {"bfloat16"})
-        _check_memory(config, narrowest, _packing_for(config, quantize))
+    if source.on_hub:  # before a download that would be in vain
+        narrowest = choose_dtype(dtype, config, "bfloat16", {"bfloat16"})
+        check_memory(config, narrowest, _packing_for(config, quantize))
     tokenizer = source.tokenizer()
     source.fetch(["generation_config.json"])
     generation_config = read_optional_json(source.folder / "generation_config.json")
@@ -171,10 +171,10 @@ def _from_source(
         model = _from_checkpoint(cls, Checkpoint(source, config), dtype, quantize)
     else:
         declared = config.get("dtype") or config.get("torch_dtype") or "float32"
-        model = cls(**config.fields | {"dtype": _choose_dtype(dtype, declared, {declared})})
+        model = cls(**config.fields | {"dtype": choose_dtype(dtype, config, declared, {declared})})
     model.tokenizer, model._source = tokenizer, source.name
     model._multimodal_source = config.multimodal
-    if load_weights and not model._decoder.packing():  # a packed model is not trained
+    if load_weights and not model._decoder.packing() and backend.device() != "meta":  # trainable
         model._origin = Origin(source.name, source.revision, sample_of(model._decoder))
     # Older checkpoints keep these in config.json.
     older = {k: v for k, v in config.fields.items() if k in generation_fields.ALL}
@@ -190,7 +190,7 @@ def _from_checkpoint(cls: Any, checkpoint: Checkpoint, dtype: Any, quantize: Any
         quantize = None
     stored = checkpoint.dtypes
     flexible = {stored[weight.path] for weight, _ in checkpoint if not weight.float32}
-    chosen = _choose_dtype(dtype, checkpoint.dtype, flexible)
+    chosen = choose_dtype(dtype, checkpoint.config, checkpoint.dtype, flexible)
     if quantize == "bf16" and dtype == "auto":
         chosen = "float32"
     with zero_weights(_packing_for(checkpoint.config, quantize)):
@@ -211,6 +211,13 @@ def _from_checkpoint(cls: Any, checkpoint: Checkpoint, dtype: Any, quantize: Any
     return model
 
 
+def _changes_dtype(saved: dict[str, Any], asked: Any) -> bool:
+    if "config_json" not in saved or saved.get("packed") or saved["quantized"]:
+        return False
+    config, own = read_config(json.loads(saved["config_json"])), saved["dtype"]
+    return choose_dtype(asked, config, own, {own}) != own
+
+
 def _from_keras_file(class_for: ClassFor, path: Path, dtype: Any, load_weights: bool) -> CausalLM:
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist.")
@@ -220,14 +227,16 @@ def _from_keras_file(class_for: ClassFor, path: Path, dtype: Any, load_weights: 
     if not load_weights:
         raise ValueError("load_weights=False needs a Hub id or a folder, not a .keras file.")
     try:
-        with zero_weights():
+        # A model that is only read from, to make one of another dtype, stays off the device.
+        converted = _changes_dtype(keras_files.saved_config(path), dtype)
+        with zero_weights(), keras.device("cpu") if converted else contextlib.nullcontext():
             saved = keras_files.load_model(path)
     except (KeyError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
     if not hasattr(saved, "_decoder"):
         raise ValueError(f"{path} holds a {type(saved).__name__}, not a keras_llm model.")
     cls, own = class_for(saved._config), saved.dtype_policy.name
-    chosen = _choose_dtype(dtype, own, {own})
+    chosen = choose_dtype(dtype, saved._config, own, {own})
     quantized = quantizing.mode_of(saved._decoder)
     if chosen == own or (quantized and dtype in ("auto", AS_STORED)):
         if dtype == own == "float32":
@@ -244,41 +253,3 @@ def _from_keras_file(class_for: ClassFor, path: Path, dtype: Any, load_weights: 
         if dtype == "auto":
             model._stored_dtypes[weight.path] = saved._stored_dtypes.get(weight.path, value.dtype)
     return model
-
-
-def _choose_dtype(asked: Any, main: str, all_stored: set[str]) -> Any:
-    if asked is AS_STORED:
-        return main if len(all_stored) == 1 else "float32"
-    if asked == "auto":
-        return "float32" if backend.device() == "cpu" else main
-    return asked
-
-
-def check_can_run(config: ModelConfig, policy: keras.DTypePolicy) -> None:
-    if backend.device() == "cpu":
-        _check_memory(config, policy, coming_packing())
-    if config.family.overflows_float16 and policy.compute_dtype == "float16":
-        warnings.warn(
-            f"The activations of {config.family.name} overflow float16. Use bfloat16 or float32.",
-            stacklevel=3,
-        )
-
-
-def _check_memory(config: ModelConfig, dtype: Any, packing: Packing) -> None:
-    dtype, architecture = keras.dtype_policies.get(dtype).variable_dtype, config.architecture
-    needed = model_bytes(architecture, packing, dtype)
-    available = psutil.virtual_memory().total + psutil.swap_memory().total
-    if needed <= available:
-        return
-    sizes = {
-        name: model_bytes(architecture, choose_packing(architecture, name)) for name in FORMATS
-    }
-    fitting = next((name for name, size in sizes.items() if size <= available), None)
-    advice = "Use a smaller model."
-    if fitting:
-        advice = f'Try quantize="{fitting}", which needs {sizes[fitting] / 2**30:,.1f} GiB.'
-    raise ValueError(
-        f"The {count_parameters(architecture):,} parameters of this config need "
-        f"{needed / 2**30:,.1f} GiB {'when packed' if packing else f'in {dtype}'}, and this "
-        f"machine has {available / 2**30:,.1f} GiB. {advice}"
-    )

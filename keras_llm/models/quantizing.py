@@ -6,6 +6,7 @@ import functools
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from inspect import signature
 from typing import Any
 
 import keras
@@ -21,6 +22,8 @@ from keras_llm.parameters import weights
 from keras_llm.sizing.packed import Packing, choose_packing
 
 MODES = (*FORMATS, "int8", "int4")
+# Keras 3.13 prints nothing, and has no such argument.
+QUIET = {"verbose": False} if "verbose" in signature(keras.Model.quantize).parameters else {}
 
 
 def pack(decoder: Decoder, name: str) -> None:

@@ -14,7 +14,7 @@ from keras_llm.backends import backend
 from keras_llm.checkpoints.adapters import paths_read
 from keras_llm.families import ModelConfig, presets, read_config
 from keras_llm.families.config import Config
-from keras_llm.models import CausalLM, quantizing
+from keras_llm.models import CausalLM, placement, quantizing
 from keras_llm.source import Source, config_fields
 from keras_llm.text.tokenizer import FALLBACK_FILES, FILES, Tokenizer
 from keras_llm.training.callbacks import check_callbacks
@@ -61,8 +61,8 @@ def pretrain(
         tokenizer: One, or its folder or Hub id. Without any, one is trained on the data.
         dropout: A rate to use in place of the config's.
         sanitize_control_tokens: False lets a message hold special tokens, as transformers does.
-        dtype: `"float32"`, `"mixed_bfloat16"` or `"mixed_float16"`. `"auto"` is float32 on a CPU
-            and mixed_bfloat16 elsewhere.
+        dtype: `"float32"`, `"mixed_bfloat16"` or `"mixed_float16"`. `"auto"` is float32 on a CPU,
+            and elsewhere the mixed one that the device is good at.
         resume: Go on from the checkpoint in `output`.
         overwrite: Replace an earlier run in `output`, once this one has finished.
         callbacks: Further Keras callbacks. The run is one epoch, but `EarlyStopping` counts
@@ -86,6 +86,7 @@ def pretrain(
             recipe = _PRETRAINING | _RECIPES.get(str(model).lower(), {})
             config = read_config(model if isinstance(model, Mapping) else config_fields(model))
             chosen, dtype = _settings(settings, recipe, config), _training_dtype(dtype)
+            dtype = placement.choose_dtype(dtype, config, "float32", {"float32"})
             tokenizer = tokenizer or _own_tokenizer(model) or _new_tokenizer(data, config)
             keras.utils.set_random_seed(chosen.seed)
             model = _fresh_model(config, tokenizer, dropout, dtype)
@@ -184,12 +185,12 @@ def _settings(given: dict[str, Any], defaults: dict[str, Any], config: ModelConf
     return read_settings(given, defaults | balancing, config.architecture.context)
 
 
-def _training_dtype(dtype: str, frozen: bool = False) -> str:
+def _training_dtype(dtype: str, frozen: bool = False) -> Any:
     """Small updates vanish in 16 bits, so only frozen weights are kept in them."""
-    Config({"dtype": dtype}, {}).choice("dtype", [*DTYPES, "bfloat16"] if frozen else DTYPES)
+    Config({"dtype": dtype}, {}).choice("dtype", [*DTYPES, *["bfloat16", "float16"] * frozen])
     if dtype != "auto":
         return dtype
-    return "float32" if backend.device() == "cpu" else "bfloat16" if frozen else "mixed_bfloat16"
+    return placement.TO_ADAPT if frozen else placement.TO_TRAIN
 
 
 def _check_trainable(model: CausalLM, lora: bool) -> None:

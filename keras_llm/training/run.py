@@ -38,6 +38,7 @@ def train(
     guests = Guests(callbacks, settings.eval_every)
     folder.rehearse(model, bool(run.lora))
     with contextlib.ExitStack() as stack:
+        stack.enter_context(backend.beside(model.weights[0]))
         scratch = folder.checkpoint.parent
         if not first:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -12,8 +12,9 @@ HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parents[1] / "tests"))
 
 from helpers import PROSE  # noqa: E402
+from keras_llm.families.tiny import CONFIGS  # noqa: E402
 from keras_llm.training.tokenizer import CHATML, END, START  # noqa: E402
-from tiny import CONFIGS, write_checkpoint  # noqa: E402
+from tiny import write_checkpoint  # noqa: E402
 
 VOCAB = 384
 KOREAN = (

@@ -34,6 +34,13 @@ def compile_kernel(name: str) -> bytes:
             defined.linkage = "internal"
     # With only the entry left, LLVM sees that nothing raises, and drops the calls into Python.
     machine = target().machine()
+    if hasattr(llvm, "create_module_pass_manager"):  # Numba 0.60 and 0.61
+        older = llvm.create_module_pass_manager()
+        older.add_ipsccp_pass()
+        older.add_cfg_simplification_pass()
+        older.add_global_dce_pass()
+        older.run(module)
+        return machine.emit_object(module)
     passes = llvm.create_new_module_pass_manager()
     passes.add_ipsccp_pass()
     passes.add_simplify_cfg_pass()

@@ -37,7 +37,7 @@ def _address(word: Value) -> Value:
 
 @vectorised
 def _read(address: Value) -> Value:
-    return Value(emitting.get().load_atomic(pointer(address, I64), "acquire", 8, typ=I64))
+    return Value(emitting.get().load_atomic(pointer(address, I64), "acquire", 8))
 
 
 @vectorised

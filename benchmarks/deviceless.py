@@ -1,0 +1,117 @@
+"""Compiles for a GPU that is not there. It needs JAX's CUDA plugin, and no driver.
+
+`python -m benchmarks.deviceless` shows what XLA makes of one block of Qwen3-8B.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import keras
+
+from benchmarks.report import Table
+from keras_llm.backends import backend
+from keras_llm.backends.devices import SWITCH, Device
+from keras_llm.backends.kernel_routes import in_step
+
+# Name, compute capability, multiprocessors, bytes a second, and bytes of shared memory.
+GPUS = {
+    "t4": ("Tesla T4", (7, 5), 40, 320 * 10**9, 65_536),
+    "h100": ("NVIDIA H100 80GB HBM3", (9, 0), 132, 3350 * 10**9, 232_448),
+}
+_TARGET = """
+gpu_device_info {{
+  cuda_compute_capability {{ major: {1[0]} minor: {1[1]} }}
+  core_count: {2} memory_bandwidth: {3} device_memory_size: 80000000000 l2_cache_size: 50000000
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: {4} shared_memory_per_core: {4}
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536 fpus_per_core: 128
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  clock_rate_ghz: 1.9
+}}
+platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 19 }} device_description_str: "{0}"
+"""
+
+
+@contextlib.contextmanager
+def pretending(device: Device) -> Iterator[None]:
+    """Our code takes the routes that it would take on `device`."""
+    with mock.patch.multiple(backend, device=lambda: device.kind, describe_device=lambda: device):
+        yield
+
+
+def compile_for(gpu: str, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    from jax.experimental import topologies
+
+    os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # or the plugin looks for a driver
+    name, (generation, _), *_ = GPUS[gpu]
+    target = _TARGET.format(*GPUS[gpu])
+    described = topologies.get_topology_desc(gpu, "cuda", target_config=target, topology="1x1x1")
+    mesh = jax.sharding.Mesh(described.devices, "all")
+    place = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), arguments
+    )
+    with (
+        pretending(Device("gpu", name, generation, generation >= 8)),
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+    ):
+        return jax.jit(function, **options).lower(*shapes).compile()
+
+
+def compile_step(gpu: str, model: Any, rows: int, length: int, slots: int = 1024) -> Any:
+    engine = model._current_generator().engine
+
+    def step(values: list[Any], state: Any, *inputs: Any) -> Any:
+        token = in_step.set(True)
+        try:
+            with keras.StatelessScope(list(zip(engine.variables, values, strict=True))):
+                return engine._step(state, *inputs)
+        finally:
+            in_step.reset(token)
+
+    shaped = jax.ShapeDtypeStruct
+    specs = model._decoder.cache_spec(rows, slots)
+    state = [{name: shaped(*spec) for name, spec in layer.items()} for layer in specs]
+    inputs = shaped((rows, length), "int32"), *[shaped((rows,), "int32")] * 2
+    model._forget_compiled()  # a block that was traced for one device must not serve another
+    return compile_for(gpu, step, engine.variables, state, *inputs, donate_argnums=1)
+
+
+def kernels_in(compiled: Any) -> int:
+    entry = compiled.as_text().partition("\nENTRY")[2]
+    return len(re.findall(r" (fusion|custom-call|copy|sort)\(", entry))
+
+
+def main() -> None:
+    from keras_llm.families import presets, read_config
+    from keras_llm.models import Qwen3
+    from keras_llm.models.decoder import zero_weights
+    from keras_llm.sizing.packed import choose_packing
+
+    fields = presets.preset("qwen3-8b") | {"num_hidden_layers": 1}
+    caption = "One block and the head of Qwen3-8B: scratch memory in MB, and kernels launched."
+    table = Table("deviceless", caption, ["", "One token", "256 tokens"])
+    cases = [("h100", "bfloat16", None, ""), ("t4", "float16", None, "")]
+    cases += [("h100", "bfloat16", "q4", ""), ("t4", "float16", "q4", "")]
+    for gpu, dtype, format, routes in [*cases, ("h100", "bfloat16", "q4", "kernels")]:
+        os.environ[SWITCH] = routes
+        with zero_weights(format and choose_packing(read_config(fields).architecture, format)):
+            model = Qwen3(**fields, dtype=dtype)
+        steps = [compile_step(gpu, model, 1, length) for length in (1, 256)]
+        sizes = [step.memory_analysis().temp_size_in_bytes / 1e6 for step in steps]
+        cells = [f"{size:.1f}, {kernels_in(s)}" for size, s in zip(sizes, steps, strict=True)]
+        table.rows.append(
+            [", ".join(filter(None, (GPUS[gpu][0], format or dtype, routes))), *cells]
+        )
+    print(table.markdown())
+
+
+if __name__ == "__main__":
+    main()

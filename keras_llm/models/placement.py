@@ -1,0 +1,100 @@
+"""Which dtype a model gets on the present device, and whether it fits there."""
+
+from __future__ import annotations
+
+import gc
+import math
+import warnings
+from typing import Any
+
+import keras
+import psutil
+
+from keras_llm.backends import backend
+from keras_llm.families import ModelConfig
+from keras_llm.packing import FORMATS
+from keras_llm.parameters import count_parameters
+from keras_llm.sizing.packed import Packing, choose_packing, model_bytes
+
+AS_STORED = object()  # the narrowest dtype that holds every tensor exactly, on any device
+TO_TRAIN = object()  # float32 weights, computed with in the device's best 16 bits
+TO_ADAPT = object()  # frozen weights in those 16 bits
+CHOICES = (AS_STORED, TO_TRAIN, TO_ADAPT)
+
+
+def choose_dtype(asked: Any, config: ModelConfig, main: str, all_stored: set[str]) -> Any:
+    """`main` is the dtype of most of the checkpoint's weights."""
+    if asked is AS_STORED:
+        return main if len(all_stored) == 1 else "float32"
+    if asked not in ("auto", TO_TRAIN, TO_ADAPT):
+        return asked
+    wanted = {TO_TRAIN: "mixed_bfloat16", TO_ADAPT: "bfloat16"}.get(asked, main)
+    chosen = _well_computed(wanted.removeprefix("mixed_"), config)
+    return f"mixed_{chosen}" if wanted.startswith("mixed_") and chosen != "float32" else chosen
+
+
+def _well_computed(dtype: str, config: ModelConfig) -> str:
+    if backend.device() == "cpu" or dtype not in ("bfloat16", "float16"):
+        return "float32"
+    device = backend.describe_device()
+    fine = {
+        "bfloat16": device.computes_bfloat16,
+        "float16": device.kind != "tpu" and not config.family.overflows_float16,
+    }
+    return next((each for each in (dtype, *fine) if fine[each]), "float32")
+
+
+def warn_of_dtype(config: ModelConfig, policy: keras.DTypePolicy) -> None:
+    if config.family.overflows_float16 and policy.compute_dtype == "float16":
+        warnings.warn(
+            f"{config.family.name} can overflow float16. Use bfloat16 or float32.",
+            stacklevel=3,
+        )
+    if policy.compute_dtype == "bfloat16" and backend.device() != "cpu":
+        device = backend.describe_device()
+        if not device.computes_bfloat16:
+            warnings.warn(
+                f'{device.name} only emulates bfloat16, which is slow. Use dtype="auto".',
+                stacklevel=3,
+            )
+
+
+def check_memory(config: ModelConfig, dtype: Any, packing: Packing) -> None:
+    dtype, architecture = keras.dtype_policies.get(dtype).variable_dtype, config.architecture
+    shards = _shards()
+    needed = model_bytes(architecture, packing, dtype) / (1 if packing else shards)
+    if needed <= _room()[1]:
+        return
+    gc.collect()  # a model that was dropped holds its memory until then
+    holder, room = _room()
+    if needed <= room:
+        return
+    narrow = _well_computed("bfloat16", config)
+    sizes = {f'dtype="{narrow}"': model_bytes(architecture, {}, narrow) / shards}
+    for name in FORMATS:
+        sizes[f'quantize="{name}"'] = model_bytes(architecture, choose_packing(architecture, name))
+    advice = "Use a smaller model."
+    if fitting := next((option for option, size in sizes.items() if size <= room), None):
+        advice = f"Try {fitting}, which needs {sizes[fitting] / 2**30:,.1f} GiB."
+    raise ValueError(
+        f"The {count_parameters(architecture):,} parameters of this config need "
+        f"{needed / 2**30:,.1f} GiB {'when packed' if packing else f'in {dtype}'}, and "
+        f"{holder.format(f'{room / 2**30:,.1f} GiB')}. {advice}"
+    )
+
+
+def _room() -> tuple[str, float]:
+    if backend.device() == "cpu":
+        return "this machine has {}", psutil.virtual_memory().total + psutil.swap_memory().total
+    device = backend.describe_device()
+    free = math.inf if device.free_bytes is None else device.free_bytes
+    return f"the {device.name} has {{}} free", free
+
+
+def _shards() -> int:
+    """How many accelerators share one copy of the weights."""
+    distribution = keras.distribution.distribution()
+    if backend.device() == "cpu" or not isinstance(distribution, keras.distribution.ModelParallel):
+        return 1
+    mesh = distribution.device_mesh
+    return math.prod(mesh.shape) // mesh.shape[mesh.axis_names.index(distribution.batch_dim_name)]
