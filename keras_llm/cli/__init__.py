@@ -10,7 +10,7 @@ import warnings
 
 import typer
 
-from keras_llm.cli import checkpoints, export, sizing, text, training
+from keras_llm.cli import checkpoints, doctor, export, sizing, text, training
 from keras_llm.cli.common import USER_ERRORS, note
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ COMMANDS = (
     *(sizing.inspect, sizing.pick),
     *(training.train_tokenizer, training.pretrain, training.finetune),
     *(export.export, export.preview),
+    doctor.doctor,
 )
 for command in COMMANDS:
     app.command()(command)

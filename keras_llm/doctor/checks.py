@@ -1,0 +1,158 @@
+"""One family's tiny model on the present device, against itself in float32 on the CPU."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_llm.backends import backend
+from keras_llm.families import read_config, tiny
+from keras_llm.generation.engine import Sequences
+from keras_llm.models import CausalLM, placement
+from keras_llm.models.decoder import zero_weights
+from keras_llm.parameters import Weight, weights
+from keras_llm.training.objective import Objective
+
+# The largest error, as a share of the largest expected value.
+EXACT = 1e-3
+# The median token's. In 16 bits or fewer, an odd token may well choose another expert.
+ROUNDED = 0.1
+# These have every kind of layer that a fast route touches, and get the longer checks.
+TYPICAL = ("qwen3", "qwen3_5_moe")
+_LENGTH, _PROMPTS, _STEPS = 16, (9, 3), 6
+
+
+class Patient:
+    """Each check gives its error. The reference's own work is done once."""
+
+    def __init__(self, name: str, **changes: Any) -> None:
+        self.name, wide = name, read_config(tiny.wide(name) | changes)
+        fields = wide.fields | dict.fromkeys(
+            wide.family.dropout_fields, 0.0
+        )  # devices would differ
+        if len(set(wide.architecture.blocks)) == 1:  # a second block would only take time
+            fields["num_hidden_layers"] = 1
+        self.config = read_config(fields)
+        self.typical, random = name in TYPICAL, np.random.default_rng(0)
+        self.table = list(weights(self.config.architecture))
+        self.values = [_draw(weight, random) for weight in self.table]
+        self.tokens = random.integers(3, 96, (len(_PROMPTS), _LENGTH + 1), dtype="int32")
+        self.narrow = placement.choose_dtype("auto", self.config, "bfloat16", set())
+
+    def logits(self) -> float:
+        with backend.exact_products():
+            return _largest(self._plain_logits(self._model()), self._expected_logits)
+
+    def generation(self) -> float:
+        with backend.exact_products():
+            return _largest(*self._decoded(self._model(), self._expected_logits))
+
+    def packed(self) -> float:
+        """q4, which has q8 parts, in the dtype that `auto` gives a bfloat16 checkpoint."""
+        model = self._model(self.narrow)
+        model.quantize("q4")
+        rounded = [model._decoder.value(weight).astype("float32") for weight in self.table]
+        expected = self._on_reference(rounded, self._plain_logits)
+        return _typical(*self._decoded(model, expected, prompts=self.typical))
+
+    def training(self) -> float:
+        """The loss and the gradients of a step."""
+        with backend.exact_products():
+            actual = self._step(self._model())
+        return float(np.max([*map(_largest, actual, self._expected_step)]))
+
+    def loss(self) -> float:
+        """A CPU has no other device to differ from, so its step's loss is held to NumPy's."""
+        (loss, gradients), logits = self._expected_step, self._expected_logits.astype("float64")
+        chosen = np.take_along_axis(logits, self.tokens[:, 1:, None], -1)[..., 0]
+        expected = np.mean(np.log(np.exp(logits).sum(-1)) - chosen)
+        return _largest(loss, expected) if 0 < np.abs(gradients).max() < math.inf else math.nan
+
+    def narrow_generation(self) -> float:
+        return _typical(*self._decoded(self._model(self.narrow), self._expected_logits))
+
+    def narrow_training(self) -> float:
+        dtype = placement.choose_dtype(placement.TO_TRAIN, self.config, "float32", set())
+        # One token that chose another expert would outweigh all rounding, so here each takes all.
+        experts = self.config.fields.get("num_experts")
+        patient = Patient(self.name, num_experts_per_tok=experts) if experts else self
+        actual, expected = patient._step(patient._model(dtype))[1], patient._expected_step[1]
+        return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+    def _model(self, dtype: str = "float32") -> CausalLM:
+        with zero_weights():
+            model = CausalLM._class_for(self.config)(**self.config.fields, dtype=dtype)
+        self._assign(model, self.values)
+        return model
+
+    def _assign(self, model: CausalLM, values: list[np.ndarray]) -> None:
+        for weight, value in zip(self.table, values, strict=True):
+            backend.assign(model._decoder.weight(weight.path), np.array(value, "float32"))
+
+    @functools.cached_property
+    def _reference(self) -> CausalLM:
+        return self._model()
+
+    def _on_reference(self, values: list[np.ndarray], work: Callable[[CausalLM], Any]) -> Any:
+        with keras.device("cpu"):
+            self._assign(self._reference, values)
+            return work(self._reference)
+
+    @functools.cached_property
+    def _expected_logits(self) -> np.ndarray:
+        return self._on_reference(self.values, self._plain_logits)
+
+    @functools.cached_property
+    def _expected_step(self) -> tuple[float, np.ndarray]:
+        return self._on_reference(self.values, self._step)
+
+    def _plain_logits(self, model: CausalLM) -> np.ndarray:
+        return np.asarray(model.predict_on_batch(self.tokens[:, :-1]), "float32")
+
+    def _decoded(
+        self, model: CausalLM, expected: np.ndarray, prompts: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The logits of two rows, step by step, and the part of `expected` for those."""
+        rows = np.arange(len(_PROMPTS))
+        ends = np.array(_PROMPTS if prompts else [1, 1]) + np.arange(_STEPS + 1)[:, None]
+        sequences = Sequences(model._current_generator().engine, len(rows))
+        if prompts:
+            logits = [sequences.prefill([[*self.tokens[r, :n]] for r, n in enumerate(_PROMPTS)])]
+        else:
+            logits = [sequences.decode(self.tokens[rows, 0], rows >= 0)]
+        logits += [sequences.decode(self.tokens[rows, end], rows >= 0) for end in ends[:-1]]
+        return np.array(list(map(backend.to_numpy, logits)), "float32"), expected[rows, ends - 1]
+
+    def _step(self, model: CausalLM) -> tuple[float, np.ndarray]:
+        """The loss, and the gradients: at a rate of 1, a step subtracts just those."""
+        objective = Objective(model, None, 0.0, False)
+        objective.compile(keras.optimizers.SGD(1.0), jit_compile=backend.compiles_training)
+        real = np.ones(self.tokens[:, 1:].shape, "float32")
+        batch = {"tokens": self.tokens, "weights": real / real.size, "real": real}
+        before = self._flat(model)
+        loss = objective.train_on_batch(batch | {"seed": self.tokens[:, 0]}, return_dict=True)
+        return float(loss["loss"]), before - self._flat(model)
+
+    def _flat(self, model: CausalLM) -> np.ndarray:
+        return np.concatenate([model._decoder.value(weight).ravel() for weight in self.table])
+
+
+def _draw(weight: Weight, random: np.random.Generator) -> np.ndarray:
+    """At sizes that keep the stream near 1, so that rounding is not amplified."""
+    if len(weight.shape) == 1:
+        return random.normal(0.5 if "norm" in weight.path else 0.2, 0.1, weight.shape)
+    return random.normal(0, weight.matrix_shape[-1] ** -0.5, weight.shape)
+
+
+def _largest(actual: Any, expected: Any) -> float:
+    return float(np.abs(actual - expected).max() / np.abs(expected).max())
+
+
+def _typical(actual: np.ndarray, expected: np.ndarray) -> float:
+    errors = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    return float(np.median(errors)) if np.isfinite(errors).all() else math.nan
