@@ -1,9 +1,10 @@
 PYTHON ?= python3
+PYTHON312 ?= python3.12
 BIN := .venv/bin
 BACKENDS := jax torch tensorflow
 TESTS := $(BACKENDS:%=test-%)
 
-.PHONY: demo test quick lint notebooks docs benchmark browser $(TESTS)
+.PHONY: demo test quick lint notebooks docs benchmark benchmark-gpu test-oldest test-cuda browser $(TESTS)
 
 # The demo has an environment of its own, with only what a plain `pip install .` brings.
 demo: .venv-demo/ready
@@ -42,6 +43,22 @@ docs: .venv/ready
 
 benchmark: .venv/ready
 	$(BIN)/python -m benchmarks
+
+# In the environment that you have, whose JAX and Torch match the driver.
+benchmark-gpu:
+	$(PYTHON) -m benchmarks gpu --backends jax torch
+
+# The quick tests at other versions. Each needs Python 3.12, and downloads a Torch of several GB.
+test-oldest test-cuda: test-%: .venv-%/ready
+	for backend in $(if $(filter oldest,$*),$(BACKENDS),jax torch); do \
+		KERAS_BACKEND=$$backend .venv-$*/bin/python -m pytest -q -m "not slow or compiles" || exit; \
+	done
+
+.venv-oldest/ready .venv-cuda/ready: .venv-%/ready: pyproject.toml constraints/%.txt
+	$(PYTHON312) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet --constraint constraints/$*.txt \
+		--editable ".[dev,onnx,verify,$(if $(filter oldest,$*),tensorflow,cuda)]"
+	touch $@
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

@@ -6,7 +6,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import generation, packed, report, resources, training
+from benchmarks import generation, gpu, packed, report, resources, training
 from benchmarks.models import PUBLISHED
 from benchmarks.worker import BACKENDS
 
@@ -22,8 +22,10 @@ PARTS = {
     "training": training.speed,
 }
 
+ON_REQUEST = {"gpu": gpu.targets}
+
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; the default is all")
+parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; the default is all. Or gpu")
 parser.add_argument(
     "--models",
     nargs="+",
@@ -38,12 +40,12 @@ parser.add_argument("--keras-hub", metavar="PYTHON", help="a Python that can imp
 parser.add_argument("--text", type=Path, help="for perplexity and divergence; else LICENSE")
 parser.add_argument("--write", action="store_true", help="put the results in docs/performance.md")
 options = parser.parse_args()
-if unknown := set(options.parts) - set(PARTS):
+if unknown := set(options.parts) - {*PARTS, *ON_REQUEST}:
     parser.error(f"{unknown.pop()} is not a part")
 
 for part in options.parts or PARTS:
     with tempfile.TemporaryDirectory() as scratch:
-        for table in PARTS[part](options, Path(scratch)):
+        for table in (PARTS | ON_REQUEST)[part](options, Path(scratch)):
             print(f"\n{table.markdown()}", flush=True)
             if options.write:
                 report.write(table)

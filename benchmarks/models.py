@@ -36,12 +36,14 @@ def label(name: str) -> str:
     return Path(name).name.removesuffix(".json")  # `stem` would cut qwen3-0.6b at its dot
 
 
+def fields_of(name: str) -> dict[str, Any]:
+    return read_json(Path(name)) if Path(name).is_file() else preset(name)
+
+
 def checkpoint(name: str, scratch: Path) -> Path:
     """`name` is a preset or a config file."""
     if name not in PUBLISHED:
-        return random_checkpoint(
-            read_json(Path(name)) if Path(name).is_file() else preset(name), scratch
-        )
+        return random_checkpoint(fields_of(name), scratch)
     source = Source(PUBLISHED[name])
     source.fetch([*FILES, "generation_config.json"])
     find_tensors(source)

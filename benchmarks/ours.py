@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,12 @@ import keras_llm
 from benchmarks import divergence
 from benchmarks.worker import Contestant, perplexity
 from keras_llm.backends import backend
+from keras_llm.backends.devices import SWITCH
+from keras_llm.families import read_config
 from keras_llm.generation.engine import Sequences, slots_for
 from keras_llm.generation.loop import generate_tokens
+from keras_llm.models.decoder import zero_weights
+from keras_llm.sizing.packed import choose_packing
 from keras_llm.training.batches import Batches
 from keras_llm.training.lora import Adapters
 from keras_llm.training.run import compiled_objective
@@ -24,6 +29,18 @@ from keras_llm.training.settings import read_settings
 
 def _size(shape: tuple[int, ...], dtype: str) -> int:
     return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def _random_like(weight: keras.Variable) -> Any:
+    """Timing does not depend on the values, so one row of them is repeated."""
+    row = np.random.default_rng(0).normal(0, 0.02, weight.shape[-1])
+    if len(weight.shape) == 1:
+        row = np.ones_like(row)
+    elif "int8" in weight.dtype:
+        row = np.random.default_rng(0).integers(1, 100, row.shape)
+    elif "_scales_" in weight.name:
+        row = row / 10
+    return keras.ops.copy(keras.ops.broadcast_to(keras.ops.cast(row, weight.dtype), weight.shape))
 
 
 class _Rows(list):
@@ -46,6 +63,19 @@ class Ours(Contestant):
     def load(self, folder: str, dtype: str, quantize: str | None = None) -> None:
         self.model = keras_llm.from_pretrained(folder, dtype, quantize=quantize)
         self._primed: _Primed | None = None
+
+    def make(self, fields: dict[str, Any], dtype: str, format: str | None, routes: str) -> None:
+        """With random weights that are drawn on the device, so that no file has to be written."""
+        os.environ[SWITCH] = routes
+        config = read_config(fields)
+        with zero_weights(format and choose_packing(config.architecture, format)):
+            self.model = keras_llm.CausalLM._class_for(config)(**fields, dtype=dtype)
+        for weight in self.model.weights:
+            weight.assign(_random_like(weight))
+        self._primed = None
+
+    def device(self) -> dict[str, Any]:
+        return vars(backend.describe_device())
 
     def generate(self, prompts: list[list[int]], new: int, sample: bool) -> tuple[float, float]:
         """Seconds to the first token, and for each later one. It is `generate_ids`' own loop."""

@@ -25,6 +25,17 @@ class Transformers(Contestant):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
         self.model = model.to(self.device)
 
+    def make(self, fields: dict[str, Any], dtype: str, compiled: bool) -> None:
+        """With a static cache, transformers compiles its step on a GPU."""
+        import torch
+        import transformers
+
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        config = transformers.AutoConfig.for_model(**fields)
+        with torch.device(self.device):
+            self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        self.model.generation_config.cache_implementation = "static" if compiled else None
+
     def generate(self, prompts: list[list[int]], new: int, sample: bool) -> tuple[float, float]:
         import torch
 
@@ -99,7 +110,8 @@ class Bandwidth:
         import torch
 
         matrix = torch.from_numpy(np.ones((2**16, 2**12), "float32"))  # NumPy asks for huge pages
-        matrix = matrix.cuda() if torch.cuda.is_available() else matrix
+        if torch.cuda.is_available():  # 4 GiB, so that a launch takes little of the time
+            matrix = matrix.cuda().repeat(4, 1)
         threads = torch.get_num_threads()
         bands, vector = matrix.view(math.gcd(threads, 64), -1, 2**12), matrix[0, :, None]
         fastest = float("inf")

@@ -59,6 +59,9 @@ class Worker:
             raise SystemExit(f"The {self.kind} process failed in {method}.")
         return json.loads(line)
 
+    def kill(self) -> None:
+        self.process.kill()
+
     def __enter__(self) -> Worker:
         return self
 

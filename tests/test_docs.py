@@ -46,7 +46,7 @@ def test_the_commands_parse():
 
 @pytest.mark.once
 def test_excerpts_and_versions_match_the_source():
-    files = [*ROOT.glob("keras_llm/**/*.py"), ROOT / "tests/tiny.py"]
+    files = ROOT.glob("keras_llm/**/*.py")
     source = "".join(file.read_text(encoding="utf-8") for file in files)
     assert [excerpt for excerpt in blocks("py", *PAGES) if excerpt not in source] == []
     for package, (version, _) in LIBRARIES.items():

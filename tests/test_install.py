@@ -1,6 +1,8 @@
 """What a new process imports, and which backend it takes."""
 
 import json
+import re
+from pathlib import Path
 
 import keras
 import pytest
@@ -51,3 +53,11 @@ def test_help_and_tokenizers_need_no_backend():
     script = "import keras_llm.cli; keras_llm.Tokenizer; keras_llm.cli.main()"
     result = run("-c", BLOCK.format(["keras", *_startup.BACKENDS]) + script, "--help")
     assert result.returncode == 0 and "generate" in result.stdout, result.stderr
+
+
+@pytest.mark.once
+def test_the_oldest_versions_that_are_tested_are_the_minimums():
+    root = Path(__file__).parents[1]
+    minimums = re.findall(r'"([\w-]+)>=([\d.]+)', (root / "pyproject.toml").read_text())
+    tested = re.findall(r"(.+)==(.+)", (root / "constraints/oldest.txt").read_text())
+    assert {pair for pair in minimums if pair[0] != "hatchling"} == set(tested)
