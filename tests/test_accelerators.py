@@ -56,6 +56,8 @@ BATCH = {
 
 def blank_model(name, dtype, format=None):
     config = read_config(wide(name))
+    if BACKEND == "torch":  # where Keras' dropout reads its seed from the device
+        config = read_config(config.fields | dict.fromkeys(config.family.dropout_fields, 0.0))
     with zero_weights(format and choose_packing(config.architecture, format)):
         return CausalLM._class_for(config)(**config.fields, dtype=dtype)
 

@@ -64,6 +64,7 @@ class CausalLM(Generating, keras.Model):
         token_ids = keras.Input((None,), dtype="int32", name="token_ids")
         logits = decoder.logits(decoder.hidden(token_ids))
         super().__init__(inputs=token_ids, outputs=logits, name=name or parsed.family.model_type)
+        vars(self).pop("quantize", None)  # Keras 3.13 wraps it, and would refuse our modes
         self.dtype_policy = policy
         self.tokenizer = tokenizer
         self.generation_config = {}
@@ -193,7 +194,10 @@ class CausalLM(Generating, keras.Model):
             if self._decoder.packing():
                 quantizing.refuse_twice(self._decoder, mode)
             with quantizing.keras_quantizing(), backend.beside(self.weights[0]):
-                return super().quantize(mode, config, **quantizing.QUIET | kwargs)
+                if quantizing.KERAS_REACHES_OUR_LAYERS:
+                    return super().quantize(mode, config, **{"verbose": False} | kwargs)
+                self._forget_compiled()
+                return quantizing.quantize_layers(self._decoder, mode, config, **kwargs)
         if extra := ["config"] * (config is not None) + list(kwargs):
             raise TypeError(f"{extra[0]} applies to Keras' own modes, not to {mode}.")
         try:

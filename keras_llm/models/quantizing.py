@@ -14,6 +14,7 @@ import numpy as np
 from keras import ops
 
 from keras_llm.backends import backend
+from keras_llm.layers.linear import Linear, Table
 from keras_llm.layers.packed import DAMAGED
 from keras_llm.models.decoder import Decoder, quick_collections
 from keras_llm.packing import FORMATS, Part
@@ -22,8 +23,8 @@ from keras_llm.parameters import weights
 from keras_llm.sizing.packed import Packing, choose_packing
 
 MODES = (*FORMATS, "int8", "int4")
-# Keras 3.13 prints nothing, and has no such argument.
-QUIET = {"verbose": False} if "verbose" in signature(keras.Model.quantize).parameters else {}
+# Older versions, known by their arguments, pass over every layer that holds another.
+KERAS_REACHES_OUR_LAYERS = "verbose" in signature(keras.Model.quantize).parameters
 
 
 def pack(decoder: Decoder, name: str) -> None:
@@ -86,13 +87,24 @@ def keras_quantizing() -> Iterator[None]:
         yield
 
 
+def quantize_layers(decoder: Decoder, mode: str | None, config: Any, **others: Any) -> None:
+    if others:
+        raise TypeError(f"{next(iter(others))} needs Keras 3.16 or later.")
+    for layer in map(decoder.weight, _owners(decoder)):
+        if isinstance(layer, Linear | Table):
+            layer.quantize(mode, config=config)
+
+
+def _owners(decoder: Decoder) -> list[str]:
+    paths = [weight.path.rpartition(".") for weight in weights(decoder.architecture)]
+    return [owner for owner, _, leaf in paths if leaf in ("kernel", "embeddings")]
+
+
 def describe_quantization(decoder: Decoder) -> dict[str, Any]:
     """How each quantised layer is quantised, by its path."""
-    paths = [weight.path.rpartition(".") for weight in weights(decoder.architecture)]
-    owners = [owner for owner, _, leaf in paths if leaf in ("kernel", "embeddings")]
     return {
         owner: keras.saving.serialize_keras_object(layer.quantization_config)
-        for owner in owners
+        for owner in _owners(decoder)
         if (layer := decoder.weight(owner)).quantization_mode
     }
 
