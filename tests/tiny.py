@@ -100,6 +100,8 @@ def judge(folder, dtype="float32"):
     import transformers
 
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    if transformers.AutoConfig.from_pretrained(folder).model_type == "gemma":
+        options["hidden_act"] = "gelu_pytorch_tanh"  # which older versions do not take "gelu" for
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options).eval()
 
 

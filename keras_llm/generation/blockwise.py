@@ -11,7 +11,7 @@ import numpy as np
 from keras_llm.backends import Step, Tensor, Tree
 from keras_llm.layers.cache import Cache
 
-_NO_EFFECT_ON_A_CALL = ("_", "name", "build", "quantization_config")
+_NO_EFFECT_ON_A_CALL = ("_", "name", "build", "quantize", "quantization_config")
 
 
 def blueprint(value: Any) -> object:

@@ -45,15 +45,17 @@ class CrossEntropy:
 
     def _in_chunks(self, hidden: Tensor, head: Tensor, *labels: Tensor) -> list[Tensor]:
         """The loss, then the wanted gradients."""
-        batch, length, width = hidden.shape
-        logits = batch * length * head.shape[self.head_axes.index("v")]
+        batch, length, width = ops.shape(hidden)
+        # With Keras 3.13, TensorFlow does not know the size of a batch.
+        logits = (hidden.shape[0] or 8) * length * head.shape[self.head_axes.index("v")]
         chunks = min(-(-logits // LOGITS_AT_ONCE), length)
         if chunks == 1:
             return self._chunk(head, hidden, *labels)
 
         def chunked(x: Tensor) -> Tensor:  # along time, so that a sharded batch stays sharded
             x = ops.pad(x, [(0, 0), (0, -length % chunks), (0, 0)][: len(x.shape)])
-            return ops.swapaxes(ops.reshape(x, (batch, chunks, -1, *x.shape[2:])), 0, 1)
+            x = ops.reshape(x, (batch, chunks, x.shape[1] // chunks, *x.shape[2:]))
+            return ops.swapaxes(x, 0, 1)
 
         def step(sums: list[Tensor], chunk: list[Tensor]) -> tuple[list[Tensor], Tensor]:
             loss, *gradients = self._chunk(head, *chunk)
