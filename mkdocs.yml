@@ -8,6 +8,7 @@ nav:
   - saving.md
   - sizing.md
   - training.md
+  - heads.md
   - accelerators.md
   - devices.md
   - export.md

@@ -80,7 +80,7 @@ def compile_step(gpu: str, model: Any, rows: int, length: int, slots: int = 1024
     specs = model._decoder.cache_spec(rows, slots)
     state = [{name: shaped(*spec) for name, spec in layer.items()} for layer in specs]
     inputs = shaped((rows, length), "int32"), *[shaped((rows,), "int32")] * 2
-    model._forget_compiled()  # a block that was traced for one device must not serve another
+    model._generator = None  # a block that was traced for one device must not serve another
     return compile_for(gpu, step, engine.variables, state, *inputs, donate_argnums=1)
 
 
@@ -92,7 +92,7 @@ def kernels_in(compiled: Any) -> int:
 def main() -> None:
     from keras_llm.families import presets, read_config
     from keras_llm.models import Qwen3
-    from keras_llm.models.decoder import zero_weights
+    from keras_llm.models.network import zero_weights
     from keras_llm.sizing.packed import choose_packing
 
     fields = presets.preset("qwen3-8b") | {"num_hidden_layers": 1}

@@ -9,12 +9,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from keras_llm.architecture import Weight
+from keras_llm.checkpoints.source import Source
 from keras_llm.checkpoints.tensors import find_tensors
 from keras_llm.checkpoints.writer import write_tensors
 from keras_llm.families import read_config
 from keras_llm.families.presets import preset
-from keras_llm.parameters import Weight
-from keras_llm.source import Source
 from keras_llm.support.files import read_json
 from keras_llm.text.tokenizer import FILES
 

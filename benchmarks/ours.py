@@ -19,10 +19,9 @@ from keras_llm.backends.devices import SWITCH
 from keras_llm.families import read_config
 from keras_llm.generation.engine import Sequences, slots_for
 from keras_llm.generation.loop import generate_tokens
-from keras_llm.models.decoder import zero_weights
+from keras_llm.models.network import zero_weights
 from keras_llm.sizing.packed import choose_packing
 from keras_llm.training.batches import Batches
-from keras_llm.training.lora import Adapters
 from keras_llm.training.run import compiled_objective
 from keras_llm.training.settings import read_settings
 
@@ -80,11 +79,11 @@ class Ours(Contestant):
     def generate(self, prompts: list[list[int]], new: int, sample: bool) -> tuple[float, float]:
         """Seconds to the first token, and for each later one. It is `generate_ids`' own loop."""
         given = {"temperature": 0.8, "top_k": 50, "top_p": 0.9} if sample else {"temperature": 0}
-        options = self.model._options(given | {"stop_token_ids": []}, new)
+        options = self.model._decoder.generation_options(given | {"stop_token_ids": []}, new)
         started = time.perf_counter()
         if new == 1 or not self._primed or self._primed.prompts != prompts:
             self._primed = _Primed(self.model._current_generator().engine, len(prompts))
-        tokens = generate_tokens(self._primed, prompts, options, self.model._config.architecture)
+        tokens = generate_tokens(self._primed, prompts, options, self.model._decoder.architecture)
         times = [time.perf_counter() for row, _ in tokens if row == 0]
         return times[0] - started, (times[-1] - times[0]) / max(new - 1, 1)
 
@@ -115,13 +114,11 @@ class Ours(Contestant):
         return perplexity(self.model.predict_on_batch, ids)
 
     def prepare_training(self, rank: int | None, shape: tuple[int, int]) -> None:
-        adapters = Adapters(self.model, rank, 2 * rank, seed=0) if rank else None
-        if adapters:
-            self.attached = adapters.attached(self.model)
-            self.attached.__enter__()
+        if rank:
+            self.model.enable_lora(rank, seed=0)
         given = {"steps": 100, "batch_size": shape[0], "learning_rate": 1e-4, "weight_decay": 0.1}
         self.settings = read_settings(given, {"validation_fraction": 0}, shape[1])
-        self.objective = compiled_objective(self.model, adapters, self.settings)
+        self.objective = compiled_objective(self.model, self.settings)
         self.rows = _Rows(np.random.default_rng(0).integers(4000, size=(64, shape[1] + 1)))
         self.rows.longest = shape[1]
 

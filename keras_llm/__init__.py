@@ -5,16 +5,17 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from keras_llm import _startup
+from keras_llm.support import startup
 
 if TYPE_CHECKING:
     from keras_llm import layers
-    from keras_llm.distribution import distribute, layout_map
     from keras_llm.export.exporter import export_onnx
     from keras_llm.models import (
         GPT2,
         CausalLM,
+        Classifier,
         DeepSeekV3,
+        Embedder,
         Gemma,
         Gemma2,
         Gemma3,
@@ -29,7 +30,9 @@ if TYPE_CHECKING:
         Qwen3MoE,
         SmolLM3,
         from_pretrained,
+        register_family,
     )
+    from keras_llm.models.distribution import distribute, layout_map
     from keras_llm.sizing.inspection import inspect
     from keras_llm.sizing.picking import pick
     from keras_llm.text import Tokenizer
@@ -41,7 +44,9 @@ __version__ = "0.1.0"
 __all__ = [
     "GPT2",
     "CausalLM",
+    "Classifier",
     "DeepSeekV3",
+    "Embedder",
     "Gemma",
     "Gemma2",
     "Gemma3",
@@ -65,13 +70,14 @@ __all__ = [
     "layout_map",
     "pick",
     "pretrain",
+    "register_family",
     "train_tokenizer",
 ]
 
 _HOMES = {
     "Tokenizer": "keras_llm.text",
-    "distribute": "keras_llm.distribution",
-    "layout_map": "keras_llm.distribution",
+    "distribute": "keras_llm.models.distribution",
+    "layout_map": "keras_llm.models.distribution",
     "export_onnx": "keras_llm.export.exporter",
     "finetune": "keras_llm.training.recipes",
     "pretrain": "keras_llm.training.recipes",
@@ -94,6 +100,6 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-_startup.prepare_keras(
+startup.prepare_keras(
     [name for name in __all__ if name[0].isupper() and name not in (*_HOMES, "CausalLM")]
 )

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import safetensors
 
+from keras_llm.checkpoints.source import Source
 from keras_llm.checkpoints.writer import write_file
-from keras_llm.source import Source
 from keras_llm.support.outputs import staged_file
 
 if TYPE_CHECKING:
@@ -145,8 +145,9 @@ def compare(model: CausalLM, reference: Reference, tolerance: float = TOLERANCE)
 
     from keras_llm.backends import backend
     from keras_llm.generation.options import check_ids
+    from keras_llm.models.decoder import decoder_of
 
-    decoder = model._decoder
+    decoder = decoder_of(model)
     names = _stage_names(len(decoder.layers))
     if names != list(reference.outputs):
         raise ValueError(
@@ -154,7 +155,7 @@ def compare(model: CausalLM, reference: Reference, tolerance: float = TOLERANCE)
             f"{len(decoder.layers)}: it was recorded from another model."
         )
     check_ids(reference.token_ids[0], decoder.architecture.vocab_size, "The reference")
-    with backend.exact_products(), backend.beside(model.weights[0]):
+    with backend.exact_products(), decoder.beside():
         streams = list(decoder.walk(ops.convert_to_tensor(reference.token_ids)))
         streams.append(decoder.logits(streams[-1]))
     stages = []

@@ -13,9 +13,9 @@ from keras import config, ops
 
 import keras_llm
 from keras_llm import verify
+from keras_llm.checkpoints.source import Source
 from keras_llm.checkpoints.table import PREFIX
 from keras_llm.checkpoints.tensors import find_tensors
-from keras_llm.source import Source
 from keras_llm.text.tokenizer import FALLBACK_FILES
 
 HERE = Path(__file__).parent
@@ -45,7 +45,7 @@ class Lesson:
         source = Source(self.source)
         self.folder = self.tokenizer_folder = source.folder
         self._tensors = {PREFIX.sub("", name): t for name, t in find_tensors(source).items()}
-        self.config = {**self.model._config.family.defaults, **self.model.config}
+        self.config = {**self.model._decoder.config.family.defaults, **self.model.config}
         self.config |= self.config.get("rope_parameters") or {}
         self._recorded = (
             HERE.parent / f"tests/fixtures/published/{Path(published).name}.safetensors"

@@ -52,5 +52,5 @@ def traced_here():
     from keras_llm.export import graph, tracing
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(graph, "trace_in_torch", lambda config: tracing.trace(config.architecture))
+        patch.setattr(graph, "trace_in_torch", tracing.trace)
         yield

@@ -37,7 +37,7 @@ from keras_llm.generation.engine import Sequences
 from keras_llm.layers import unpacking
 from keras_llm.layers.packed import PackedMatrix
 from keras_llm.models import CausalLM
-from keras_llm.models.decoder import zero_weights
+from keras_llm.models.network import zero_weights
 from keras_llm.sizing.packed import choose_packing
 from keras_llm.training.run import compiled_objective
 from keras_llm.training.settings import read_settings
@@ -181,7 +181,7 @@ def test_every_step_lowers_without_the_host(name, device, dtype):
             engine, zeros = sequences.engine, np.zeros(2, "int32")
             exported(device, engine.read_token, sequences.state, zeros, zeros, zeros)
             exported(device, engine.read_token, sequences.state, random_ids(2, 32), zeros, zeros)
-        objective = compiled_objective(blank_model(name, f"mixed_{dtype}"), None, SETTINGS)
+        objective = compiled_objective(blank_model(name, f"mixed_{dtype}"), SETTINGS)
         groups = objective.trainable_variables, objective.non_trainable_variables
         groups += objective.optimizer.variables, objective.metrics_variables
         state = tuple([variable.value for variable in group] for group in groups)
@@ -252,7 +252,7 @@ def test_torchs_steps_read_no_value_and_copy_nothing_from_the_host(name):
                 with operations() as replayed:
                     state, logits = engine.read_token(state, ids, rows, rows)
                 assert logits.shape == (2, 96) and all(x.is_meta for x in tensors_in(replayed))
-        objective = compiled_objective(blank_model(name, "mixed_bfloat16"), None, SETTINGS)
+        objective = compiled_objective(blank_model(name, "mixed_bfloat16"), SETTINGS)
         batch = keras.tree.map_structure(ops.convert_to_tensor, BATCH)
         # Keras would replace each meta tensor by an empty one, and so cut off its gradient.
         with mock.patch("torch.Tensor.is_meta", False, create=True), operations() as done:

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_llm
+from keras_llm.architecture.parameters import count_parameters
 from keras_llm.families import FAMILIES, read_config
 from keras_llm.families.tiny import CONFIGS, LLAMA3, YARN
-from keras_llm.parameters import count_parameters
 
 pytestmark = pytest.mark.once
 
@@ -39,11 +39,8 @@ def test_both_spellings_give_one_model():
 
 def test_null_is_not_omitted():
     fields = {"model_type": "mistral"}
-    assert read_config(fields).architecture.blocks[0].attention.window == 4096
-    assert (
-        read_config(fields | {"sliding_window": None}).architecture.blocks[0].attention.window
-        is None
-    )
+    assert read_config(fields).architecture.bodies[0].window == 4096
+    assert read_config(fields | {"sliding_window": None}).architecture.bodies[0].window is None
 
 
 def test_a_qwen_window_can_be_named_and_off():

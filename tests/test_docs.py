@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import typer
@@ -12,6 +13,7 @@ import keras_llm
 from helpers import run
 from keras_llm.cli import app
 from keras_llm.export.page import LIBRARIES
+from keras_llm.families import FAMILIES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "converters/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,7 +33,8 @@ def on_its_backend(page):
 @pytest.mark.parametrize("page", [on_its_backend(p) for p in PAGES if blocks("python", p)])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks("python", page)), page.name, "exec"), {})
+    with mock.patch.dict(FAMILIES):  # one page adds a family
+        exec(compile("\n".join(blocks("python", page)), page.name, "exec"), {})
     shutil.rmtree(tmp_path)  # some save whole models
 
 
@@ -46,7 +49,7 @@ def test_the_commands_parse():
 
 @pytest.mark.once
 def test_excerpts_and_versions_match_the_source():
-    files = ROOT.glob("keras_llm/**/*.py")
+    files = [*ROOT.glob("keras_llm/**/*.py"), ROOT / "tests/outside_families.py"]
     source = "".join(file.read_text(encoding="utf-8") for file in files)
     assert [excerpt for excerpt in blocks("py", *PAGES) if excerpt not in source] == []
     for package, (version, _) in LIBRARIES.items():

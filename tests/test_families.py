@@ -20,10 +20,10 @@ from helpers import (
     tensors_of,
 )
 from keras_llm import verify
+from keras_llm.architecture.parameters import weights
 from keras_llm.families import FAMILIES
 from keras_llm.families.tiny import CONFIGS
 from keras_llm.generation.engine import Sequences
-from keras_llm.parameters import weights
 from tiny import FIXTURES
 
 
@@ -64,7 +64,7 @@ def test_cached_logits_of_unequal_rows_equal_transformers(name):
 @every_family
 def test_table_describes_the_built_model(name):
     model = shared_model(name)
-    table = list(weights(model._config.architecture))
+    table = list(weights(model._decoder.architecture))
     variables = [model._decoder.weight(weight.path) for weight in table]
     assert [tuple(v.shape) for v in variables] == [weight.shape for weight in table]
     assert sorted(map(id, variables)) == sorted(map(id, model.weights))

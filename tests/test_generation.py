@@ -74,7 +74,7 @@ def test_each_end_id_stops_its_own_row_only(model, place, tmp_path):
     copy_of("llama", tmp_path)
     model.tokenizer.save(tmp_path)
     if place == "tokenizer":
-        piece = model.tokenizer._pipeline.id_to_token(end)
+        piece = model.tokenizer._codec.pipeline.id_to_token(end)
         edit_json(tmp_path / "tokenizer_config.json", eos_token=piece)
     elif place != "argument":
         edit_json(tmp_path / f"{place}.json", eos_token_id=[2, end])

@@ -68,7 +68,7 @@ class Losses(keras.callbacks.Callback):
 
 def sgd_step(model, rows, balancing=0.0, remat=False, **given):
     """With a rate of 1, the weights fall by their gradients."""
-    objective, chosen = Objective(model, None, balancing, remat), settings(**given)
+    objective, chosen = Objective(model, balancing, remat), settings(**given)
     accumulation = chosen.accumulation if chosen.accumulation > 1 else None
     optimizer = keras.optimizers.SGD(1.0, gradient_accumulation_steps=accumulation)
     objective.compile(optimizer, jit_compile=False if keras.config.backend() != "jax" else "auto")
@@ -114,7 +114,7 @@ def test_micro_batches_of_2_20_and_0_targets_give_the_update_of_all(tmp_path):
 
 def fit(model, rows, chosen):
     batches, seen = Batches(rows, chosen, 0), Losses()
-    compiled_objective(model, None, chosen).fit(batches, shuffle=False, verbose=0, callbacks=[seen])
+    compiled_objective(model, chosen).fit(batches, shuffle=False, verbose=0, callbacks=[seen])
     return batches, np.reshape(seen.values, (chosen.steps, -1)).mean(axis=1)
 
 

@@ -9,9 +9,10 @@ from keras import ops
 
 import keras_llm
 from helpers import assert_close, shared_model
-from keras_llm import _startup, layers
+from keras_llm import layers
 from keras_llm.backends import Backend, backend
 from keras_llm.layers import delta_net
+from keras_llm.support import startup
 
 X = np.random.default_rng(0).normal(size=(2, 7, 16)).astype("float32")
 MAKERS = {
@@ -33,7 +34,11 @@ MAKERS = {
 
 
 def test_every_public_layer_is_registered_and_tested():
-    assert set(MAKERS) == set(_startup.LAYERS) == set(layers.__all__) - {"Norm", "Rope"}
+    assert (
+        set(MAKERS)
+        == set(startup.LAYERS)
+        == set(layers.__all__) - {"Branch", "DialledLayer", "Norm", "Rope"}
+    )
 
 
 @pytest.mark.parametrize("name", MAKERS)
@@ -124,6 +129,6 @@ def test_chunks_follow_the_delta_rule(same_key):
 
 def test_summary_lists_the_blocks():
     lines = []
-    shared_model("qwen3").summary(print_fn=lines.append, line_length=100)
+    shared_model("qwen3").summary(print_fn=lines.append, line_length=120)
     for row in ("embed_tokens (TokenEmbedding)", "block_1 (DecoderBlock)", "lm_head (OutputHead)"):
         assert row in "".join(lines)

@@ -22,6 +22,7 @@ from keras_llm import verify
 from keras_llm.export import graph
 from keras_llm.export.runtime import Session
 from keras_llm.families.tiny import CONFIGS
+from keras_llm.models.decoder import decoder_of
 from tiny import FIXTURES, judged_logits
 
 torch_only = pytest.mark.only_on("torch")
@@ -107,7 +108,8 @@ def test_int8_is_small_and_close(name, tmp_path, traced_here):
 def test_a_wrong_graph_is_caught_and_leaves_the_earlier_export(tmp_path, traced_here, monkeypatch):
     keras_llm.export_onnx(shared_model("llama"), tmp_path)
     before, write = (tmp_path / "model.onnx").read_bytes(), graph.write_model
-    monkeypatch.setattr(graph, "write_model", lambda _, *rest: write(shared_model("qwen2"), *rest))
+    other = decoder_of(shared_model("qwen2"))
+    monkeypatch.setattr(graph, "write_model", lambda _, *rest: write(other, *rest))
     with pytest.raises(ValueError, match="logits are off"):
         keras_llm.export_onnx(shared_model("llama"), tmp_path, overwrite=True)
     assert (tmp_path / "model.onnx").read_bytes() == before

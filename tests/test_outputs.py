@@ -15,7 +15,7 @@ import pytest
 
 import keras_llm
 from helpers import PROSE, fresh_model, shared_model
-from keras_llm.convert import convert
+from keras_llm.export.convert import convert
 from keras_llm.support.outputs import claimed
 from tiny import FIXTURES
 

@@ -22,7 +22,7 @@ from helpers import (
 from keras_llm import verify
 from keras_llm.checkpoints import writer
 from keras_llm.families.tiny import CONFIGS
-from keras_llm.text import Tokenizer
+from keras_llm.text.codec import Codec
 from tiny import FIXTURES
 
 SAVED = FIXTURES / "saved" / "v1"
@@ -157,11 +157,11 @@ def test_a_new_export_replaces_the_old_one_and_nothing_else(tmp_path):
     ("target", "owner", "method", "calls"),
     [
         ("folder", writer, "save_file", 1),
-        ("folder", Tokenizer, "_write", 0),
+        ("folder", Codec, "write", 0),
         ("folder", Path, "replace", 6),
         ("folder", Path, "replace", 14),
         ("new folder", writer, "save_file", 0),
-        ("m.keras", Tokenizer, "_write", 0),
+        ("m.keras", Codec, "write", 0),
         ("m.weights.h5", keras.layers.Dense, "save_own_variables", 2),
     ],
 )

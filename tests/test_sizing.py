@@ -14,7 +14,7 @@ from helpers import BLOCK, run
 from keras_llm.families import presets, read_config
 from keras_llm.families.tiny import CONFIGS
 from keras_llm.generation.engine import Sequences, slots_for
-from keras_llm.models.decoder import zero_weights
+from keras_llm.models.network import zero_weights
 from keras_llm.sizing import explain, units
 from keras_llm.sizing.training import training_memory
 from tiny import variations
@@ -113,28 +113,23 @@ def test_flops_equal_torchs_count_for_transformers(tmp_path):
 def test_training_memory_against_xlas_analysis(remat, rank):
     import jax
 
-    from keras_llm.training.lora import Adapters
     from keras_llm.training.run import compiled_objective
     from keras_llm.training.settings import read_settings
 
     with zero_weights():
         model = keras_llm.Llama(**presets.preset("hamster-1m") | {"num_hidden_layers": 6})
-    adapters = rank and Adapters(model, rank, 1.0, 0)
+    if rank:
+        model.enable_lora(rank)
     defaults = {"steps": 1, "batch_size": 8, "learning_rate": 1, "weight_decay": 0.1}
     ones = np.ones((8, 128), "float32")
     batch = {"tokens": np.ones((8, 129), "int32"), "weights": ones, "real": ones}
-    with adapters.attached(model) if adapters else keras.name_scope(""):
-        objective = compiled_objective(
-            model, adapters, read_settings({"remat": remat}, defaults, 128)
-        )
-        groups = (objective.trainable_variables, objective.non_trainable_variables)
-        groups += (objective.optimizer.variables, objective.metrics_variables)
-        state = tuple([variable.value for variable in group] for group in groups)
-        step = jax.jit(objective.train_step, donate_argnums=0)
-        xla = (
-            step.lower(state, (batch | {"seed": np.ones(8, "int32")},)).compile().memory_analysis()
-        )
-    ours = training_memory(model._config.architecture, 128, 8, "float32", remat, rank)
+    objective = compiled_objective(model, read_settings({"remat": remat}, defaults, 128))
+    groups = (objective.trainable_variables, objective.non_trainable_variables)
+    groups += (objective.optimizer.variables, objective.metrics_variables)
+    state = tuple([variable.value for variable in group] for group in groups)
+    step = jax.jit(objective.train_step, donate_argnums=0)
+    xla = step.lower(state, (batch | {"seed": np.ones(8, "int32")},)).compile().memory_analysis()
+    ours = training_memory(model._decoder.architecture, 128, 8, "float32", remat, rank)
     assert ours.weights + ours.optimizer == pytest.approx(xla.argument_size_in_bytes, rel=0.01)
     assert ours.total == pytest.approx(
         xla.argument_size_in_bytes + xla.temp_size_in_bytes, rel=0.25

@@ -79,7 +79,7 @@ def assert_ids_equal_transformers(folder):
 def test_vocab_and_merges(byte_level, kind, tmp_path):
     shutil.copytree(byte_level, tmp_path, dirs_exist_ok=True)
     if kind == "Qwen3_5Tokenizer":  # transformers reads this class from tokenizer.json only
-        Tokenizer.from_folder(tmp_path)._pipeline.save(str(tmp_path / "tokenizer.json"))
+        Tokenizer.from_folder(tmp_path)._codec.pipeline.save(str(tmp_path / "tokenizer.json"))
     settings = tmp_path / "tokenizer_config.json"
     settings.write_text(settings.read_text().replace("Qwen2Tokenizer", kind))
     assert_ids_equal_transformers(tmp_path)

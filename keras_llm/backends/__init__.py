@@ -4,8 +4,8 @@ import importlib
 
 import keras
 
-from keras_llm._startup import BACKENDS
 from keras_llm.backends.base import Backend, Step, Tensor, Tree
+from keras_llm.support.startup import BACKENDS
 
 __all__ = ["Step", "Tensor", "Tree", "backend"]
 

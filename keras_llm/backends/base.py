@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ import numpy as np
 from keras import ops
 
 from keras_llm.backends.devices import Device
+from keras_llm.backends.in_order import InOrder
 from keras_llm.backends.kernel_routes import KernelRoutes, Tensor, in_step
 from keras_llm.backends.tiles import in_tiles
 
@@ -115,6 +116,15 @@ class Backend(KernelRoutes):
 
     def retrack(self, model: keras.Layer) -> None:
         """Forget the variables that a model's layers have given up, and note their new ones."""
+
+    def children(self, layer: keras.Layer) -> dict[str, keras.Layer]:
+        """The layers in its attributes."""
+        held = vars(layer).items()
+        return {k: v for k, v in held if isinstance(v, keras.Layer) and not k.startswith("_")}
+
+    def feed(self, batches: Callable[[], Iterator[Tree]], first: Tree, count: int | None) -> Any:
+        """What `fit` takes, for batches like `first` but of any sizes. `count` is a pass's."""
+        return batches() if count is None else InOrder(batches, count)
 
     def blank(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         """Zeros that are about to be replaced, and if possible take no memory until then."""

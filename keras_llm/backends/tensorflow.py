@@ -144,6 +144,16 @@ class TensorFlow(XlaBackend):
             return super().blank(shape, dtype)
         return _adopt(aligned_zeros(shape, dtype))
 
+    def feed(self, batches: Callable[[], Iterator[Tree]], first: Tree, count: int | None) -> Any:
+        # Keras would take a size that the first two batches share to be that of all.
+        def spec(array: np.ndarray, varying: int) -> Any:
+            return tf.TensorSpec([*[None] * varying, *array.shape[varying:]], array.dtype)
+
+        inputs = {name: spec(array, array.ndim) for name, array in first[0].items()}
+        signature = (inputs, *(spec(array, 1) for array in first[1:]))
+        dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
+        return dataset.apply(tf.data.experimental.assert_cardinality(count)) if count else dataset
+
     def buffer(self, tensor: Tensor) -> Tensor:
         return tf.Variable(tensor, trainable=False)
 

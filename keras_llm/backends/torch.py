@@ -148,6 +148,11 @@ class Torch(Backend):
             layer.torch_params.clear()
             layer.torch_params.update({v.path: v.value for v in layer.variables})
 
+    def children(self, layer: keras.Layer) -> dict[str, keras.Layer]:
+        return {
+            name: held for name, held in layer.named_children() if isinstance(held, keras.Layer)
+        }
+
     def lay_out(self, kernel: keras.Variable) -> None:
         # 16-bit matrix-vector products are 20 times as fast with [out, in] in memory.
         kernel.value.data = kernel.value.data.view(kernel.shape[::-1]).T

@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from keras_llm.checkpoints.source import Source
 from keras_llm.checkpoints.table import (
     HEAD,
     OTHER_MODALITY,
     PREFIX,
+    SCORE,
     Link,
     embedding_link,
     weight_table,
@@ -23,14 +25,14 @@ from keras_llm.checkpoints.table import (
 from keras_llm.checkpoints.tensors import DTYPES, read_header
 from keras_llm.checkpoints.writer import write_file
 from keras_llm.families import ModelConfig
-from keras_llm.families.config import Config
-from keras_llm.source import Source
+from keras_llm.support.fields import Config
 from keras_llm.support.files import peek_json, read_json, write_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+LABELS = "classifier_config.json"  # ours: PEFT keeps a classifier's head, but not its labels
 # Each would make the result something other than `W + scale * B A`.
 _UNSUPPORTED = (
-    "use_dora lora_bias modules_to_save target_parameters trainable_token_indices "
+    "use_dora lora_bias target_parameters trainable_token_indices "
     "layer_replication alora_invocation_tokens use_qalora"
 ).split()
 _TENSOR = re.compile(
@@ -67,7 +69,7 @@ def merged(value: np.ndarray, links: Iterable[Link], adapter: Adapter) -> np.nda
 
 
 def adapter_files(folder: Path) -> list[Path]:
-    names = (CONFIG, WEIGHTS, "generation_config.json")
+    names = (CONFIG, WEIGHTS, LABELS, "generation_config.json")
     return [folder / name for name in names] if (folder / CONFIG).is_file() else []
 
 
@@ -83,7 +85,12 @@ def paths_read(source: object) -> list[Path]:
 
 
 def write_adapter(
-    folder: Path, adapter: Adapter, config: ModelConfig, base: dict[str, Any], multimodal: bool
+    folder: Path,
+    adapter: Adapter,
+    config: ModelConfig,
+    base: dict[str, Any],
+    multimodal: bool,
+    score: np.ndarray | None = None,
 ) -> None:
     """`base` names the checkpoint that it is for. If that is `multimodal`, the names are longer."""
     names, tensors = config.family.tensors, {}
@@ -92,7 +99,7 @@ def write_adapter(
     for module, pair in zip(modules, adapter.values(), strict=True):
         tensors[f"base_model.model.{module}.lora_A.weight"] = np.ascontiguousarray(pair.a)
         tensors[f"base_model.model.{module}.lora_B.weight"] = np.ascontiguousarray(pair.b)
-    settings = {
+    settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": None,
@@ -103,6 +110,9 @@ def write_adapter(
         # A pattern, because PEFT would take a listed gate_proj to mean the experts' too.
         "target_modules": "|".join(map(re.escape, modules)),
     }
+    if score is not None:
+        tensors[f"base_model.model.{SCORE}"] = score
+        settings |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
     write_file(folder / WEIGHTS, tensors, {"format": "pt"})
     write_json(folder / CONFIG, settings)
 
@@ -120,8 +130,11 @@ def read_adapter(source: Source, config: ModelConfig) -> Adapter:
     settings.choice("init_lora_weights", [True, False, None, "gaussian", "eva", "orthogonal"])
     for name in _UNSUPPORTED:
         settings.choice(name, [None, False, []])
-
     architecture, names = config.architecture, config.family.tensors
+    whole = set(settings.get("modules_to_save") or ())
+    if whole - ({"score", "classifier"} if architecture.headless else set()):
+        settings.refuse("modules_to_save", "empty, but for the head of a keras_llm.Classifier")
+
     embedding = embedding_link(architecture, names)
     sizes = {HEAD: embedding.shape, embedding.name: embedding.shape} | {
         link.name: link.shape if link.transposed else link.shape[::-1]  # [out, in]
@@ -130,8 +143,9 @@ def read_adapter(source: Source, config: ModelConfig) -> Adapter:
         if weight.path.endswith(".kernel")
     }
     adapter = {}
-    for module, found in _modules(path, sizes, embedding.name).items():
+    for module, found in _modules(path, [*sizes, *[SCORE] * bool(whole)], embedding.name).items():
         name, shapes = f"{PREFIX.sub('', module)}.weight", {k: v.shape for k, v in found.items()}
+        sizes[SCORE] = (len(found.get("base", ())), architecture.hidden_size)
         (outputs, inputs), rank = sizes[name], len(found.get("A", ()))
         wanted = {"A": (rank, inputs), "B": (outputs, rank)} if rank else {}
         if shapes != wanted | ({"base": (outputs, inputs)} if "base" in found else {}):
@@ -142,6 +156,8 @@ def read_adapter(source: Source, config: ModelConfig) -> Adapter:
         divisor = max(rank**0.5 if settings.flag("use_rslora") else rank, 1)
         a, b = found.get("A", _NOTHING), found.get("B", _NOTHING)
         adapter[name] = Pair(a, b, _alpha(settings, module) / divisor, found.get("base"))
+    if architecture.headless:
+        adapter.pop(HEAD, None)
     if architecture.tied and HEAD in adapter:  # its base is the embedding, and its pair is not
         if adapter[HEAD].base is not None:
             adapter[embedding.name] = Pair(_NOTHING, _NOTHING, 1, adapter[HEAD].base)
@@ -160,7 +176,7 @@ def _modules(path: Path, known: Collection[str], embedding: str) -> dict[str, di
         if OTHER_MODALITY.match(name):
             skipped += 1
             continue
-        fits = match and (name != embedding if match["half"] else name in (HEAD, embedding))
+        fits = match and (name != embedding if match["half"] else name in (HEAD, SCORE, embedding))
         if not (match and fits and name in known and tensor.dtype in DTYPES):
             raise ValueError(
                 f"{path} holds {tensor.name}, which adapts no projection of this model."

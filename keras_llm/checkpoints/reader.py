@@ -13,10 +13,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from keras_llm.architecture import Weight
+from keras_llm.checkpoints.source import Source
 from keras_llm.checkpoints.table import (
     HEAD,
     OTHER_MODALITY,
     PREFIX,
+    SCORE,
     Link,
     embedding_link,
     weight_table,
@@ -30,8 +33,6 @@ from keras_llm.checkpoints.tensors import (
     fp8_block,
 )
 from keras_llm.families import ModelConfig, read_config
-from keras_llm.parameters import Weight
-from keras_llm.source import Source
 
 # RoPE tables follow from the config, and activations are never quantised here.
 _ALWAYS_SPARE = r".*rotary_emb\.inv_freq$|.*\.activation_scale$"
@@ -55,7 +56,8 @@ class Checkpoint:
         if config.architecture.tied and embedding not in self._tensors:  # either name may hold it
             self._tensors = {n.replace(HEAD, embedding): t for n, t in self._tensors.items()}
         self._table = self._check()
-        if config.architecture.tied and HEAD in self._tensors and not self._head_is_embedding():
+        shares = config.architecture.tied and not config.architecture.headless
+        if shares and HEAD in self._tensors and not self._head_is_embedding():
             warnings.warn(
                 f"{self.name}: tie_word_embeddings is true, but {HEAD} differs from the "
                 "embedding. They stay apart, as in transformers.",
@@ -126,6 +128,14 @@ class Checkpoint:
 
         return read
 
+    def score(self) -> np.ndarray | None:
+        """A classifier's head, [labels, width]."""
+        if SCORE not in self._tensors:
+            return None
+        labels = self._tensors[SCORE].shape[:1]
+        self._check_tensor(Link(SCORE, (*labels, self.config.architecture.hidden_size)))
+        return self._read_tensor(SCORE).astype("float32")
+
     def is_bfloat16(self, links: list[Link]) -> bool:
         names = [link.name for link in links]
         scaled = any(name + SCALE_SUFFIX in self._tensors for name in names)
@@ -144,7 +154,9 @@ class Checkpoint:
 
     def _check(self) -> list[tuple[Weight, list[Link]]]:
         architecture, names = self.config.architecture, self.config.family.tensors
-        table, used = [], {HEAD}
+        table, used = [], {HEAD, SCORE}
+        if SCORE in self._tensors and not architecture.headless:
+            raise ValueError(f"{self.name} holds {SCORE}. Load it with keras_llm.Classifier.")
         for weight, links in weight_table(architecture, names, self._tensors):
             for link in links:
                 self._check_tensor(link)
@@ -171,7 +183,8 @@ class Checkpoint:
         tensor = self._tensors.get(link.name)
         if tensor is None:
             prefix = "" if link.name == HEAD else self.config.family.tensors.prefix
-            hint = " (tie_word_embeddings is false)" if link.name == HEAD else ""
+            hint = " (tie_word_embeddings is false). keras_llm.Embedder needs no head"
+            hint *= link.name == HEAD
             raise ValueError(
                 f"{self.name} is missing the tensor {prefix}{link.name}, which config.json calls "
                 f"for{hint}."

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_llm.architecture import Architecture
+from keras_llm.architecture import Architecture, Weight
+from keras_llm.architecture.parameters import weights
 from keras_llm.families.family import TensorNames
-from keras_llm.parameters import Weight, weights
 
-HEAD = "lm_head.weight"
+HEAD, SCORE = "lm_head.weight", "score.weight"  # a language model's, and a classifier's
 PREFIX = re.compile(r"^((model|language_model|transformer)\.)+")
 OTHER_MODALITY = re.compile(
     r"(vision_tower|vision_model|visual|multi_modal_projector|audio_tower|embed_(vision|audio))\."
@@ -54,9 +54,9 @@ def weight_table(
 
     def links(weight: Weight) -> Iterator[Link]:
         owner, _, leaf = weight.path.rpartition(".")
-        if weight.path.startswith("lm_head."):
+        if weight.role == "head" and weight.transposed:
             yield Link(HEAD, weight.shape[::-1], transposed=True)
-        elif owner.endswith(".experts"):
+        elif weight.role == "experts":
             if names.stacked_experts if present is None else rename(weight.path) in present:
                 yield Link(rename(weight.path), weight.shape)
                 return

@@ -12,9 +12,9 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
+from keras_llm.checkpoints.source import Source
 from keras_llm.families import ModelConfig
-from keras_llm.families.config import Config
-from keras_llm.source import Source
+from keras_llm.support.fields import Config
 from keras_llm.support.files import read_json, refuse_lfs_pointer
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

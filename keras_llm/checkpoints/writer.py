@@ -10,10 +10,10 @@ import numpy as np
 import safetensors
 from safetensors.numpy import save_file
 
-from keras_llm.checkpoints.table import HEAD, weight_table
+from keras_llm.architecture import Weight
+from keras_llm.checkpoints.table import HEAD, SCORE, weight_table
 from keras_llm.checkpoints.tensors import INDEX, SINGLE, shard_names
 from keras_llm.families import ModelConfig
-from keras_llm.parameters import Weight
 from keras_llm.support.files import peek_json, write_json
 
 
@@ -39,12 +39,16 @@ def write_file(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, s
 
 
 def write_tensors(
-    folder: Path, config: ModelConfig, read: Callable[[Weight], np.ndarray], shard_bytes: int
+    folder: Path,
+    config: ModelConfig,
+    read: Callable[[Weight], np.ndarray],
+    shard_bytes: int,
+    score: np.ndarray | None = None,
 ) -> None:
     names = config.family.tensors
     shards: list[list[str]] = []
-    held: dict[str, np.ndarray] = {}
-    size = total = 0
+    held: dict[str, np.ndarray] = {} if score is None else {SCORE: score}
+    size = total = sum(tensor.nbytes for tensor in held.values())
 
     def flush() -> None:
         write_file(folder / str(len(shards)), held, {"format": "pt"})

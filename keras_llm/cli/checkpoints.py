@@ -31,7 +31,7 @@ def convert(
 ) -> None:
     """Convert a Hugging Face checkpoint to a Keras file, or back."""
     use_backend(backend)
-    from keras_llm import convert as converter
+    from keras_llm.export import convert as converter
 
     converter.convert(source, output, dtype, revision, overwrite)
     note(f"Wrote {output}")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from keras_llm import _startup
+from keras_llm.support import startup
 
 if TYPE_CHECKING:
     from keras_llm.models import CausalLM
@@ -39,10 +39,10 @@ def note(message: str) -> None:
 
 
 def use_backend(name: str | None) -> None:
-    name = name or _startup.choose_backend()
-    if name not in _startup.BACKENDS:
-        raise ValueError(f"KERAS_BACKEND is {name!r}. Use one of {', '.join(_startup.BACKENDS)}.")
-    if not _startup.is_installed(name):
+    name = name or startup.choose_backend()
+    if name not in startup.BACKENDS:
+        raise ValueError(f"KERAS_BACKEND is {name!r}. Use one of {', '.join(startup.BACKENDS)}.")
+    if not startup.is_installed(name):
         raise ImportError(f"The {name} backend is not installed. Run `pip install {name}`.")
     os.environ["KERAS_BACKEND"] = name
 
@@ -60,11 +60,12 @@ def load_model(
     import keras
 
     from keras_llm import backends
-    from keras_llm.models import CausalLM, loading, quantizing
+    from keras_llm.models import causal_lm, loading, quantizing
+    from keras_llm.models.decoder import decoder_of
 
     mode = loading.IF_LOSSLESS if pack_if_lossless and not quantize else quantize
-    model = loading.load(CausalLM._class_for, source, dtype, revision, token, quantize=mode)
-    stored = quantizing.mode_of(model._decoder) or model.dtype_policy.name
+    model = causal_lm.load(source, dtype, revision, token, quantize=mode)
+    stored = quantizing.mode_of(decoder_of(model)) or model.dtype_policy.name
     note(
         f"{type(model).__name__}, {model.count_params():,} parameters "
         f"in {stored}, on {keras.config.backend()} ({backends.backend.device()})"

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from keras_llm.cli.common import Backend, use_backend
-from keras_llm.families.config import Config
 from keras_llm.families.tiny import CONFIGS
 from keras_llm.sizing.units import show_bytes
+from keras_llm.support.fields import Config
 
 if TYPE_CHECKING:
     from keras_llm.doctor.examination import Finding

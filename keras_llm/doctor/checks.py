@@ -10,12 +10,15 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_llm.architecture import Weight
+from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
 from keras_llm.families import read_config, tiny
-from keras_llm.generation.engine import Sequences
+from keras_llm.generation.engine import Engine, Sequences
 from keras_llm.models import CausalLM, placement
-from keras_llm.models.decoder import zero_weights
-from keras_llm.parameters import Weight, weights
+from keras_llm.models.causal_lm import class_for
+from keras_llm.models.decoder import decoder_of
+from keras_llm.models.network import zero_weights
 from keras_llm.training.objective import Objective
 
 # The largest error, as a share of the largest expected value.
@@ -56,7 +59,7 @@ class Patient:
         """q4, which has q8 parts, in the dtype that `auto` gives a bfloat16 checkpoint."""
         model = self._model(self.narrow)
         model.quantize("q4")
-        rounded = [model._decoder.value(weight).astype("float32") for weight in self.table]
+        rounded = [decoder_of(model).value(weight).astype("float32") for weight in self.table]
         expected = self._on_reference(rounded, self._plain_logits)
         return _typical(*self._decoded(model, expected, prompts=self.typical))
 
@@ -86,13 +89,13 @@ class Patient:
 
     def _model(self, dtype: str = "float32") -> CausalLM:
         with zero_weights():
-            model = CausalLM._class_for(self.config)(**self.config.fields, dtype=dtype)
+            model = class_for(self.config)(**self.config.fields, dtype=dtype)
         self._assign(model, self.values)
         return model
 
     def _assign(self, model: CausalLM, values: list[np.ndarray]) -> None:
         for weight, value in zip(self.table, values, strict=True):
-            backend.assign(model._decoder.weight(weight.path), np.array(value, "float32"))
+            backend.assign(decoder_of(model).weight(weight.path), np.array(value, "float32"))
 
     @functools.cached_property
     def _reference(self) -> CausalLM:
@@ -120,7 +123,7 @@ class Patient:
         """The logits of two rows, step by step, and the part of `expected` for those."""
         rows = np.arange(len(_PROMPTS))
         ends = np.array(_PROMPTS if prompts else [1, 1]) + np.arange(_STEPS + 1)[:, None]
-        sequences = Sequences(model._current_generator().engine, len(rows))
+        sequences = Sequences(Engine(decoder_of(model), model.weights), len(rows))
         if prompts:
             logits = [sequences.prefill([[*self.tokens[r, :n]] for r, n in enumerate(_PROMPTS)])]
         else:
@@ -130,7 +133,7 @@ class Patient:
 
     def _step(self, model: CausalLM) -> tuple[float, np.ndarray]:
         """The loss, and the gradients: at a rate of 1, a step subtracts just those."""
-        objective = Objective(model, None, 0.0, False)
+        objective = Objective(model, 0.0, False)
         objective.compile(keras.optimizers.SGD(1.0), jit_compile=backend.compiles_training)
         real = np.ones(self.tokens[:, 1:].shape, "float32")
         batch = {"tokens": self.tokens, "weights": real / real.size, "real": real}
@@ -139,7 +142,7 @@ class Patient:
         return float(loss["loss"]), before - self._flat(model)
 
     def _flat(self, model: CausalLM) -> np.ndarray:
-        return np.concatenate([model._decoder.value(weight).ravel() for weight in self.table])
+        return np.concatenate([decoder_of(model).value(weight).ravel() for weight in self.table])
 
 
 def _draw(weight: Weight, random: np.random.Generator) -> np.ndarray:

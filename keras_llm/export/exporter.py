@@ -15,6 +15,7 @@ from keras_llm.checkpoints.adapters import paths_read
 from keras_llm.checkpoints.writer import checkpoint_files
 from keras_llm.export import page
 from keras_llm.models import CausalLM, quantizing, saving
+from keras_llm.models.decoder import decoder_of
 from keras_llm.support.files import peek_json
 from keras_llm.support.outputs import claimed, is_occupied
 from keras_llm.text.tokenizer import tokenizer_files
@@ -63,21 +64,23 @@ def export_onnx(
     check_request(folder, web, libraries, overwrite)
     from keras_llm.export import graph
 
-    inputs = paths_read(model._source if isinstance(model, CausalLM) else model)
+    inputs = paths_read(
+        decoder_of(model).provenance.source if isinstance(model, CausalLM) else model
+    )
     if not isinstance(model, CausalLM):
         model = CausalLM.from_pretrained(model, "float32")
-    if quantizing.mode_of(model._decoder):
+    if quantizing.mode_of(decoder_of(model)):
         raise ValueError("This model is quantised. Export the original, with int8 if you like.")
     if web:
-        page.check_model(model, int8)
+        page.check_model(decoder_of(model), int8)
     with claimed(folder, inputs) as place, place.staged(_exported_files) as new:
         check_request(folder, web, libraries, overwrite)  # another export may have just ended
-        graph.write_model(model, new, int8)
+        graph.write_model(decoder_of(model), new, int8)
         size = sum(path.stat().st_size for path in new.iterdir())
         error, agreement = _compare(model, new / graph.MODEL, int8)
-        saving.write_description(model, new, "float32")
+        saving.write_description(decoder_of(model), new, "float32")
         if web:
-            page.write(model, new, libraries)
+            page.write(decoder_of(model), new, libraries)
     return Exported(folder / graph.MODEL, size, error, agreement)
 
 
@@ -117,7 +120,7 @@ def check_request(folder: Path, web: bool, libraries: Path | None, overwrite: bo
 def _compare(model: CausalLM, file: Path, int8: bool) -> tuple[float, float]:
     from keras_llm.export.runtime import Session
 
-    architecture = model._config.architecture
+    architecture = decoder_of(model).architecture
     length = min(16, architecture.context)
     prompt, padding = (length + 1) // 2, length // 4
     ids = np.random.default_rng(0).integers(architecture.vocab_size, size=length, dtype="int32")

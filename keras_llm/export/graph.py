@@ -13,11 +13,13 @@ import numpy as np
 import onnx
 
 import keras_llm
-from keras_llm.backends import backend
+from keras_llm.architecture import Architecture
+from keras_llm.architecture.base import encode
+from keras_llm.architecture.parameters import weights
 from keras_llm.export.int8 import shrink
-from keras_llm.families import ModelConfig
-from keras_llm.models import CausalLM
-from keras_llm.parameters import weights
+from keras_llm.models.decoder import Decoder
+from keras_llm.models.lora import Merged
+from keras_llm.models.network import LAYER_FOR
 from keras_llm.support.files import write_json
 
 MODEL, DATA = "model.onnx", "model.onnx_data"
@@ -25,19 +27,17 @@ LARGEST_FILE = 2 * 10**9  # Protocol Buffers stops at 2 GiB
 _PAGE = 2**16  # runtimes can map a tensor into memory if it starts on one
 
 
-def write_model(model: CausalLM, folder: Path, int8: bool) -> None:
-    proto = trace_in_torch(model._config)
+def write_model(decoder: Decoder, folder: Path, int8: bool) -> None:
+    proto, value_of = trace_in_torch(decoder.architecture), Merged(decoder)
     proto.producer_name, proto.producer_version = "keras_llm", keras_llm.__version__
-    paths = {weight.path for weight in weights(model._config.architecture)}
-    read = [value.name for value in proto.graph.input if value.name in paths]
+    table = {weight.path: weight for weight in weights(decoder.architecture)}
+    read = [table[value.name] for value in proto.graph.input if value.name in table]
     for index in reversed(range(len(proto.graph.input))):
-        if proto.graph.input[index].name in paths:
+        if proto.graph.input[index].name in table:
             del proto.graph.input[index]
-    tensors: Iterable[tuple[str, np.ndarray]] = (
-        (path, backend.to_numpy(model._decoder.weight(path)).astype("float32", copy=False))
-        for path in read
-    )
-    stored = _write_data(shrink(proto.graph, tensors) if int8 else tensors, folder / DATA)
+    tensors = ((weight.path, value_of(weight).astype("float32", copy=False)) for weight in read)
+    large = {weight.path for weight in read if weight.role}
+    stored = _write_data(shrink(proto.graph, tensors, large) if int8 else tensors, folder / DATA)
     proto.graph.initializer.extend(stored)
     if (folder / DATA).stat().st_size + proto.ByteSize() < LARGEST_FILE:
         onnx.load_external_data_for_model(proto, str(folder))
@@ -45,13 +45,22 @@ def write_model(model: CausalLM, folder: Path, int8: bool) -> None:
     (folder / MODEL).write_bytes(proto.SerializeToString())
 
 
-def trace_in_torch(config: ModelConfig) -> onnx.ModelProto:
+def trace_in_torch(architecture: Architecture) -> onnx.ModelProto:
+    kinds = {LAYER_FOR[type(body)] for body in architecture.bodies}
+    if local := [k for k in kinds if k.__module__ == "__main__" or "<locals>" in k.__qualname__]:
+        raise ValueError(
+            f"{local[0].__name__} cannot be exported, because another process traces the model. "
+            "Define it in a module that can be imported."
+        )
+    layers = [f"{kind.__module__}:{kind.__qualname__}" for kind in kinds]
+    paths = os.pathsep.join(map(os.path.abspath, sys.path))
     with tempfile.TemporaryDirectory() as scratch:
         fields, graph = Path(scratch, "config.json"), Path(scratch, "graph.onnx")
-        write_json(fields, config.fields)
+        write_json(fields, {"layers": layers, "architecture": encode(architecture)})
         result = subprocess.run(
             [sys.executable, "-P", "-m", "keras_llm.export.tracing", fields, graph],
-            env=os.environ | {"KERAS_BACKEND": "torch", "KERAS_TORCH_DEVICE": "cpu"},
+            env=os.environ
+            | {"KERAS_BACKEND": "torch", "KERAS_TORCH_DEVICE": "cpu", "PYTHONPATH": paths},
             capture_output=True,
             text=True,
             errors="replace",

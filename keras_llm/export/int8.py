@@ -9,7 +9,7 @@ without VNNI overflow on 8.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ def quantized(value: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def shrink(
-    graph: onnx.GraphProto, tensors: Iterable[tuple[str, np.ndarray]]
+    graph: onnx.GraphProto, tensors: Iterable[tuple[str, np.ndarray]], large: Collection[str]
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Yield what to store for each tensor. Once all have passed, `graph` reads those instead."""
     readers = defaultdict(list)
@@ -36,9 +36,8 @@ def shrink(
     replacements: dict[str, list[onnx.NodeProto]] = {}  # by the output of the node replaced
     for name, value in tensors:
         kinds = {node.op_type for node in readers[name]}
-        is_kernel = kinds == {"MatMul"} and not name.endswith("gate.kernel")  # not a router
-        is_table = value.ndim > 1 and "Gather" in kinds and name.endswith(("embeddings", "_proj"))
-        if not (is_kernel or is_table):
+        is_kernel = kinds == {"MatMul"}
+        if name not in large or not (is_kernel or "Gather" in kinds):
             yield name, value
             continue
         integers, scales = quantized(value, axis=0 if is_kernel else -1)

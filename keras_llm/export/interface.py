@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from keras_llm.architecture import Architecture
+from keras_llm.architecture import Architecture, Kept
 
 Shape = tuple[int | str, ...]
 
@@ -13,40 +13,31 @@ TOKEN_INPUTS: dict[str, Shape] = {
     "attention_mask": ("batch_size", "total_sequence_length"),
     "position_ids": ("batch_size", "sequence_length"),
 }
-_SUFFIXES = {
-    "keys": "key",
-    "values": "value",
-    "latents": "latent",
-    "recent": "conv_state",
-    "state": "recurrent_state",
-}
 
 
 @dataclass(frozen=True)
 class CacheArray:
-    """One array of a layer's cache. `sizes` has no batch axis, and None where it grows."""
+    """One array of a block's cache."""
 
     layer: int
     name: str
-    sizes: tuple[int | None, ...]
+    kept: Kept
 
     @property
     def input(self) -> str:
-        return f"past_key_values.{self.layer}.{_SUFFIXES[self.name]}"
+        return f"past_key_values.{self.layer}.{self.kept.exported}"
 
     @property
     def output(self) -> str:
-        return f"present.{self.layer}.{_SUFFIXES[self.name]}"
+        return f"present.{self.layer}.{self.kept.exported}"
 
     def shape(self, batch: int | str, length: int | str) -> Shape:
-        return (batch, *(length if size is None else size for size in self.sizes))
+        return (batch, *(length if size is None else size for size in self.kept.sizes))
 
 
 def cache_arrays(architecture: Architecture) -> list[CacheArray]:
-    arrays = []
-    for layer, block in enumerate(architecture.blocks):
-        empty, holding_one = (block.attention.cache_shapes(tokens) for tokens in (0, 1))
-        for name, shape in empty.items():
-            sizes = zip(shape, holding_one[name], strict=True)
-            arrays.append(CacheArray(layer, name, tuple(a if a == b else None for a, b in sizes)))
-    return arrays
+    return [
+        CacheArray(layer, name, kept)
+        for layer, block in enumerate(architecture.blocks)
+        for name, kept in block.cache().items()
+    ]

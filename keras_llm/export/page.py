@@ -8,13 +8,15 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from keras_llm.architecture.parameters import count_parameters
 from keras_llm.export.interface import cache_arrays
-from keras_llm.parameters import count_parameters
+from keras_llm.models.decoder import Decoder
 from keras_llm.support.files import peek_json, read_optional_json, write_json
 from keras_llm.text.control import TRUSTED_ROLES
+from keras_llm.text.tokenizer import codec_of
 
 if TYPE_CHECKING:
-    from keras_llm.models import CausalLM
+    pass
 
 CDN = "https://cdn.jsdelivr.net/npm"
 MANIFEST = "web.json"
@@ -32,10 +34,10 @@ LARGEST_MODEL = 19 * 10**8  # WebAssembly has 4 GiB, and holds a model twice whi
 LONGEST_CONTEXT = 4096  # beyond it, the cache would not fit beside the model
 
 
-def check_model(model: CausalLM, int8: bool) -> None:
-    if model.tokenizer is None:
+def check_model(decoder: Decoder, int8: bool) -> None:
+    if decoder.tokenizer is None:
         raise ValueError("A chat page needs a tokenizer, and this model has none.")
-    if (size := count_parameters(model._config.architecture) * (1 if int8 else 4)) > LARGEST_MODEL:
+    if (size := count_parameters(decoder.architecture) * (1 if int8 else 4)) > LARGEST_MODEL:
         raise ValueError(
             f"This model takes {size / 1e9:.1f} GB, and a browser loads at most "
             f"{LARGEST_MODEL / 1e9} GB. Use {'' if int8 else '--int8 or '}a smaller model."
@@ -51,14 +53,14 @@ def check_libraries(node_modules: Path) -> None:
             )
 
 
-def write(model: CausalLM, folder: Path, node_modules: Path | None) -> None:
+def write(decoder: Decoder, folder: Path, node_modules: Path | None) -> None:
     """`folder` holds the model and its tokenizer already."""
-    assert model.tokenizer
+    assert decoder.tokenizer
     for name in _OWN:
         (folder / name).write_bytes((resources.files(__package__) / "web" / name).read_bytes())
-    architecture, options = model._config.architecture, model._options({}, 1024)
+    architecture, options = decoder.architecture, decoder.generation_options({}, 1024)
     manifest = {
-        "name": Path(model._source or "").name or type(model).__name__,
+        "name": Path(decoder.provenance.source or "").name or decoder.config.family.name,
         "files": {name: _describe(folder / name) for name in ("model.onnx", "tokenizer.json")},
         "page": {name: _describe(folder / name) for name in _OWN},
         "libraries": _libraries(folder, node_modules),
@@ -67,9 +69,9 @@ def write(model: CausalLM, folder: Path, node_modules: Path | None) -> None:
             for array in cache_arrays(architecture)
         ],
         "context": min(architecture.context, LONGEST_CONTEXT),
-        "template": model.tokenizer.chat_template,
-        "specialTokens": model.tokenizer._named_tokens(),
-        "controls": _controls(model),
+        "template": decoder.tokenizer.chat_template,
+        "specialTokens": codec_of(decoder.tokenizer).named_tokens(),
+        "controls": _controls(decoder),
         "stopIds": sorted(options.stop_token_ids),
         "temperature": options.temperature,
         "topK": options.top_k,
@@ -77,17 +79,17 @@ def write(model: CausalLM, folder: Path, node_modules: Path | None) -> None:
     write_json(folder / MANIFEST, manifest)
 
 
-def _controls(model: CausalLM) -> dict[str, Any]:
+def _controls(decoder: Decoder) -> dict[str, Any]:
     """What a message may not hold, and which special tokens a reply leaves out."""
-    assert model.tokenizer
-    template = model.tokenizer.chat_template
-    controls = model.tokenizer._controls(template or "")
-    shown = model.tokenizer._markers(model._end_ids()) if template else set()
+    assert decoder.tokenizer
+    template = decoder.tokenizer.chat_template
+    controls = codec_of(decoder.tokenizer).controls(template or "")
+    shown = codec_of(decoder.tokenizer).markers(decoder.end_ids()) if template else set()
     return {
         "typed": controls.typed.texts,
         "frame": controls.frame.texts,
         "trustedRoles": TRUSTED_ROLES,
-        "skippedIds": sorted(model.tokenizer._special_tokens.keys() - shown),
+        "skippedIds": sorted(codec_of(decoder.tokenizer).special_tokens.keys() - shown),
     }
 
 

@@ -1,12 +1,13 @@
 """Traces the decoder's one walk into an ONNX graph, on the Torch backend.
 
-The weights are inputs of this graph, so it follows from the config alone. It runs as
-`python -m keras_llm.export.tracing CONFIG GRAPH`, since a process has only one Keras backend.
+The weights are inputs of this graph, so it follows from the dials alone. It runs as
+`python -m keras_llm.export.tracing REQUEST GRAPH`, since a process has only one Keras backend.
 """
 
 from __future__ import annotations
 
 import io
+import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -19,12 +20,12 @@ import onnx
 import torch
 
 from keras_llm.architecture import Architecture
+from keras_llm.architecture.base import decode
+from keras_llm.architecture.parameters import weights
 from keras_llm.backends import Backend, Tensor, backend
 from keras_llm.export.interface import TOKEN_INPUTS, Shape, cache_arrays
-from keras_llm.families import read_config
 from keras_llm.layers.cache import Cache
-from keras_llm.models.decoder import Decoder, zero_weights
-from keras_llm.parameters import weights
+from keras_llm.models.network import LAYER_FOR, Network, zero_weights
 from keras_llm.support.files import read_json
 
 OPSET = 18
@@ -45,12 +46,11 @@ class GrowingCache(Cache):
         self.arrays, self.real, self.key_positions = {}, real, key_positions
 
     def extend(self, name: str, new: Tensor, window: int | None = None) -> tuple[Tensor, Tensor]:
-        self.arrays[name] = torch.cat([self.arrays[name], new], dim=2)
-        return self.arrays[name], self.key_positions
+        return self.put(name, torch.cat([self.get(name), new], dim=2)), self.key_positions
 
     def slide(self, name: str, new: Tensor) -> Tensor:
-        both = torch.cat([self.arrays[name], new * self.real[..., None]], dim=1)
-        self.arrays[name] = both[:, new.shape[1] :]
+        both = torch.cat([self.get(name), new * self.real[..., None]], dim=1)
+        self.put(name, both[:, new.shape[1] :])
         return both
 
     def is_real(self, length: int) -> Tensor:
@@ -80,7 +80,7 @@ class _Exportable(torch.overrides.TorchFunctionMode):
 
 def trace(architecture: Architecture) -> onnx.ModelProto:
     with zero_weights(), keras.device("meta"):
-        decoder = Decoder(architecture, "float32")
+        decoder = Network(architecture, "float32")
     arrays, table = cache_arrays(architecture), list(weights(architecture))
     variables = [decoder.weight(weight.path) for weight in table]
 
@@ -195,4 +195,8 @@ class _Scans:
 
 
 if __name__ == "__main__":
-    onnx.save(trace(read_config(read_json(Path(sys.argv[1]))).architecture), sys.argv[2])
+    request = read_json(Path(sys.argv[1]))
+    LAYER_FOR.update(
+        {kind.dials_class: kind for kind in map(pkgutil.resolve_name, request["layers"])}
+    )
+    onnx.save(trace(decode(request["architecture"])), sys.argv[2])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from keras_llm.architecture import Architecture
@@ -27,8 +27,8 @@ from keras_llm.families import (
     qwen3_moe,
     smollm3,
 )
-from keras_llm.families.config import Config
-from keras_llm.families.family import Family
+from keras_llm.families.family import Family, TensorNames
+from keras_llm.support.fields import Config
 
 FAMILIES = {
     family.model_type: family
@@ -58,13 +58,14 @@ _NOT_ARCHITECTURE = re.compile(
     r"_.*|.*_token_id|.*_version|summary_.*|unsloth_.*|mtp_.*|output_.*|model_type|architectures"
     r"|auto_map|(torch_)?dtype|quantization(_config)?|transformers\.js_config|is_llama_config"
     r"|use_cache|cache_implementation|return_dict|pretraining_tp|gradient_checkpointing"
-    r"|tokenizer_class|task_specific_params|id2label|label2id|problem_type|chunk_size_feed_forward"
+    r"|tokenizer_class|task_specific_params|id2label|label2id|num_labels|problem_type|chunk_size_feed_forward"
     r"|router_aux_loss_coef|num_nextn_predict_layers|num_mtp_layers|transformers_weights"
     + "".join(f"|{name}" for name in generation_fields.ALL)
 )
 # What a multimodal config says at its top level about the text model too.
 _OUTER_FIELDS = re.compile(
     r"tie_word_embeddings|(bos|eos|pad)_token_id|(torch_)?dtype|quantization(_config)?"
+    r"|id2label|label2id|problem_type"
 )
 
 
@@ -86,13 +87,19 @@ class ModelConfig:
     unknown: tuple[str, ...]
     multimodal: bool
 
+    def without_head(self) -> ModelConfig:
+        return replace(self, architecture=replace(self.architecture, headless=True))
+
     def get(self, name: str) -> Any:
         return self.fields.get(name, self.family.defaults.get(name))
 
 
 def read_config(fields: Mapping[str, Any]) -> ModelConfig:
     """Read a config.json's content; of a multimodal one, the text model."""
-    outer_type, fields = fields.get("model_type"), _text_fields(fields)
+    outer_type = fields.get("model_type")
+    if not any(outer_type in (f.model_type, f.wrapper or ()) for f in FAMILIES.values()):
+        _import_plugins()
+    fields = _text_fields(fields)
     model_type = fields.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         problem = "is missing" if model_type is None else f"{model_type!r} is not supported"
@@ -111,6 +118,14 @@ def read_config(fields: Mapping[str, Any]) -> ModelConfig:
     return ModelConfig(family, fields, architecture, unknown, outer_type != model_type)
 
 
+def _import_plugins() -> None:
+    """An installed package may name a module that calls `register_family`."""
+    from importlib import metadata  # slow to import
+
+    for entry in metadata.entry_points(group="keras_llm.families"):
+        entry.load()
+
+
 def _text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     model_type = fields.get("model_type")
     inner = [f for f in FAMILIES.values() if f.wrapper and f.wrapper == model_type]
@@ -121,3 +136,6 @@ def _text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(f"text_config is missing, and model_type {model_type!r} needs it.")
     outer = {k: v for k, v in fields.items() if _OUTER_FIELDS.fullmatch(k) and v is not None}
     return {"model_type": inner[0].model_type, **inner[0].wrapper_defaults, **text, **outer}
+
+
+__all__ = ["Config", "Family", "TensorNames"]  # what a family file needs, with `common`

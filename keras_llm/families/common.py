@@ -11,12 +11,14 @@ from keras_llm.architecture import (
     Architecture,
     Attention,
     Block,
+    Body,
     Experts,
     GatedFeedForward,
     Norm,
 )
-from keras_llm.families.config import MAX_CONTEXT, MAX_EXPERTS, Config
+from keras_llm.architecture.block import pre_norm
 from keras_llm.families.rope import read_rope, rope_settings
+from keras_llm.support.fields import MAX_CONTEXT, MAX_EXPERTS, Config
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -106,14 +108,26 @@ def experts(config: Config, count: str, width: str, **dials: Any) -> Experts:
     )
 
 
+def block(
+    config: Config,
+    attention: Body,
+    mlp: Body,
+    before: Norm | None = None,
+    after: Norm | None = None,
+    **dials: Any,
+) -> Block:
+    """Attention and then an MLP. The norm `before` each is the config's, unless one is given."""
+    return Block(pre_norm(attention, mlp, before or norm(config), after), **dials)
+
+
 def decoder(config: Config, blocks: Iterable[Block], **dials: Any) -> Architecture:
     # Our own field, for training from scratch. transformers has attention_dropout only.
     dropout = config.rate("residual_dropout")
     blocks = tuple(replace(block, dropout=dropout) for block in blocks)
     context = config.count("max_position_embeddings", most=MAX_CONTEXT)
-    for block in blocks:
+    for body in (body for block in blocks for body in block.bodies):
         # Qwen's instructions turn YaRN on without raising max_position_embeddings.
-        rope = getattr(block.attention, "rope", None)
+        rope = getattr(body, "rope", None)
         if rope and rope.kind == "yarn":
             context = min(max(context, int(rope.original_context * rope.factor)), MAX_CONTEXT)
     if "norm" not in dials:

@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from keras_llm.architecture import Architecture, Block, Latent
+from keras_llm.architecture import Architecture, Latent
 from keras_llm.families import common
-from keras_llm.families.config import Config
 from keras_llm.families.family import Family, TensorNames
 from keras_llm.families.rope import read_rope, rope_settings, yarn_magnitude
+from keras_llm.support.fields import Config
 
 DEFAULTS = common.DEFAULTS | {
     "vocab_size": 129_280,
@@ -72,7 +72,10 @@ def read(config: Config) -> Architecture:
         shared_width=config.count("n_shared_experts") * config.count("moe_intermediate_size"),
     )
     attention, dense = _attention(config), config.count("first_k_dense_replace", least=0)
-    blocks = [Block(attention, common.mlp(config) if i < dense else experts) for i in config.layers]
+    blocks = [
+        common.block(config, attention, common.mlp(config) if i < dense else experts)
+        for i in config.layers
+    ]
     return common.decoder(config, blocks)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from keras_llm.architecture import Architecture
-from keras_llm.families.config import Config
+from keras_llm.support.fields import Config
 
 # Where a block has no norms on its outputs, checkpoints name the MLP's norm for what it follows.
 PRE_NORM_NAMES = {"pre_feedforward_layernorm": "post_attention_layernorm"}

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from keras_llm.architecture import Architecture, Block
+from keras_llm.architecture import Architecture, Block, Norm
 from keras_llm.families import common
-from keras_llm.families.config import Config
 from keras_llm.families.family import Family
+from keras_llm.support.fields import Config
 
 DEFAULTS = common.DEFAULTS | {
     "vocab_size": 256_000,
@@ -24,10 +24,14 @@ DEFAULTS = common.DEFAULTS | {
 }
 
 
+def norm(config: Config) -> Norm:
+    return common.norm(config, scale="one_plus_weight")
+
+
 def decoder(config: Config, blocks: Iterable[Block], **dials: Any) -> Architecture:
     # "vision" lets image tokens see each other, which leaves text causal.
     config.choice("use_bidirectional_attention", [None, False, "vision"])
-    dials.setdefault("norm", common.norm(config, scale="one_plus_weight"))
+    dials.setdefault("norm", norm(config))
     scale = config.count("hidden_size") ** 0.5
     return common.decoder(config, blocks, embedding_scale=scale, **dials)
 
@@ -35,9 +39,11 @@ def decoder(config: Config, blocks: Iterable[Block], **dials: Any) -> Architectu
 def read(config: Config) -> Architecture:
     # The first releases say "gelu" and were trained with the tanh approximation.
     activation = "gelu_tanh" if config.get("hidden_act") == "gelu" else common.activation(config)
-    block = Block(
+    block = common.block(
+        config,
         common.attention(config, **common.attention_bias(config)),
         common.mlp(config, activation=activation),
+        norm(config),
     )
     return decoder(config, [block for _ in config.layers])
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from keras_llm.architecture import Architecture, Block
 from keras_llm.families import common, gemma
-from keras_llm.families.config import Config
 from keras_llm.families.family import Family, TensorNames
+from keras_llm.support.fields import Config
 
 DEFAULTS = gemma.DEFAULTS | {
     "hidden_size": 2304,
@@ -23,10 +23,12 @@ DEFAULTS = gemma.DEFAULTS | {
 
 def block(config: Config, **attention_dials: Any) -> Block:
     scale = config.number("query_pre_attn_scalar") ** -0.5
-    return Block(
+    return common.block(
+        config,
         common.attention(config, scale=scale, **common.attention_bias(config), **attention_dials),
         common.mlp(config, activation=common.activation(config, "hidden_activation")),
-        output_norms=True,
+        before=gemma.norm(config),
+        after=gemma.norm(config),
     )
 
 

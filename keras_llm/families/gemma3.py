@@ -2,9 +2,9 @@
 
 from keras_llm.architecture import Architecture, Rope
 from keras_llm.families import common, gemma, gemma2
-from keras_llm.families.config import MAX_CONTEXT, Config
 from keras_llm.families.family import Family, TensorNames
 from keras_llm.families.rope import read_rope, rope_settings
+from keras_llm.support.fields import MAX_CONTEXT, Config
 
 DEFAULTS = gemma2.DEFAULTS | {
     "vocab_size": 262_208,
@@ -33,7 +33,7 @@ def read(config: Config) -> Architecture:
     local, full = _ropes(config)
     period = config.count("sliding_window_pattern")
     size = config.count("sliding_window", most=MAX_CONTEXT)
-    norm = common.norm(config, scale="one_plus_weight")
+    norm = gemma.norm(config)
     blocks = [
         gemma2.block(config, window=window, rope=local if window else full, qk_norm=norm)
         for window in common.windows(config, size, [(i + 1) % period > 0 for i in config.layers])

@@ -6,9 +6,9 @@ from dataclasses import replace
 from keras_llm import architecture as dials
 from keras_llm.families import common, gemma
 from keras_llm.families.common import FULL, SLIDING
-from keras_llm.families.config import MAX_CONTEXT, MAX_EXPERTS, Config
 from keras_llm.families.family import Family, TensorNames
 from keras_llm.families.rope import KINDS, read_rope, rope_settings
+from keras_llm.support.fields import MAX_CONTEXT, MAX_EXPERTS, Config
 
 DEFAULTS = gemma.DEFAULTS | {
     "vocab_size": 262_144,
@@ -123,10 +123,11 @@ def read(config: Config) -> dials.Architecture:
     blocks = []
     for index, kind in enumerate(kinds):
         attention, borrows = _attention(config, index, kind), index >= own
-        block = dials.Block(
+        block = common.block(
+            config,
             replace(attention, values="borrowed") if borrows else attention,
             _mlp(config, borrows),
-            output_norms=True,
+            after=common.norm(config),
             output_scalar=True,
             borrows_from=last_of_kind[kind] if borrows else None,
         )

@@ -1,9 +1,9 @@
 """GPT-2: LayerNorm, learned positions, a bias everywhere and a plain GELU MLP."""
 
-from keras_llm.architecture import Architecture, Attention, Block, FeedForward, Norm
+from keras_llm.architecture import Architecture, Attention, FeedForward, Norm
 from keras_llm.families import common
-from keras_llm.families.config import MAX_LAYERS, Config
 from keras_llm.families.family import Family, TensorNames
+from keras_llm.support.fields import MAX_LAYERS, Config
 
 DROPOUT = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
 DEFAULTS = {
@@ -51,7 +51,7 @@ def read(config: Config) -> Architecture:
         common.activation(config, "activation_function"),
         bias=True,
     )
-    blocks = []
+    norm, blocks = Norm(config.number("layer_norm_epsilon", zero=True), kind="layer"), []
     for index in range(
         config.count(config.spelling("num_hidden_layers", "n_layer"), most=MAX_LAYERS)
     ):
@@ -65,13 +65,15 @@ def read(config: Config) -> Architecture:
             output_bias=True,
             dropout=config.rate("attn_pdrop"),
         )
-        blocks.append(Block(attention, mlp, dropout=config.rate("resid_pdrop")))
+        blocks.append(
+            common.block(config, attention, mlp, norm, dropout=config.rate("resid_pdrop"))
+        )
     return Architecture(
         vocab_size=config.count("vocab_size"),
         hidden_size=hidden,
         context=config.count(config.spelling("max_position_embeddings", "n_positions")),
         blocks=tuple(blocks),
-        norm=Norm(config.number("layer_norm_epsilon", zero=True), kind="layer"),
+        norm=norm,
         tied=config.flag("tie_word_embeddings"),
         learned_positions=True,
         embedding_dropout=config.rate("embd_pdrop"),

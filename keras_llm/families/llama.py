@@ -1,9 +1,9 @@
 """Llama 2 to 3.3 and SmolLM2: the baseline of pre-norm blocks, RoPE, grouped queries and SwiGLU."""
 
-from keras_llm.architecture import Architecture, Block
+from keras_llm.architecture import Architecture
 from keras_llm.families import common
-from keras_llm.families.config import Config
 from keras_llm.families.family import Family
+from keras_llm.support.fields import Config
 
 DEFAULTS = common.DEFAULTS | {
     "vocab_size": 32_000,
@@ -15,7 +15,8 @@ DEFAULTS = common.DEFAULTS | {
 
 def read(config: Config) -> Architecture:
     config.choice("rope_interleaved", [False, None])
-    block = Block(
+    block = common.block(
+        config,
         common.attention(config, **common.attention_bias(config)),
         common.mlp(config, bias=config.flag("mlp_bias")),
     )

@@ -1,10 +1,10 @@
 """Ministral 3: Mistral with YaRN, and queries that grow with their position."""
 
-from keras_llm.architecture import Architecture, Block
+from keras_llm.architecture import Architecture
 from keras_llm.families import common, mistral
-from keras_llm.families.config import Config
 from keras_llm.families.family import Family
 from keras_llm.families.rope import read_rope, rope_settings
+from keras_llm.support.fields import Config
 
 DEFAULTS = mistral.DEFAULTS | {
     "vocab_size": 131_072,
@@ -33,7 +33,9 @@ def read(config: Config) -> Architecture:
     attention = common.attention(
         config, rope=read_rope(settings), query_growth=growth, window=common.window(config)
     )
-    return common.decoder(config, [Block(attention, common.mlp(config)) for _ in config.layers])
+    return common.decoder(
+        config, [common.block(config, attention, common.mlp(config)) for _ in config.layers]
+    )
 
 
 FAMILY = Family(

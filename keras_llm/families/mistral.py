@@ -1,9 +1,9 @@
 """Mistral: Llama without biases, with a sliding window."""
 
-from keras_llm.architecture import Architecture, Block
+from keras_llm.architecture import Architecture
 from keras_llm.families import common
-from keras_llm.families.config import Config
 from keras_llm.families.family import Family
+from keras_llm.support.fields import Config
 
 DEFAULTS = common.DEFAULTS | {
     "vocab_size": 32_000,
@@ -17,7 +17,10 @@ DEFAULTS = common.DEFAULTS | {
 
 def read(config: Config) -> Architecture:
     windows = common.windows(config, common.window(config), [True for _ in config.layers])
-    blocks = [Block(common.attention(config, window=w), common.mlp(config)) for w in windows]
+    blocks = [
+        common.block(config, common.attention(config, window=w), common.mlp(config))
+        for w in windows
+    ]
     return common.decoder(config, blocks)
 
 

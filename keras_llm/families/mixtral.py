@@ -1,9 +1,9 @@
 """Mixtral: Mistral with routed experts in place of every MLP."""
 
-from keras_llm.architecture import Architecture, Block
+from keras_llm.architecture import Architecture
 from keras_llm.families import common, mistral
-from keras_llm.families.config import Config
 from keras_llm.families.family import PRE_NORM_NAMES, Family, TensorNames
+from keras_llm.support.fields import Config
 
 DEFAULTS = mistral.DEFAULTS | {
     "rms_norm_eps": 1e-5,
@@ -24,7 +24,8 @@ RENAMES = PRE_NORM_NAMES | {
 def read(config: Config) -> Architecture:
     config.choice("router_jitter_noise", [0.0, None])
     count = config.spelling("num_experts", "num_local_experts")
-    block = Block(
+    block = common.block(
+        config,
         common.attention(config, window=common.window(config)),
         common.experts(config, count, "intermediate_size"),
     )

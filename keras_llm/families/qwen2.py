@@ -1,9 +1,9 @@
 """Qwen2 and Qwen2.5: Llama with a bias on queries, keys and values."""
 
-from keras_llm.architecture import Architecture, Block
+from keras_llm.architecture import Architecture
 from keras_llm.families import common
-from keras_llm.families.config import Config
 from keras_llm.families.family import Family
+from keras_llm.support.fields import Config
 
 DEFAULTS = common.DEFAULTS | {
     "vocab_size": 151_936,
@@ -29,7 +29,9 @@ def windows(config: Config) -> list[int | None]:
 def read(config: Config) -> Architecture:
     config.choice("use_mrope", [False, None])
     blocks = [
-        Block(common.attention(config, window=size, qkv_bias=True), common.mlp(config))
+        common.block(
+            config, common.attention(config, window=size, qkv_bias=True), common.mlp(config)
+        )
         for size in windows(config)
     ]
     return common.decoder(config, blocks)

@@ -1,9 +1,9 @@
 """Qwen3: Qwen2 with a norm on each query and key head, in place of the biases."""
 
-from keras_llm.architecture import Architecture, Attention, Block
+from keras_llm.architecture import Architecture, Attention
 from keras_llm.families import common, qwen2
-from keras_llm.families.config import Config
 from keras_llm.families.family import Family
+from keras_llm.support.fields import Config
 
 DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}
 
@@ -14,7 +14,10 @@ def attention(config: Config, window: int | None) -> Attention:
 
 
 def read(config: Config) -> Architecture:
-    blocks = [Block(attention(config, size), common.mlp(config)) for size in qwen2.windows(config)]
+    blocks = [
+        common.block(config, attention(config, size), common.mlp(config))
+        for size in qwen2.windows(config)
+    ]
     return common.decoder(config, blocks)
 
 

@@ -1,10 +1,10 @@
 """Qwen3.5: Gated DeltaNet in three layers of four, gated attention in the fourth."""
 
-from keras_llm.architecture import Architecture, Block, DeltaNet, Experts, FeedForward
+from keras_llm.architecture import Architecture, DeltaNet, Experts, FeedForward
 from keras_llm.families import common
-from keras_llm.families.config import Config
 from keras_llm.families.family import PRE_NORM_NAMES, Family, TensorNames
 from keras_llm.families.rope import read_rope, rope_settings
+from keras_llm.support.fields import Config
 
 LINEAR = "linear_attention"
 
@@ -58,7 +58,7 @@ def hybrid(config: Config, mlp: FeedForward | Experts) -> Architecture:
         LINEAR if (index + 1) % config.count("full_attention_interval") else common.FULL
         for index in config.layers
     ]
-    blocks = [Block(linear if kind == LINEAR else full, mlp) for kind in types]
+    blocks = [common.block(config, linear if kind == LINEAR else full, mlp, norm) for kind in types]
     return common.decoder(config, blocks, norm=norm)
 
 

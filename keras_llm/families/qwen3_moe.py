@@ -1,9 +1,9 @@
 """Qwen3-MoE: Qwen3 with many small routed experts."""
 
-from keras_llm.architecture import Architecture, Block
+from keras_llm.architecture import Architecture
 from keras_llm.families import common, qwen2, qwen3
-from keras_llm.families.config import Config
 from keras_llm.families.family import Family
+from keras_llm.support.fields import Config
 
 DEFAULTS = qwen2.DEFAULTS | {
     "hidden_size": 2048,
@@ -28,7 +28,11 @@ def read(config: Config) -> Architecture:
     )
     attention = qwen3.attention(config, qwen2.window(config))  # max_window_layers has no say here
     blocks = [
-        Block(attention, common.mlp(config) if i in dense_layers or (i + 1) % step else experts)
+        common.block(
+            config,
+            attention,
+            common.mlp(config) if i in dense_layers or (i + 1) % step else experts,
+        )
         for i in config.layers
     ]
     return common.decoder(config, blocks)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from keras_llm.architecture import Rope
-from keras_llm.families.config import MAX_CONTEXT, Config
+from keras_llm.support.fields import MAX_CONTEXT, Config
 
 KINDS = ("default", "linear", "llama3", "yarn")
 # Keys that change nothing for text. Left-overs of another RoPE type are harmless too.

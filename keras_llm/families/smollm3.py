@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from keras_llm.architecture import Architecture, Block
+from keras_llm.architecture import Architecture
 from keras_llm.families import common
-from keras_llm.families.config import Config
 from keras_llm.families.family import Family
+from keras_llm.support.fields import Config
 
 DEFAULTS = common.DEFAULTS | {
     "vocab_size": 128_256,
@@ -34,7 +34,9 @@ def read(config: Config) -> Architecture:
     attention = common.attention(config, **common.attention_bias(config))
     mlp = common.mlp(config, bias=config.flag("mlp_bias"))
     blocks = [
-        Block(replace(attention, rope=attention.rope if rope else None, window=window), mlp)
+        common.block(
+            config, replace(attention, rope=attention.rope if rope else None, window=window), mlp
+        )
         for rope, window in zip(has_rope, windows, strict=True)
     ]
     return common.decoder(config, blocks)

@@ -43,7 +43,7 @@ class Blockwise:
         blocks: Sequence[keras.Layer],
         variables: Sequence[keras.Variable],
     ) -> None:
-        # A block that was changed, as by an adapter, may read weights that lie outside it.
+        # A block that was changed by hand may read weights that lie outside it.
         owned = {id(weight) for block in blocks for weight in block.weights}
         outside = [variable for variable in variables if id(variable) not in owned]
         programs: dict[object, Step] = {}

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_llm.architecture import Architecture
 from keras_llm.backends import Step, Tensor, Tree, backend
 from keras_llm.generation import sampling
 from keras_llm.generation.blockwise import Blockwise
@@ -22,6 +23,7 @@ FEWEST_CANDIDATES = 64
 
 
 class Steppable(Protocol):
+    architecture: Architecture
     layers: list[keras.Layer]
 
     def cache_spec(self, batch: int, slots: int) -> list[CacheSpec]: ...

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from keras_llm.families.config import MAX_CONTEXT, Config
 from keras_llm.families.generation_fields import UNSUPPORTED
+from keras_llm.support.fields import MAX_CONTEXT, Config
 
 
 class GenerationOptions(TypedDict, total=False):

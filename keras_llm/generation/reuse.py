@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_llm.backends import Tensor, backend
-from keras_llm.families.config import MAX_CONTEXT
 from keras_llm.generation.engine import SHORTEST_CHUNK, Engine, Sequences, resized
 
 
@@ -24,12 +23,11 @@ class Conversation(Sequences):
         self.fingerprint = fingerprint
         self.tokens: list[int] = []
         self._decoded: list[Tensor] = []  # not read until the next turn, so that no step waits
-        longer, long = (engine.decoder.cache_spec(1, MAX_CONTEXT + extra) for extra in (1, 0))
         self._overwritten = [
             (layer, name)
-            for layer, spec in enumerate(long)
-            for name in spec
-            if spec[name] == longer[layer][name]
+            for layer, block in enumerate(engine.decoder.architecture.blocks)
+            for name, kept in block.cache().items()
+            if kept.window or kept.is_state
         ]
         self._bookmark = 0
         self._copies: dict[tuple[int, str], Tensor] = {}

@@ -1,7 +1,8 @@
 """The layers of a decoder. Each works alone in a functional model, and saves with it."""
 
-from keras_llm.architecture import Norm, Rope
+from keras_llm.architecture import Branch, Norm, Rope
 from keras_llm.layers.attention import GroupedQueryAttention
+from keras_llm.layers.base import DialledLayer
 from keras_llm.layers.block import DecoderBlock
 from keras_llm.layers.delta_net import GatedDeltaNet
 from keras_llm.layers.experts import MixtureOfExperts
@@ -12,7 +13,9 @@ from keras_llm.layers.rotary import RotaryEmbedding
 
 __all__ = [
     "MLP",
+    "Branch",
     "DecoderBlock",
+    "DialledLayer",
     "GatedDeltaNet",
     "GatedMLP",
     "GroupedQueryAttention",

@@ -6,13 +6,14 @@ import dataclasses
 import functools
 import inspect
 import random
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import keras
 from keras import ops
 
-from keras_llm import architecture
+from keras_llm.architecture.base import decode, encode
 from keras_llm.backends import Tensor, backend
+from keras_llm.layers import alterations
 from keras_llm.layers.linear import Linear
 
 Dials = TypeVar("Dials")
@@ -28,26 +29,15 @@ ACTIVATIONS = {
 }
 
 
-def encode(value: Any) -> Any:
-    """Dials as JSON."""
-    if not dataclasses.is_dataclass(value):
-        return value
-    return {"dials": type(value).__name__, **{k: encode(v) for k, v in vars(value).items()}}
-
-
-def decode(value: Any) -> Any:
-    if isinstance(value, list):  # JSON has no tuples
-        return tuple(value)
-    if not isinstance(value, dict) or "dials" not in value:
-        return value
-    fields = {name: decode(field) for name, field in value.items() if name != "dials"}
-    kinds: dict[str, Any] = dict(inspect.getmembers(architecture, dataclasses.is_dataclass))
-    return kinds[value["dials"]](**fields)
-
-
 @register
 class Blank(keras.Initializer):
-    """Zeros, for weights that are about to be loaded."""
+    """Zeros, for weights that are about to be loaded. A clone draws them with `stddev`."""
+
+    def __init__(self, stddev: float = 0.02) -> None:
+        self.stddev = stddev
+
+    def get_config(self) -> dict[str, Any]:
+        return {"stddev": self.stddev}
 
     def __call__(self, shape: tuple[int, ...], dtype: str | None = None) -> Tensor:
         return backend.blank(tuple(shape), dtype or keras.config.floatx())
@@ -67,7 +57,8 @@ class Layer(keras.layers.Layer):
 
     def options(self, name: str) -> dict[str, Any]:
         """The arguments that pass this layer's settings on to a layer inside it."""
-        return {"name": name, "dtype": self.dtype_policy, "kernel_initializer": self.initializer()}
+        inherited = {"dtype": self.dtype_policy, "trainable": self.trainable}
+        return {"name": name, "kernel_initializer": self.initializer(), **inherited}
 
     def dense(self, name: str, inputs: int, outputs: int, bias: bool = False) -> keras.Layer:
         return built(Linear(outputs, use_bias=bias, **self.options(name)), inputs)
@@ -79,17 +70,35 @@ class Layer(keras.layers.Layer):
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        initializer = keras.initializers.serialize(self.kernel_initializer)
-        return {
+        initializer = self.kernel_initializer
+        if isinstance(initializer, Blank):
+            initializer = keras.initializers.RandomNormal(stddev=initializer.stddev)
+        config = {
             "name": self.name,
             "trainable": self.trainable,
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
-            "kernel_initializer": initializer,
+            "kernel_initializer": keras.initializers.serialize(initializer),
         }
+        if self.built and (altered := alterations.describe(self)):
+            config["alterations"] = [self.get_build_config(), altered]
+        return config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        layer = cls(**{name: value for name, value in config.items() if name != "alterations"})
+        if "alterations" in config:
+            build_config, altered = config["alterations"]
+            layer.build_from_config(build_config)
+            alterations.restore(layer, altered)
+        return layer
 
 
 class DialledLayer(Layer, Generic[Dials]):
-    """Takes the fields of `dials_class` as its arguments, and keeps them as `dials`."""
+    """Takes the fields of `dials_class` as its arguments, and keeps them as `dials`.
+
+    A new kind of layer derives from it. Its `build` makes the weights that the dials declare, with
+    `dense(name, inputs, outputs)` and `add_weight`, in attributes that match their paths.
+    """
 
     dials_class: ClassVar[Any]
 

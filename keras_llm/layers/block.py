@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any, Self
 
 import keras
 from keras import ops
 
-from keras_llm.architecture import Norm, PerLayerInputs
+from keras_llm.architecture import Branch, Norm, PerLayerInputs
+from keras_llm.architecture.base import decode, encode
+from keras_llm.architecture.block import ATTENTION, check_stages, pre_norm
 from keras_llm.backends import Tensor
 from keras_llm.layers.attention import Memory
-from keras_llm.layers.base import Layer, built, decode, encode, maybe, register
+from keras_llm.layers.base import Layer, built, maybe, register
 from keras_llm.layers.cache import Cache
 from keras_llm.layers.embeddings import PerLayerGate
 from keras_llm.layers.norm import add_norm
@@ -18,7 +23,7 @@ from keras_llm.layers.norm import add_norm
 
 @register
 class DecoderBlock(Layer):
-    """`x + attention(norm(x))`, then `x + mlp(norm(x))`.
+    """`x + attention(norm(x))`, then `x + mlp(norm(x))`; or any other `stages` of branches.
 
     `DecoderBlock(GroupedQueryAttention(8, 2, 64), GatedMLP(2048))(x)`
 
@@ -27,40 +32,50 @@ class DecoderBlock(Layer):
         mlp: Any layer that mixes channels and keeps its input's shape.
         norm: The dials of the block's norms.
         output_norms: Normalise the outputs of both layers too.
-        per_layer_inputs: The dials of a third branch, which reads `per_layer_input`.
+        per_layer_inputs: The dials of a last branch, which reads `per_layer_input`.
         output_scalar: Multiply the block's output by a stored, untrained number.
-        dropout: The rate on the outputs of both layers, in training.
+        dropout: The rate on the branches' outputs, in training.
+        stages: In place of the first four, lists of `Branch`es. Those in a list read one input.
     """
 
     def __init__(
         self,
-        attention: keras.Layer,
-        mlp: keras.Layer,
+        attention: keras.Layer | None = None,
+        mlp: keras.Layer | None = None,
         norm: Norm = Norm(),
         output_norms: bool = False,
         per_layer_inputs: PerLayerInputs | None = None,
         output_scalar: bool = False,
         dropout: float = 0.0,
+        *,
+        stages: Sequence[Sequence[Branch]] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.self_attn, self.mlp = attention, mlp
-        self.norm, self.output_norms = norm, output_norms
+        if [attention, mlp].count(None) != (0 if stages is None else 2):
+            raise TypeError("Give DecoderBlock an attention and an mlp, or else stages.")
+        if stages is None:
+            stages = pre_norm(attention, mlp, norm, norm if output_norms else None)
+        check_stages(stages := tuple(map(tuple, stages)))
+        # Files know a layer by the first attribute that reaches it, so the branches hold none.
+        self.stages = tuple(tuple(replace(b, body=None) for b in stage) for stage in stages)
+        self.norm, self.output_norms = stages[0][0].before, bool(stages[0][0].after)
         self.per_layer_inputs, self.output_scalar = per_layer_inputs, output_scalar
         self.dropout_rate = dropout
+        for branch in chain(*stages):
+            if hasattr(self, branch.name):
+                raise ValueError(f"A block has an attribute {branch.name}. Rename that branch.")
+            setattr(self, branch.name, branch.body)
+            if not self.trainable:
+                branch.body.trainable = False
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         width = input_shape[-1]
-        before_mlp = None if getattr(self.mlp, "normalizes_input", False) else self.norm
-        after = self.norm if self.output_norms else None
-        self.input_layernorm = add_norm(self, "input_layernorm", self.norm, width)
-        built(self.self_attn, width)
-        self.post_attention_layernorm = add_norm(self, "post_attention_layernorm", after, width)
-        self.pre_feedforward_layernorm = add_norm(
-            self, "pre_feedforward_layernorm", before_mlp, width
-        )
-        built(self.mlp, width)
-        self.post_feedforward_layernorm = add_norm(self, "post_feedforward_layernorm", after, width)
+        for branch in chain(*self.stages):
+            (before, dials_before), (after, dials_after) = branch.norms.items()
+            setattr(self, before, add_norm(self, before, dials_before, width))
+            built(getattr(self, branch.name), width)
+            setattr(self, after, add_norm(self, after, dials_after, width))
         self.output_dropout = self.dropout(self.dropout_rate)
         if self.per_layer_inputs:
             gate = PerLayerGate(**vars(self.per_layer_inputs), **self.options("per_layer"))
@@ -78,20 +93,23 @@ class DecoderBlock(Layer):
         return_memory: bool = False,
         training: bool | None = None,
     ) -> Any:
-        # A user's own attention layer need not know these arguments.
-        given = {"positions": positions, "cache": cache, "memory": memory}
-        given = {name: value for name, value in given.items() if value is not None}
-        if return_memory:
-            given["return_memory"] = True
-        y = self.self_attn(maybe(self.input_layernorm, x), **given)
-        if return_memory:
-            y, memory = y
-        y = maybe(self.post_attention_layernorm, y)
-        x = x + maybe(self.output_dropout, y, training=training)
-
-        y = self.mlp(maybe(self.pre_feedforward_layernorm, x))
-        y = maybe(self.post_feedforward_layernorm, y)
-        x = x + maybe(self.output_dropout, y, training=training)
+        for stage in self.stages:
+            stream, inputs = x, dict[Any, Tensor]()
+            for branch in stage:
+                before, after = (getattr(self, name) for name in branch.norms)
+                inputs[branch.name] = maybe(before, inputs.get(branch.before, stream))
+                body, given = getattr(self, branch.name), dict[str, Any]()
+                if branch.name == ATTENTION:
+                    given = {"memory": memory, "return_memory": return_memory or None}
+                if given or getattr(getattr(body, "dials", None), "mixes_tokens", False):
+                    own = cache and cache.within(branch.cache_prefix)
+                    given |= {"positions": positions, "cache": own}
+                # A user's own layer need not know the arguments that are not in use.
+                y = body(inputs[branch.name], **{k: v for k, v in given.items() if v is not None})
+                if given.get("return_memory"):
+                    y, memory = y
+                y = maybe(self.output_dropout, maybe(after, y), training=training)
+                x = x + (y if branch.scale == 1 else y * branch.scale)
 
         if self.per_layer_inputs:
             x = x + self.per_layer(x, per_layer_input)
@@ -105,17 +123,28 @@ class DecoderBlock(Layer):
         return keras.KerasTensor(x.shape, self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
+        def described(branch: Branch) -> dict[str, Any]:
+            # The block builds it, within its own name, and knows what was done to it.
+            body = keras.layers.serialize(getattr(self, branch.name))
+            body.pop("build_config", None)
+            body["config"].pop("alterations", None)
+            return encode(branch) | {"body": body}
+
         return super().get_config() | {
-            "attention": keras.layers.serialize(self.self_attn),
-            "mlp": keras.layers.serialize(self.mlp),
-            "norm": encode(self.norm),
-            "output_norms": self.output_norms,
+            "stages": [[described(branch) for branch in stage] for stage in self.stages],
             "per_layer_inputs": encode(self.per_layer_inputs),
             "output_scalar": self.output_scalar,
             "dropout": self.dropout_rate,
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> DecoderBlock:
-        layers = {name: keras.layers.deserialize(config[name]) for name in ("attention", "mlp")}
-        return cls(**{name: decode(value) for name, value in config.items()} | layers)
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        load, fields = keras.layers.deserialize, dict(config)
+        for name in config.keys() & {"norm", "per_layer_inputs"}:
+            fields[name] = decode(config[name])
+        for name in config.keys() & {"attention", "mlp"}:  # as the first release saved it
+            fields[name] = load(config[name])
+        if "stages" in config:
+            stages = decode(config["stages"])
+            fields["stages"] = [[replace(b, body=load(b.body)) for b in stage] for stage in stages]
+        return super().from_config(fields)

@@ -6,6 +6,7 @@ import numpy as np
 from keras import initializers, ops
 
 from keras_llm.architecture import DeltaNet
+from keras_llm.architecture.delta_net import CHUNK
 from keras_llm.backends import Tensor, backend
 from keras_llm.layers.base import (
     ACTIVATIONS,
@@ -18,8 +19,6 @@ from keras_llm.layers.base import (
 )
 from keras_llm.layers.cache import Cache
 from keras_llm.layers.norm import make_norm
-
-CHUNK = 32
 
 # In what follows, q and k are [B, H, T, K], v is [B, H, T, V], beta and log_decay are
 # [B, H, T, 1], and the state is [B, H, K, V].
@@ -118,7 +117,7 @@ class GatedDeltaNet(DialledLayer[DeltaNet]):
             shape = (ops.shape(x)[0], d.num_value_heads, d.key_dim, d.value_dim)
             state = ops.zeros(shape, "float32")
         else:
-            state = cache.arrays["state"]
+            state = cache.get("state")
             real = cache.is_real(x.shape[1])[..., None]
             # Padding neither writes to the state nor fades it.
             beta, log_decay = ops.where(real, beta, 0.0), ops.where(real, log_decay, 0.0)
@@ -129,7 +128,7 @@ class GatedDeltaNet(DialledLayer[DeltaNet]):
         rule = delta_step if x.shape[1] == 1 else delta_chunks
         state, y = rule(state, q * d.key_dim**-0.5, k, v, beta, log_decay)
         if cache is not None:
-            cache.arrays["state"] = state
+            cache.put("state", state)
         return self.out_proj(from_heads(self.norm(y) * ops.silu(gate)))
 
     def _convolve(self, x: Tensor, cache: Cache | None) -> Tensor:

@@ -16,13 +16,14 @@ from keras_llm.layers.base import (
     Layer,
     Shape,
     built,
-    maybe,
     positions_or_default,
+    register,
 )
 from keras_llm.layers.linear import Table
 from keras_llm.layers.norm import make_norm
 
 
+@register
 class TokenEmbedding(Layer):
     """Looks up each token's vector, and multiplies it by `scale`."""
 
@@ -34,50 +35,66 @@ class TokenEmbedding(Layer):
             width,
             embeddings_initializer=self.initializer(),
             dtype=self.dtype_policy,
+            trainable=self.trainable,
             name="table",
         )
 
     def build(self, input_shape: Shape) -> None:
         self.table.build()
 
-    def call(self, token_ids: Tensor) -> Tensor:
+    def call(self, token_ids: Tensor, reverse: bool = False) -> Tensor:
+        """With `reverse` it takes vectors, and gives their products with every token's."""
+        if reverse:
+            return self.table(token_ids, reverse=True)
         x = self.table(token_ids)
         # Gemma was trained with the scale rounded first: in bfloat16, sqrt(3072) is 55.5.
         return x if self.scale == 1 else x * ops.cast(self.scale, self.compute_dtype)
 
-    def score(self, x: Tensor) -> Tensor:
-        """The product of `x` with every token's vector."""
-        return self.table(x, reverse=True)
+    def compute_output_spec(self, token_ids: Tensor, reverse: bool = False) -> keras.KerasTensor:
+        shape = self.compute_output_shape(token_ids.shape)
+        scores = (*token_ids.shape[:-1], self.table.input_dim)
+        return keras.KerasTensor(scores if reverse else shape, self.compute_dtype)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape, self.table.output_dim)
 
+    def get_config(self) -> dict[str, Any]:
+        sizes = {"vocab_size": self.table.input_dim, "width": self.table.output_dim}
+        return super().get_config() | sizes | {"scale": self.scale}
 
+
+@register
 class OutputHead(Layer):
-    """Gives logits, through a kernel of its own or through `tied`, an embedding's `score`."""
+    """Gives logits through a kernel of its own or, if it is tied, from an embedding's `scores`."""
 
-    def __init__(
-        self,
-        vocab_size: int,
-        tied: Callable[[Tensor], Tensor] | None,
-        soft_cap: float | None,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, vocab_size: int, tied: bool, soft_cap: float | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.vocab_size, self.project, self.soft_cap = vocab_size, tied, soft_cap
+        self.vocab_size, self.tied, self.soft_cap = vocab_size, tied, soft_cap
+        self.project: Callable[[Tensor], Tensor] | None = None
 
     def build(self, input_shape: tuple[int, ...]) -> None:
-        if self.project is None:
+        if not self.tied:
             self.project = self.dense("project", input_shape[-1], self.vocab_size)
 
-    def call(self, x: Tensor) -> Tensor:
-        logits = maybe(self.project, x)
-        return self.soft_cap * ops.tanh(logits / self.soft_cap) if self.soft_cap else logits
+    def call(self, x: Tensor, scores: Tensor | None = None) -> Tensor:
+        if scores is None:
+            if self.project is None:
+                raise ValueError(f"{self.name} is tied, so it needs the embedding's `scores`.")
+            scores = self.project(x)
+        return self.soft_cap * ops.tanh(scores / self.soft_cap) if self.soft_cap else scores
+
+    def compute_output_spec(self, x: Tensor, scores: Tensor | None = None) -> keras.KerasTensor:
+        return keras.KerasTensor(self.compute_output_shape(x.shape), self.compute_dtype)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.vocab_size)
 
+    def get_config(self) -> dict[str, Any]:
+        own = {"vocab_size": self.vocab_size, "tied": self.tied, "soft_cap": self.soft_cap}
+        return super().get_config() | own
 
+
+@register
 class LearnedPositions(Layer):
     """Adds a learned vector for each position."""
 
@@ -96,7 +113,11 @@ class LearnedPositions(Layer):
         positions = ops.minimum(positions_or_default(positions, x), self.context - 1)
         return x + ops.take(self.embeddings, positions, axis=0)
 
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"context": self.context}
 
+
+@register
 class PerLayerEmbedding(DialledLayer[PerLayerInputs]):
     """Gives each block a narrow vector per token: one part looked up, one projected."""
 
@@ -125,6 +146,9 @@ class PerLayerEmbedding(DialledLayer[PerLayerInputs]):
     def compute_output_spec(self, x: Tensor, token_ids: Tensor) -> list[keras.KerasTensor]:
         shape = (*x.shape[:2], self.dials.width)
         return [keras.KerasTensor(shape, self.compute_dtype) for _ in range(self.blocks)]
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"blocks": self.blocks}
 
 
 class PerLayerGate(DialledLayer[PerLayerInputs]):

@@ -126,7 +126,7 @@ class DenseAndSparseMLP(DialledLayer[DenseAndExperts]):
     """The sum of a gated MLP and a mixture of experts. It normalises its own input."""
 
     dials_class = DenseAndExperts
-    normalizes_input = True
+    normalizes_input = DenseAndExperts.normalizes_input
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         d, width = self.dials, input_shape[-1]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_llm.backends import Tensor, backend
+from keras_llm.layers.lora import LowRank
 from keras_llm.layers.packed import OTHER_PACKING, PackedMatrix
 
 
@@ -47,13 +47,12 @@ class _Packable(keras.layers.Layer):
 
 
 class Linear(_Packable, keras.layers.Dense):
-    """A Dense layer to whose output LoRA can add, without ever forming `W + A B`."""
-
-    adapter: Callable[[Tensor], Tensor] | None = None
+    """A Dense layer to whose output LoRA can add."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.packed_kernel = PackedMatrix("packed_kernel")
+        self.adapter = LowRank()
 
     def packed(self) -> PackedMatrix | None:
         return self.packed_kernel if self.packed_kernel.parts else None
@@ -71,7 +70,7 @@ class Linear(_Packable, keras.layers.Dense):
             y = backend.project(inputs, ops.convert_to_tensor(self.kernel))
         if self.bias is not None:
             y = y + ops.convert_to_tensor(self.bias)
-        return y + self.adapter(inputs) if self.adapter else y
+        return y + self.adapter.delta(inputs) if self.adapter.parts else y
 
 
 class Table(_Packable, keras.layers.ReversibleEmbedding):
@@ -80,6 +79,7 @@ class Table(_Packable, keras.layers.ReversibleEmbedding):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.packed_embeddings = PackedMatrix("packed_embeddings")
+        self.supports_masking = True  # as a tied head, it is given masked vectors
 
     def packed(self) -> PackedMatrix | None:
         return self.packed_embeddings if self.packed_embeddings.parts else None

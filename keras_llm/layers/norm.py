@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 import keras
 from keras import ops
@@ -17,6 +17,16 @@ class RMSNorm(DialledLayer[Norm]):
     """`x / sqrt(mean(x²) + epsilon) * weight`, over the last axis."""
 
     dials_class = Norm
+    kind = "rms"
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.dials.kind != self.kind:
+            raise ValueError(f"kind is {self.dials.kind!r}. For that, use LayerNorm.")
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return super().from_config(config | {"kind": cls.kind})  # a file may have the other
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         if self.dials.scale != "none":
@@ -44,8 +54,10 @@ class RMSNorm(DialledLayer[Norm]):
 class LayerNorm(RMSNorm):
     """RMSNorm of `x - mean(x)`, plus a bias."""
 
+    kind = "layer"
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"kind": "layer"})
+        super().__init__(*args, **kwargs | {"kind": self.kind})
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         super().build(input_shape)

@@ -2,6 +2,11 @@
 
 from keras_llm.layers.base import register
 from keras_llm.models.causal_lm import CausalLM
+from keras_llm.models.classifier import Classifier
+from keras_llm.models.embedder import Embedder
+from keras_llm.models.registry import register_family
+
+__all__ = ["CausalLM", "Classifier", "Embedder", "register_family"]
 
 from_pretrained = CausalLM.from_pretrained
 

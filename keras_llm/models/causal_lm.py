@@ -2,78 +2,70 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import keras
-import numpy as np
 
-from keras_llm.backends import backend
 from keras_llm.checkpoints import adapters
-from keras_llm.checkpoints.table import HEAD, weight_table
+from keras_llm.checkpoints.source import Source
 from keras_llm.families import FAMILIES, ModelConfig, read_config
-from keras_llm.generation.options import check_ids
-from keras_llm.models import keras_files, loading, placement, quantizing, saving
+from keras_llm.models import loading, lora, quantizing, saving
 from keras_llm.models.activations import Activations, read_activations
-from keras_llm.models.decoder import Decoder, coming_packing, zero_weights
+from keras_llm.models.backbone import Backbone
+from keras_llm.models.base import DecoderGraph
+from keras_llm.models.decoder import Decoder, decoder_of
 from keras_llm.models.generating import Generating
-from keras_llm.models.origin import Origin
+from keras_llm.models.inputs import IDS, ids_and_mask
 from keras_llm.packing import FORMATS
-from keras_llm.parameters import count_parameters
-from keras_llm.source import Source
-from keras_llm.text.tokenizer import Tokenizer, has_tokenizer
-
-FORMAT_VERSION = 2  # only a model with packed weights needs it; the others are saved as 1
+from keras_llm.text.tokenizer import Tokenizer
 
 
-class CausalLM(Generating, keras.Model):
+class CausalLM(Generating, DecoderGraph, keras.Model):
     """A functional model from token ids `[batch, length]` to logits `[batch, length, vocab]`.
 
     A family's class, called with fields of its config.json, gives random weights. Omitted fields
     take transformers' defaults for that family.
+
+    Rows of unequal lengths take a `padding_mask`, which is 0 for padding: as a keyword, or in
+    `{"token_ids": ..., "padding_mask": ...}`. Each row then gives what it gives alone.
 
     Args:
         dtype: A dtype or policy for this model alone. None means Keras' global policy.
         tokenizer: What `generate`, `chat` and `stream` use.
         name: The model's name.
         **config: Fields of config.json.
-
-    Attributes:
-        tokenizer: A `Tokenizer`, or None.
-        generation_config: The content of generation_config.json: the defaults of the options.
     """
+
+    _has_head = True
 
     def __init__(
         self,
+        # Without a positional parameter, Keras 3.13's `clone_model` would pass inputs and outputs.
+        _decoder: Decoder | None = None,
         *,
         dtype: Any = None,
         tokenizer: Tokenizer | None = None,
         name: str | None = None,
         **config: Any,
     ) -> None:
-        parsed = self._parse(config)
-        policy = keras.dtype_policies.get(dtype)
-        placement.check_memory(parsed, policy, coming_packing())
-        placement.warn_of_dtype(parsed, policy)
-        decoder = Decoder(parsed.architecture, policy)
-        token_ids = keras.Input((None,), dtype="int32", name="token_ids")
+        if not isinstance(_decoder, Decoder | None):
+            raise TypeError("Give config fields as keywords, or a source to from_pretrained.")
+        decoder = _decoder or Decoder(self._parse(config), dtype)
+        token_ids = keras.Input((None,), dtype="int32", name=IDS)
         logits = decoder.logits(decoder.hidden(token_ids))
-        super().__init__(inputs=token_ids, outputs=logits, name=name or parsed.family.model_type)
-        vars(self).pop("quantize", None)  # Keras 3.13 wraps it, and would refuse our modes
-        self.dtype_policy = policy
-        self.tokenizer = tokenizer
-        self.generation_config = {}
-        self._config, self._decoder = parsed, decoder
-        self._stored_dtypes: dict[str, str] = {}  # by weight, as its checkpoint had it
-        self._source: str | None = None
-        self._origin: Origin | None = None
-        self._multimodal_source = parsed.multimodal
-        self._tuned_from: str | None = None  # a digest of the weights that a stopped run began with
+        name = name or decoder.config.family.model_type
+        super().__init__(inputs=token_ids, outputs=logits, name=name)
+        self._view(decoder)
+        self.tokenizer = tokenizer or decoder.tokenizer
+
+    @classmethod
+    def _around(cls, decoder: Decoder, name: str | None = None) -> Self:
+        own = {"dtype": decoder.policy, "name": name, "_decoder": decoder}
+        return cls._class_for(decoder.config)(**decoder.config.fields | own)
 
     @classmethod
     def _families(cls) -> list[str]:
@@ -106,9 +98,31 @@ class CausalLM(Generating, keras.Model):
         return config
 
     @property
-    def config(self) -> dict[str, Any]:
-        """A copy of the fields of config.json; for a multimodal checkpoint, the text model's."""
-        return copy.deepcopy(self._config.fields)
+    def generation_config(self) -> dict[str, Any]:
+        """The content of generation_config.json: the defaults of the options."""
+        return self._decoder.generation_config
+
+    @generation_config.setter
+    def generation_config(self, fields: dict[str, Any]) -> None:
+        self._decoder.generation_config = dict(fields)
+
+    @property
+    def backbone(self) -> Backbone:
+        """This model without its head. The two share their weights."""
+        return Backbone._around(self._decoder)
+
+    def __dir__(self) -> list[str]:
+        # Keras saves every layer that `dir` leads it to, and the files have no place for this one.
+        return [name for name in super().__dir__() if name != "backbone"]
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        token_ids, padding_mask = ids_and_mask(inputs)
+        if padding_mask is None:
+            return super().call(token_ids, training=training, mask=mask)
+        return self._decoder.head(self.backbone(inputs, training=training))
+
+    def compute_output_spec(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        return super().compute_output_spec(ids_and_mask(inputs)[0])
 
     @classmethod
     def from_pretrained(
@@ -134,7 +148,7 @@ class CausalLM(Generating, keras.Model):
             quantize: A mode of `quantize`. `"bf16"`, `"q8"` and `"q4"` pack each tensor as it is
                 read, so the model never exists in floats.
         """
-        return loading.load(cls._class_for, source, dtype, revision, token, load_weights, quantize)
+        return load(source, dtype, revision, token, load_weights, quantize, cls)
 
     def save_pretrained(
         self,
@@ -152,36 +166,23 @@ class CausalLM(Generating, keras.Model):
                 if the model was loaded with `dtype="auto"` and its weights still fit that exactly.
             max_shard_size: The most gigabytes in one file, unless a single tensor is larger.
         """
-        saving.save_pretrained(self, Path(folder).expanduser(), dtype, max_shard_size)
+        saving.save_pretrained(self._decoder, Path(folder).expanduser(), dtype, max_shard_size)
 
     def load_adapter(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         """Merge a LoRA adapter in PEFT's format, from a folder or a Hub id, into the weights."""
-        files = Source(source, revision, marker=adapters.CONFIG)
-        self._merge_adapter(adapters.read_adapter(files, self._config))
-        loading.take_generation_config(self, files)
-
-    def _merge_adapter(self, adapter: adapters.Adapter) -> None:
-        if quantizing.mode_of(self._decoder):
-            raise ValueError("A quantised model takes no adapter. Load it first, then quantise.")
-        self._origin = None
-        if self._config.architecture.tied and HEAD in adapter:
-            loading.untie(self)
-        for weight, links in weight_table(self._config.architecture, self._config.family.tensors):
-            if any(link.name in adapter for link in links):
-                variable = self._decoder.weight(weight.path)
-                backend.assign(
-                    variable, adapters.merged(backend.to_numpy(variable), links, adapter)
-                )
+        files, decoder = Source(source, revision, marker=adapters.CONFIG), self._decoder
+        was_tied = decoder.architecture.tied
+        lora.merge(decoder, adapters.read_adapter(files, decoder.config))
+        loading.take_generation_config(decoder, files)
+        if decoder.architecture.tied != was_tied:  # a Keras graph cannot change, so it is made anew
+            self.__dict__ = self._around(decoder, self.name).__dict__
 
     def activations(self, prompt: str | Sequence[int]) -> Activations:
         """The hidden states, attention maps and chosen experts for one text or row of token ids."""
-        ids = self._required_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt
-        with backend.beside(self.weights[0]):
-            return read_activations(self._decoder, self._checked([ids])[0])
-
-    def count_params(self) -> int:
-        """The learned parameters, as transformers counts them, quantised or not."""
-        return count_parameters(self._config.architecture)
+        decoder = self._decoder
+        ids = decoder.required_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt
+        with decoder.beside():
+            return read_activations(decoder, self._checked([ids])[0])
 
     def quantize(self, mode: str | None = None, config: Any = None, **kwargs: Any) -> Any:
         """Store the large matrices in fewer bits, in place. They are then not trained.
@@ -190,100 +191,38 @@ class CausalLM(Generating, keras.Model):
             mode: `"bf16"`, `"q8"` or `"q4"`, which run on our CPU kernels; or one of Keras' own,
                 `"int8"` and `"int4"`, to which the other arguments apply.
         """
-        if mode not in FORMATS:
-            if self._decoder.packing():
-                quantizing.refuse_twice(self._decoder, mode)
-            with quantizing.keras_quantizing(), backend.beside(self.weights[0]):
-                if quantizing.KERAS_REACHES_OUR_LAYERS:
-                    return super().quantize(mode, config, **{"verbose": False} | kwargs)
-                self._forget_compiled()
-                return quantizing.quantize_layers(self._decoder, mode, config, **kwargs)
-        if extra := ["config"] * (config is not None) + list(kwargs):
-            raise TypeError(f"{extra[0]} applies to Keras' own modes, not to {mode}.")
-        try:
-            with backend.beside(self.weights[0]):
-                quantizing.pack(self._decoder, mode)
-        finally:
-            backend.retrack(self)
-            self._forget_compiled()
-        return None
+        if mode in FORMATS or self._decoder.packing() or not quantizing.KERAS_REACHES_OUR_LAYERS:
+            return super().quantize(mode, config, **kwargs)
+        quantizing.refuse_adapters(self._decoder)
+        with quantizing.keras_quantizing(), self._decoder.beside():
+            report = keras.Model.quantize(self, mode, config, **{"verbose": False} | kwargs)
+        self._decoder.changed()
+        return report
 
-    def _forget_compiled(self) -> None:
-        """For when the model comes to read other variables."""
-        self.train_function = self.test_function = self.predict_function = None
-        self._generator = None
 
-    # Keras' own entry points, with checked token ids and atomic files.
+def class_for(config: ModelConfig) -> type[CausalLM]:
+    return CausalLM._class_for(config)
 
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().__call__(self._checked_input(inputs), *args, **kwargs)
 
-    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().predict(self._checked_input(x), *args, **kwargs)
+def load(
+    source: str | os.PathLike[str],
+    dtype: Any,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    load_weights: bool = True,
+    quantize: Any = None,
+    cls: Any = CausalLM,
+) -> Any:
+    """`from_pretrained`, with the choices of dtype and format that only the package makes."""
 
-    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().fit(self._checked_input(x), *args, **kwargs)
-
-    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().evaluate(self._checked_input(x), *args, **kwargs)
-
-    def _checked_input(self, x: Any) -> Any:
-        """A backend would wrap a bad id around, or give NaN. Ids on a device are not looked at."""
-        if isinstance(x, list) and x and isinstance(x[0], list):
-            x = np.array(x)
-        if isinstance(x, np.ndarray) and x.size:
-            check_ids(
-                [int(x.min()), int(x.max())], self._config.architecture.vocab_size, "The input"
+    def prepare(config: ModelConfig) -> ModelConfig:
+        cls._class_for(config)
+        if config.architecture.headless:
+            raise ValueError(
+                f"{source} has no head. Use keras_llm.Classifier or keras_llm.Embedder."
             )
-        return x
-
-    def save(self, filepath: Any, overwrite: bool = True, **kwargs: Any) -> None:
-        kind = "folder" if kwargs.get("zipped") is False else "file"
-        with keras_files.writing(self, filepath, overwrite, kind) as path:
-            super().save(path, overwrite=overwrite, **kwargs)
-
-    def save_weights(
-        self, filepath: Any, overwrite: bool = True, max_shard_size: float | None = None
-    ) -> None:
-        kind = "file" if max_shard_size is None else "shards"
-        with keras_files.writing(self, filepath, overwrite, kind) as path:
-            super().save_weights(path, overwrite=overwrite, max_shard_size=max_shard_size)
-
-    def get_config(self) -> dict[str, Any]:
-        config = {
-            "format_version": 1,
-            "name": self.name,
-            "trainable": self.trainable,
-            "dtype": self.dtype_policy.name,
-            # As text, because Keras would take a nested dict for an object to rebuild.
-            "config_json": json.dumps(self._config.fields),
-            "generation_config_json": json.dumps(self.generation_config),
-            "stored_dtypes": dict(self._stored_dtypes),
-            "quantized": quantizing.describe_quantization(self._decoder),
-        }
-        if packed := quantizing.describe_packing(self._decoder):
-            config |= {"format_version": FORMAT_VERSION, "packed": packed}
         return config
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        if config["format_version"] > FORMAT_VERSION:
-            raise ValueError("This model was saved by a later keras_llm. Upgrade keras_llm.")
-        fields = json.loads(config["config_json"])
-        packing = quantizing.read_packing(config.get("packed", {}))
-        with zero_weights(packing) if packing else contextlib.nullcontext():
-            model = cls(**fields | {"dtype": config["dtype"], "name": config["name"]})
-        model.generation_config = json.loads(config["generation_config_json"])
-        model._stored_dtypes = dict(config["stored_dtypes"])
-        quantizing.restore_quantization(model._decoder, config["quantized"])
-        if not config["trainable"]:
-            model.trainable = False
-        return model
-
-    def save_assets(self, dir_path: str) -> None:
-        if self.tokenizer:
-            self.tokenizer._write(Path(dir_path))
-
-    def load_assets(self, dir_path: str | None) -> None:
-        if dir_path and has_tokenizer(Path(dir_path)):
-            self.tokenizer = Tokenizer.from_folder(dir_path)
+    loaded = loading.load(prepare, source, dtype, revision, token, load_weights, quantize)
+    unchanged = loaded.saved is not None and decoder_of(loaded.saved) is loaded.decoder
+    return loaded.saved if unchanged else cls._around(loaded.decoder)

@@ -1,215 +1,101 @@
-"""Builds the layers of an `Architecture` and walks them.
-
-The one walk makes the functional graph, given a symbolic input, and decodes, given caches.
-"""
+"""All that a checkpoint holds. A Keras model is a view of it, and several may share one."""
 
 from __future__ import annotations
 
-import functools
-import gc
-import operator
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_llm import architecture as dials
-from keras_llm import layers
-from keras_llm.backends import Tensor, backend
-from keras_llm.layers.base import Blank, built, make_dropout, maybe
-from keras_llm.layers.cache import Cache, CacheSpec
-from keras_llm.layers.embeddings import (
-    LearnedPositions,
-    OutputHead,
-    PerLayerEmbedding,
-    TokenEmbedding,
-)
-from keras_llm.layers.experts import DenseAndSparseMLP
-from keras_llm.layers.norm import make_norm
-from keras_llm.layers.packed import PackedMatrix, pack_weight
-from keras_llm.packing import Part
-from keras_llm.parameters import Weight, weights
-from keras_llm.sizing.packed import Packing
-
-_LAYER_FOR = {
-    layer.dials_class: layer
-    for layer in (
-        layers.GroupedQueryAttention,
-        layers.LatentAttention,
-        layers.GatedDeltaNet,
-        layers.MLP,
-        layers.GatedMLP,
-        layers.MixtureOfExperts,
-        DenseAndSparseMLP,
-    )
-}
-_about_to_load: ContextVar[Packing | None] = ContextVar("about_to_load", default=None)
+from keras_llm.architecture.parameters import weights
+from keras_llm.backends import backend
+from keras_llm.families import ModelConfig, read_config
+from keras_llm.generation import options
+from keras_llm.layers.base import built
+from keras_llm.models import placement
+from keras_llm.models.network import Network, coming_packing, zero_weights
+from keras_llm.models.provenance import Provenance
+from keras_llm.text import Tokenizer
 
 
-@contextmanager
-def zero_weights(packing: Packing | None = None) -> Iterator[None]:
-    """Decoders built in here start from zeros, which is quicker when weights are about to load.
+class Decoder(Network):
+    """A network with its config, its tokenizer and its defaults.
 
-    The matrices that `packing` names are packed as each layer is built.
+    Attributes:
+        frozen_for_lora: The paths of the weights that are trained again once LoRA is merged.
     """
-    token = _about_to_load.set(packing or {})
-    try:
-        yield
-    finally:
-        _about_to_load.reset(token)
 
+    def __init__(self, config: ModelConfig, dtype: Any) -> None:
+        policy = keras.dtype_policies.get(dtype)
+        placement.check_memory(config, policy, coming_packing())
+        placement.warn_of_dtype(config, policy)
+        super().__init__(config.architecture, policy)
+        self.config, self.provenance = config, Provenance(multimodal=config.multimodal)
+        self.tokenizer: Tokenizer | None = None
+        self.generation_config: dict[str, Any] = {}
+        self.frozen_for_lora: list[str] = []
+        self.backbone: Any = None
+        self.views: list[weakref.ref[keras.Model]] = []
 
-def coming_packing() -> Packing:
-    return _about_to_load.get() or {}
+    def beside(self) -> AbstractContextManager[Any]:
+        """Computes on the device of its weights."""
+        return backend.beside(self.embed_tokens.weights[0])
 
+    def models(self) -> list[keras.Model]:
+        return [model for view in self.views if (model := view()) is not None]
 
-@contextmanager
-def quick_collections() -> Iterator[None]:
-    """Keras collects garbage whenever a layer gives up a weight, which is slow over a process."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
+    def changed(self) -> None:
+        """For when its layers have gained or lost variables."""
+        for model in self.models():
+            model.train_function = model.test_function = model.predict_function = None
+        for layer in self.models() or self.top_layers().values():
+            backend.retrack(layer)
 
+    def untie(self) -> None:
+        """Give the head a matrix of its own. A graph that has the old head is then out of date."""
+        table = self.value(next(weights(self.architecture)))
+        self.config = read_config(self.config.fields | {"tie_word_embeddings": False})
+        self.architecture = self.config.architecture
+        with zero_weights(), self.beside():
+            self.lm_head = built(self.make_head(), self.architecture.hidden_size)
+        backend.lay_out(kernel := self.weight("lm_head.project.kernel"))
+        backend.assign(kernel, np.array(table.T, order="C"))
+        self.provenance.stored_dtypes = {}
 
-class Decoder:
-    """The layers of a model. The paths in `keras_llm.parameters` start from here."""
+    def required_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError(
+                "This model has no tokenizer: its folder has neither tokenizer.json nor vocab.json "
+                "with merges.txt. Add one, set model.tokenizer, or give token ids, as "
+                "generate_ids takes them."
+            )
+        return self.tokenizer
 
-    attached: Any = None  # the adapters that its projections add, while those are trained
+    def end_ids(self) -> list[int]:
+        own = self.tokenizer and self.tokenizer.eos_token_id
+        declared = [self.config.get("eos_token_id"), self.generation_config.get("eos_token_id")]
+        ends = keras.tree.flatten([*declared, own])
+        return list(dict.fromkeys(end for end in ends if end is not None))
 
-    def __init__(self, architecture: dials.Architecture, dtype: Any) -> None:
-        self.architecture = a = architecture
+    def stop_also_at(self, tokens: Sequence[int]) -> None:
+        """Here and in transformers, which reads only the generation config."""
+        declared = self.generation_config.get("eos_token_id", self.config.get("eos_token_id"))
+        if set(tokens) - set(keras.tree.flatten(declared)):
+            ends = list(dict.fromkeys([*self.end_ids(), *tokens]))
+            self.generation_config = self.generation_config | {"eos_token_id": ends}
 
-        def initializer() -> keras.Initializer:
-            if _about_to_load.get() is None:
-                return keras.initializers.RandomNormal(stddev=a.initializer_range)
-            return Blank()
-
-        def options(name: str) -> dict[str, Any]:
-            return {"name": name, "dtype": dtype, "kernel_initializer": initializer()}
-
-        def make(d: Any, name: str) -> keras.Layer:
-            return _LAYER_FOR[type(d)](**vars(d), **options(name))
-
-        self.embed_tokens = TokenEmbedding(
-            a.vocab_size, a.hidden_size, a.embedding_scale, **options("embed_tokens")
+    def generation_options(self, given: Mapping[str, Any], default_length: int) -> options.Options:
+        return options.resolve(
+            given,
+            self.generation_config,
+            end_ids=self.end_ids(),
+            vocab_size=self.architecture.vocab_size,
+            default_length=default_length,
         )
-        self.embed_positions = self.per_layer = None
-        if a.learned_positions:
-            self.embed_positions = LearnedPositions(a.context, **options("embed_positions"))
-        self.embed_dropout = make_dropout(a.embedding_dropout, dtype=dtype, name="embed_dropout")
-        if a.per_layer_inputs:
-            self.per_layer = PerLayerEmbedding(
-                len(a.blocks), **vars(a.per_layer_inputs), **options("per_layer")
-            )
-        self.layers = [
-            layers.DecoderBlock(
-                make(block.attention, "self_attn"),
-                make(block.mlp, "mlp"),
-                norm=a.norm,
-                output_norms=block.output_norms,
-                per_layer_inputs=a.per_layer_inputs,
-                output_scalar=block.output_scalar,
-                dropout=block.dropout,
-                **options(f"block_{index}"),
-            )
-            for index, block in enumerate(a.blocks)
-        ]
-        self.norm = make_norm(a.norm, **options("norm"))
-        tied = self.embed_tokens.score if a.tied else None
-        self.lm_head = OutputHead(a.vocab_size, tied, a.logit_soft_cap, **options("lm_head"))
 
-        blocks = [f"layers.{index}" for index in range(len(self.layers))]
-        table, packing = list(weights(a)), coming_packing()
-        for path in ("embed_tokens", "embed_positions", "per_layer", *blocks, "norm", "lm_head"):
-            if layer := self.weight(path):
-                built(layer, a.hidden_size)
-            # Layer by layer, because on an accelerator even blank floats take their memory.
-            if own := [w for w in table if w.path in packing and w.path.startswith(f"{path}.")]:
-                for weight in own:
-                    self.pack(weight, packing[weight.path])
-                backend.retrack(layer)
-        for weight in table:
-            if weight.transposed and weight.path not in packing:
-                backend.lay_out(self.weight(weight.path))
 
-    def weight(self, path: str) -> keras.Variable:
-        def step(owner: Any, name: str) -> Any:
-            return owner[int(name)] if name.isdigit() else getattr(owner, name)
-
-        return functools.reduce(step, path.split("."), self)
-
-    def packed(self, weight: Weight) -> PackedMatrix | None:
-        owner, _, name = weight.path.rpartition(".")
-        matrix = weight.role and self.weight(f"{owner}.packed_{name}")
-        return matrix if matrix and matrix.parts else None
-
-    def packing(self) -> Packing:
-        matrices = {weight.path: self.packed(weight) for weight in weights(self.architecture)}
-        return {path: tuple(matrix.parts) for path, matrix in matrices.items() if matrix}
-
-    def pack(self, weight: Weight, parts: Sequence[Part]) -> PackedMatrix:
-        """Replace a weight by a blank packed one."""
-        owner, _, name = weight.path.rpartition(".")
-        with quick_collections():
-            return pack_weight(self.weight(owner), name, parts, weight.matrix_shape)
-
-    def value(self, weight: Weight) -> np.ndarray:
-        """A packed weight is unpacked, to float32."""
-        if matrix := self.packed(weight):
-            return matrix.to_numpy().T if weight.transposed else matrix.to_numpy()
-        return backend.to_numpy(self.weight(weight.path))
-
-    def walk(
-        self,
-        token_ids: Tensor,
-        positions: Tensor | None = None,
-        caches: Sequence[Cache] | None = None,
-        run: Callable[..., Any] = operator.call,
-    ) -> Iterator[Tensor]:
-        """Yield the residual stream [B, T, width] as it enters the blocks and as it leaves each.
-
-        `run(block, x, **inputs)` calls each block.
-        """
-        x = maybe(self.embed_positions, self.embed_tokens(token_ids), positions=positions)
-        x = maybe(self.embed_dropout, x)
-        per_layer_inputs = self.per_layer and self.per_layer(x, token_ids)
-        yield x
-
-        sources = [block.borrows_from for block in self.architecture.blocks]
-        memories: dict[int | None, Any] = {}
-        for index, layer in enumerate(self.layers):
-            x = run(
-                layer,
-                x,
-                positions=positions,
-                cache=caches and caches[index],
-                per_layer_input=per_layer_inputs and per_layer_inputs[index],
-                memory=memories.get(sources[index]),
-                return_memory=index in sources,
-            )
-            if index in sources:
-                x, memories[index] = x
-            yield x
-
-    def hidden(self, token_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """The end of `walk`."""
-        return deque(self.walk(token_ids, *args, **kwargs), maxlen=1).pop()
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.lm_head(self.norm(hidden))
-
-    def cache_spec(self, batch: int, slots: int) -> list[CacheSpec]:
-        dtype = self.norm.compute_dtype
-        return [
-            {
-                name: ((batch, *shape), "float32" if name == "state" else dtype)
-                for name, shape in block.attention.cache_shapes(slots).items()
-            }
-            for block in self.architecture.blocks
-        ]
+def decoder_of(model: Any) -> Decoder:
+    return model._decoder

@@ -11,7 +11,6 @@ import keras
 
 from keras_llm.backends import backend
 from keras_llm.backends.devices import SWITCH, tries
-from keras_llm.families import ModelConfig
 from keras_llm.generation import options as generation_options
 from keras_llm.generation.engine import Engine
 from keras_llm.generation.generator import Generator
@@ -21,7 +20,7 @@ from keras_llm.models.decoder import Decoder
 from keras_llm.text import Tokenizer
 from keras_llm.text.chat import Chat
 from keras_llm.text.streaming import TextStream
-from keras_llm.text.tokenizer import Messages
+from keras_llm.text.tokenizer import Messages, codec_of
 
 CONTINUATION_TOKENS, REPLY_TOKENS = 256, 1024
 _making_generator = threading.Lock()
@@ -41,10 +40,7 @@ class Generating:
     stop: A string or several that end a text, and are left out of it.
     """
 
-    tokenizer: Tokenizer | None
-    generation_config: dict[str, Any]
     weights: list[keras.Variable]
-    _config: ModelConfig
     _decoder: Decoder
     _generator: Generator | None = None
 
@@ -96,39 +92,33 @@ class Generating:
             raise ValueError("stop strings apply to text. Use stop_token_ids with generate_ids.")
         if keras.ops.is_tensor(prompts):
             prompts = keras.ops.convert_to_numpy(prompts)
-        resolved = self._options(options, CONTINUATION_TOKENS)
+        resolved = self._decoder.generation_options(options, CONTINUATION_TOKENS)
         return self._current_generator().ids(self._checked(prompts, resolved), resolved)
 
     def _pieces(
         self, prompts: Sequence[Any], options: Mapping[str, Any], chat: bool
     ) -> Iterator[tuple[int, str]]:
         """Checks everything now, and generates when the result is read."""
-        tokenizer = self._required_tokenizer()
+        tokenizer = self._decoder.required_tokenizer()
         variables = {k: v for k, v in options.items() if chat and k not in generation_options.NAMES}
         options = {k: v for k, v in options.items() if k not in variables}
-        resolved = self._options(options, REPLY_TOKENS if chat else CONTINUATION_TOKENS)
+        resolved = self._decoder.generation_options(
+            options, REPLY_TOKENS if chat else CONTINUATION_TOKENS
+        )
         rows = [
             _chat_ids(tokenizer, p, variables) if chat else tokenizer.encode(p) for p in prompts
         ]
         rows = self._checked(rows, resolved)
-        shown = tokenizer._markers(self._end_ids()) if chat else ()
+        shown = codec_of(tokenizer).markers(self._decoder.end_ids()) if chat else ()
         # A reply starts afresh, and a continuation keeps its leading space.
         afresh = chat and not variables.get("continue_final_message")
         texts = [TextStream(tokenizer, resolved.stop, () if afresh else row, shown) for row in rows]
         return self._current_generator().pieces(rows, resolved, texts, chat)
 
-    def _required_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise ValueError(
-                "This model has no tokenizer: its folder has neither tokenizer.json nor vocab.json "
-                "with merges.txt. Add one, set model.tokenizer, or use generate_ids."
-            )
-        return self.tokenizer
-
     def _checked(
         self, prompts: Sequence[Sequence[int]], options: Options | None = None
     ) -> list[list[int]]:
-        architecture = self._config.architecture
+        architecture = self._decoder.architecture
         rows = [check_ids(p, architecture.vocab_size, f"Prompt {i}") for i, p in enumerate(prompts)]
         for row in rows:
             check_length(row, architecture.context)
@@ -136,48 +126,21 @@ class Generating:
                 options.check_room(row)
         return rows
 
-    def _end_ids(self) -> list[int]:
-        ends = keras.tree.flatten(
-            [
-                self._config.get("eos_token_id"),
-                self.generation_config.get("eos_token_id"),
-                self.tokenizer and self.tokenizer.eos_token_id,
-            ]
-        )
-        return list(dict.fromkeys(end for end in ends if end is not None))
-
-    def _stop_also_at(self, tokens: Sequence[int]) -> None:
-        """Here and in transformers, which reads only the generation config."""
-        declared = self.generation_config.get("eos_token_id", self._config.get("eos_token_id"))
-        if set(tokens) - set(keras.tree.flatten(declared)):
-            ends = list(dict.fromkeys([*self._end_ids(), *tokens]))
-            self.generation_config = dict(self.generation_config) | {"eos_token_id": ends}
-
-    def _options(self, given: Mapping[str, Any], default_length: int) -> Options:
-        return generation_options.resolve(
-            given,
-            self.generation_config,
-            end_ids=self._end_ids(),
-            vocab_size=self._config.architecture.vocab_size,
-            default_length=default_length,
-        )
-
     def _current_generator(self) -> Generator:
         """Steps read the weights' present values, but LoRA or `quantize` adds weights."""
         with _making_generator:
-            attached = self._decoder.attached
-            variables = [*self.weights, *(attached.weights if attached else [])]
+            variables = self.weights
             known = self._generator.engine.variables if self._generator else []
             if self._generator is None or list(map(id, known)) != list(map(id, variables)):
                 with backend.beside(variables[0]):
                     warn_if_slow(variables)
                     engine = Engine(self._decoder, variables)
-                self._generator = Generator(engine, self._config.architecture)
+                self._generator = Generator(engine, self._decoder.architecture)
             return self._generator
 
 
 def _chat_ids(tokenizer: Tokenizer, messages: Messages, variables: dict[str, Any]) -> list[int]:
-    chat = Chat(tokenizer, messages, variables)
+    chat = Chat(codec_of(tokenizer), messages, variables)
     if unread := chat.unread():
         raise TypeError(
             f"{unread[0]!r} is neither a variable of this chat template nor one of the "

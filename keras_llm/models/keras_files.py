@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 
@@ -17,18 +17,10 @@ from keras_llm.backends import backend
 from keras_llm.support.files import MAX_TEXT_BYTES, peek_json
 from keras_llm.support.outputs import staged, staged_file
 
-if TYPE_CHECKING:
-    from keras_llm.models.causal_lm import CausalLM
-
 
 @contextmanager
-def writing(model: CausalLM, filepath: Any, overwrite: bool, kind: str) -> Iterator[Any]:
+def writing(model: keras.Model, filepath: Any, overwrite: bool, kind: str) -> Iterator[Any]:
     """A path for Keras to write a "file", "shards" or a "folder" to, in place of `filepath`."""
-    if model._decoder.attached:
-        raise ValueError(
-            "Keras' files would lack the adapters that are being trained. Use save_pretrained, "
-            "or save after the run."
-        )
     with ExitStack() as stack:
         variables = [*model.weights, *getattr(getattr(model, "optimizer", None), "variables", [])]
         if remote := [v for v in variables if backend.spans_processes(v)]:

@@ -1,4 +1,4 @@
-"""Makes a model from a Hub id, a Hugging Face folder or a `.keras` file."""
+"""Makes a decoder from a Hub id, a Hugging Face folder or a `.keras` file."""
 
 from __future__ import annotations
 
@@ -6,48 +6,65 @@ import contextlib
 import json
 import os
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
+from keras_llm.architecture import Weight
+from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
 from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.reader import Checkpoint
-from keras_llm.checkpoints.table import Link
+from keras_llm.checkpoints.source import Source, warn_of_revision
+from keras_llm.checkpoints.table import SCORE, Link
 from keras_llm.families import ModelConfig, generation_fields, read_config
-from keras_llm.models import keras_files, quantizing
-from keras_llm.models.decoder import zero_weights
-from keras_llm.models.origin import Origin, sample_of
+from keras_llm.layers import alterations
+from keras_llm.models import keras_files, lora, quantizing
+from keras_llm.models.decoder import Decoder, decoder_of
+from keras_llm.models.network import zero_weights
 from keras_llm.models.placement import AS_STORED, CHOICES, check_memory, choose_dtype
+from keras_llm.models.provenance import sample_of
 from keras_llm.models.saving import DTYPES, fits
 from keras_llm.packing import FORMATS
-from keras_llm.parameters import Weight, weights
 from keras_llm.sizing.packed import Packing, choose_packing
-from keras_llm.source import Source, warn_of_revision
 from keras_llm.support.files import read_json, read_optional_json, refuse_lfs_pointer
-
-if TYPE_CHECKING:
-    from keras_llm.models.causal_lm import CausalLM
 
 IF_LOSSLESS = object()  # quantize as "bf16" if the weights are on a CPU and that loses nothing
 _READERS = min(4, os.cpu_count() or 1)
-ClassFor = Callable[[ModelConfig], Any]
+Prepare = Callable[[ModelConfig], ModelConfig]  # it may refuse a config, or take its head off
+
+
+class Loaded(NamedTuple):
+    """A decoder, and what else its files held.
+
+    Attributes:
+        source: The folder or repository.
+        saved: The model of a `.keras` file. The decoder is its own, unless the dtype changed.
+        score: A classifier's head, [labels, width].
+        fields: What an adapter adds to the config.
+    """
+
+    decoder: Decoder
+    source: Source | None = None
+    saved: Any = None
+    score: np.ndarray | None = None
+    fields: Mapping[str, Any] = {}
 
 
 def load(
-    class_for: ClassFor,
+    prepare: Prepare,
     name: str | os.PathLike[str],
     dtype: Any,
     revision: str | None = None,
     token: str | bool | None = None,
     load_weights: bool = True,
     quantize: Any = None,
-) -> Any:
+) -> Loaded:
     names = ("auto", *DTYPES, "mixed_bfloat16", "mixed_float16")
     if dtype not in (*CHOICES, *names) and not isinstance(dtype, keras.DTypePolicy):
         raise ValueError(f"dtype is {dtype!r}, but must be one of {', '.join(names)}.")
@@ -59,18 +76,18 @@ def load(
         quantize = None
     if os.fspath(name).endswith(".keras"):
         warn_of_revision(name, revision)
-        model = _from_keras_file(class_for, Path(name).expanduser(), dtype, load_weights)
+        loaded = _from_keras_file(prepare, Path(name).expanduser(), dtype, load_weights)
     else:
         source, adapter = _sources(name, revision, token)
         if adapter and load_weights:
-            model = _with_adapter(class_for, source, adapter, dtype)
+            loaded = _with_adapter(prepare, source, adapter, dtype)
         else:
-            model = _from_source(class_for, source, dtype, load_weights, quantize)
+            loaded = _from_source(prepare, source, dtype, load_weights, quantize)
     if quantize is IF_LOSSLESS:
-        quantize = "bf16" if os.fspath(name).endswith(".keras") and _is_bfloat16(model) else None
-    if quantize and quantize != quantizing.mode_of(model._decoder):
-        model.quantize(quantize)
-    return model
+        quantize = "bf16" if loaded.saved is not None and _is_bfloat16(loaded.decoder) else None
+    if quantize and quantize != quantizing.mode_of(loaded.decoder):
+        quantizing.quantize(loaded.decoder, quantize)
+    return loaded
 
 
 def _sources(
@@ -109,45 +126,33 @@ def _base_of(adapter: Source) -> Source:
     return base
 
 
-def _with_adapter(class_for: ClassFor, source: Source, adapter: Source, dtype: Any) -> CausalLM:
-    changes = adapters.read_adapter(adapter, source.config())
-    model = _from_source(class_for, source, "float32" if dtype is AS_STORED else dtype, True, None)
-    model._merge_adapter(changes)
+def _with_adapter(prepare: Prepare, source: Source, adapter: Source, dtype: Any) -> Loaded:
+    changes = adapters.read_adapter(adapter, prepare(source.config()))
+    loaded = _from_source(prepare, source, "float32" if dtype is AS_STORED else dtype, True, None)
+    decoder = loaded.decoder
+    lora.merge(decoder, changes)
     if adapter is not source:
-        model.tokenizer = adapter.tokenizer() or model.tokenizer
-    take_generation_config(model, adapter)
-    model._source = adapter.name
-    return model
+        decoder.tokenizer = adapter.tokenizer() or decoder.tokenizer
+    take_generation_config(decoder, adapter)
+    decoder.provenance.source = adapter.name
+    if SCORE not in changes:
+        return loaded
+    adapter.fetch([adapters.LABELS])
+    fields = read_optional_json(adapter.folder / adapters.LABELS)
+    return loaded._replace(score=changes[SCORE].base, fields=fields)
 
 
-def take_generation_config(model: CausalLM, adapter: Source) -> None:
+def take_generation_config(decoder: Decoder, adapter: Source) -> None:
     """An adapter may have taught the model other tokens to stop at."""
     adapter.fetch(["generation_config.json"])
     ends = read_optional_json(adapter.folder / "generation_config.json").get("eos_token_id")
-    model._stop_also_at([end for end in keras.tree.flatten(ends) if type(end) is int])
+    decoder.stop_also_at([end for end in keras.tree.flatten(ends) if type(end) is int])
 
 
-def untie(model: CausalLM) -> None:
-    """Give the head a matrix of its own. A Keras graph cannot change, so the model is made anew."""
-    fields = {"tie_word_embeddings": False, "dtype": model.dtype_policy, "name": model.name}
-    with zero_weights(), backend.beside(model.weights[0]):
-        untied = type(model)(**model.config | fields)
-    embedding, kernel, *_ = table = list(weights(untied._config.architecture))
-    for weight in table:
-        value = model._decoder.value(embedding if weight == kernel else weight)
-        value = np.array(value.T if weight == kernel else value, order="C")
-        backend.assign(untied._decoder.weight(weight.path), value)
-    for name in ("tokenizer", "generation_config", "_source", "_multimodal_source"):
-        setattr(untied, name, getattr(model, name))
-    model.__dict__ = untied.__dict__
-
-
-def _is_bfloat16(model: CausalLM) -> bool:
-    decoder = model._decoder
+def _is_bfloat16(decoder: Decoder) -> bool:
     matrices = (weight for weight in weights(decoder.architecture) if weight.role)
-    return not quantizing.mode_of(decoder) and all(
-        fits(decoder.value(weight), "bfloat16") for weight in matrices
-    )
+    plain = not quantizing.mode_of(decoder) and not lora.in_use(decoder)
+    return plain and all(fits(decoder.value(weight), "bfloat16") for weight in matrices)
 
 
 def _packing_for(config: ModelConfig, quantize: Any) -> Packing:
@@ -156,10 +161,9 @@ def _packing_for(config: ModelConfig, quantize: Any) -> Packing:
 
 
 def _from_source(
-    class_for: ClassFor, source: Source, dtype: Any, load_weights: bool, quantize: Any
-) -> CausalLM:
-    config = source.config()
-    cls = class_for(config)
+    prepare: Prepare, source: Source, dtype: Any, load_weights: bool, quantize: Any
+) -> Loaded:
+    config = prepare(source.config())
     if source.on_hub:  # before a download that would be in vain
         narrowest = choose_dtype(dtype, config, "bfloat16", {"bfloat16"})
         check_memory(config, narrowest, _packing_for(config, quantize))
@@ -167,24 +171,27 @@ def _from_source(
     source.fetch(["generation_config.json"])
     generation_config = read_optional_json(source.folder / "generation_config.json")
 
+    score = None
     if load_weights:
-        model = _from_checkpoint(cls, Checkpoint(source, config), dtype, quantize)
+        checkpoint = Checkpoint(source, config)
+        decoder, score = _from_checkpoint(checkpoint, dtype, quantize), checkpoint.score()
     else:
         declared = config.get("dtype") or config.get("torch_dtype") or "float32"
-        model = cls(**config.fields | {"dtype": choose_dtype(dtype, config, declared, {declared})})
-    model.tokenizer, model._source = tokenizer, source.name
-    model._multimodal_source = config.multimodal
-    if load_weights and not model._decoder.packing() and backend.device() != "meta":  # trainable
-        model._origin = Origin(source.name, source.revision, sample_of(model._decoder))
+        decoder = Decoder(config, choose_dtype(dtype, config, declared, {declared}))
+    decoder.tokenizer, provenance = tokenizer, decoder.provenance
+    provenance.source, provenance.revision = source.name, source.revision
+    provenance.multimodal = config.multimodal
+    if load_weights and backend.device() != "meta":
+        provenance.sample = sample_of(decoder)
     # Older checkpoints keep these in config.json.
     older = {k: v for k, v in config.fields.items() if k in generation_fields.ALL}
     if older.get("max_length") == 20:  # a default that was written out
         del older["max_length"]
-    model.generation_config = generation_config or older
-    return model
+    decoder.generation_config = generation_config or older
+    return Loaded(decoder, source, score=score)
 
 
-def _from_checkpoint(cls: Any, checkpoint: Checkpoint, dtype: Any, quantize: Any) -> CausalLM:
+def _from_checkpoint(checkpoint: Checkpoint, dtype: Any, quantize: Any) -> Decoder:
     matrices = [links for weight, links in checkpoint if weight.role]
     if quantize is IF_LOSSLESS and not all(map(checkpoint.is_bfloat16, matrices)):
         quantize = None
@@ -194,31 +201,32 @@ def _from_checkpoint(cls: Any, checkpoint: Checkpoint, dtype: Any, quantize: Any
     if quantize == "bf16" and dtype == "auto":
         chosen = "float32"
     with zero_weights(_packing_for(checkpoint.config, quantize)):
-        model = cls(**checkpoint.config.fields | {"dtype": chosen})
+        decoder = Decoder(checkpoint.config, chosen)
 
     def fill(entry: tuple[Weight, list[Link]]) -> None:
         weight, links = entry
-        if matrix := model._decoder.packed(weight):
+        if matrix := decoder.packed(weight):
             matrix.fill(checkpoint.row_reader(weight, links))
         else:
-            backend.fill(model._decoder.weight(weight.path), partial(checkpoint.read_into, links))
+            backend.fill(decoder.weight(weight.path), partial(checkpoint.read_into, links))
 
     # Each thread holds a weight, which on a CPU is where it stays, and elsewhere a second copy.
     with ThreadPoolExecutor(_READERS if backend.device() == "cpu" else 1) as readers:
         list(readers.map(fill, checkpoint))
     if dtype in ("auto", AS_STORED, checkpoint.dtype):
-        model._stored_dtypes = stored
-    return model
+        decoder.provenance.stored_dtypes = stored
+    return decoder
 
 
 def _changes_dtype(saved: dict[str, Any], asked: Any) -> bool:
+    saved = saved.get("backbone", {}).get("config", saved)
     if "config_json" not in saved or saved.get("packed") or saved["quantized"]:
         return False
     config, own = read_config(json.loads(saved["config_json"])), saved["dtype"]
     return choose_dtype(asked, config, own, {own}) != own
 
 
-def _from_keras_file(class_for: ClassFor, path: Path, dtype: Any, load_weights: bool) -> CausalLM:
+def _from_keras_file(prepare: Prepare, path: Path, dtype: Any, load_weights: bool) -> Loaded:
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist.")
     refuse_lfs_pointer(path)
@@ -235,21 +243,25 @@ def _from_keras_file(class_for: ClassFor, path: Path, dtype: Any, load_weights: 
         raise ValueError(f"{path} is damaged: {error}") from error
     if not hasattr(saved, "_decoder"):
         raise ValueError(f"{path} holds a {type(saved).__name__}, not a keras_llm model.")
-    cls, own = class_for(saved._config), saved.dtype_policy.name
-    chosen = choose_dtype(dtype, saved._config, own, {own})
-    quantized = quantizing.mode_of(saved._decoder)
+    old = decoder_of(saved)
+    prepare(old.config)
+    own, quantized = old.policy.name, quantizing.mode_of(old)
+    chosen = choose_dtype(dtype, old.config, own, {own})
     if chosen == own or (quantized and dtype in ("auto", AS_STORED)):
         if dtype == own == "float32":
-            saved._stored_dtypes = {}
-        return saved
+            old.provenance.stored_dtypes = {}
+        return Loaded(old, saved=saved)
     if quantized:
         raise ValueError(f"{path} is quantised, so its dtype cannot be changed to {dtype}.")
     with zero_weights():
-        model = cls(**saved.config | {"dtype": chosen, "tokenizer": saved.tokenizer})
-    model.generation_config = saved.generation_config
-    for weight in weights(saved._config.architecture):
-        value = saved._decoder.weight(weight.path)
-        backend.assign(model._decoder.weight(weight.path), np.array(backend.to_numpy(value)))
-        if dtype == "auto":
-            model._stored_dtypes[weight.path] = saved._stored_dtypes.get(weight.path, value.dtype)
-    return model
+        decoder = Decoder(old.config, chosen)
+    decoder.tokenizer, decoder.generation_config = old.tokenizer, old.generation_config
+    decoder.frozen_for_lora = old.frozen_for_lora
+    for before, after in zip(old.top_layers().values(), decoder.top_layers().values(), strict=True):
+        alterations.restore(after, alterations.describe(before))
+        for value, variable in zip(before.weights, after.weights, strict=True):
+            backend.assign(variable, np.array(backend.to_numpy(value)))
+    if dtype == "auto":
+        stored = {w.path: old.weight(w.path).dtype for w in weights(old.architecture)}
+        decoder.provenance.stored_dtypes = stored | old.provenance.stored_dtypes
+    return Loaded(decoder, saved=saved)

@@ -10,10 +10,10 @@ from typing import Any
 import keras
 import psutil
 
+from keras_llm.architecture.parameters import count_parameters
 from keras_llm.backends import backend
 from keras_llm.families import ModelConfig
 from keras_llm.packing import FORMATS
-from keras_llm.parameters import count_parameters
 from keras_llm.sizing.packed import Packing, choose_packing, model_bytes
 
 AS_STORED = object()  # the narrowest dtype that holds every tensor exactly, on any device

@@ -13,13 +13,14 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
+from keras_llm.layers.alterations import quick_collections
 from keras_llm.layers.linear import Linear, Table
 from keras_llm.layers.packed import DAMAGED
-from keras_llm.models.decoder import Decoder, quick_collections
+from keras_llm.models.decoder import Decoder
 from keras_llm.packing import FORMATS, Part
 from keras_llm.packing.rounding import largest_weight
-from keras_llm.parameters import weights
 from keras_llm.sizing.packed import Packing, choose_packing
 
 MODES = (*FORMATS, "int8", "int4")
@@ -27,7 +28,32 @@ MODES = (*FORMATS, "int8", "int4")
 KERAS_REACHES_OUR_LAYERS = "verbose" in signature(keras.Model.quantize).parameters
 
 
-def pack(decoder: Decoder, name: str) -> None:
+def quantize(decoder: Decoder, mode: Any, config: Any = None, **others: Any) -> None:
+    refuse_adapters(decoder)
+    if mode in FORMATS and (extra := ["config"] * (config is not None) + list(others)):
+        raise TypeError(f"{extra[0]} applies to Keras' own modes, not to {mode}.")
+    if others:
+        raise TypeError(f"{next(iter(others))} needs a CausalLM, and Keras 3.16 or later.")
+    try:
+        with decoder.beside():
+            if mode in FORMATS:
+                return _pack(decoder, mode)
+            refuse_twice(decoder, mode)
+            with keras_quantizing():
+                for layer in map(decoder.weight, _owners(decoder)):
+                    if isinstance(layer, Linear | Table):
+                        layer.quantize(mode, config=config)
+    finally:
+        decoder.changed()
+
+
+def refuse_adapters(decoder: Decoder) -> None:
+    layers = map(decoder.weight, _owners(decoder))
+    if any(isinstance(layer, Linear) and layer.adapter.parts for layer in layers):
+        raise ValueError("This model has adapters. Call merge_lora first, and then quantise.")
+
+
+def _pack(decoder: Decoder, name: str) -> None:
     """In place, a matrix at a time."""
     refuse_twice(decoder, name)
     packing = choose_packing(decoder.architecture, name)
@@ -85,14 +111,6 @@ def keras_quantizing() -> Iterator[None]:
     with quick_collections(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*skipped")  # norms and containers, as intended
         yield
-
-
-def quantize_layers(decoder: Decoder, mode: str | None, config: Any, **others: Any) -> None:
-    if others:
-        raise TypeError(f"{next(iter(others))} needs Keras 3.16 or later.")
-    for layer in map(decoder.weight, _owners(decoder)):
-        if isinstance(layer, Linear | Table):
-            layer.quantize(mode, config=config)
 
 
 def _owners(decoder: Decoder) -> list[str]:

@@ -1,25 +1,24 @@
-"""Writes a model as a Hugging Face folder."""
+"""Writes a decoder as a Hugging Face folder, and its adapters as PEFT's."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from keras_llm.architecture import Weight
+from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
-from keras_llm.checkpoints.adapters import CONFIG as ADAPTER_CONFIG
-from keras_llm.checkpoints.adapters import merged
-from keras_llm.checkpoints.table import weight_table
+from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.writer import checkpoint_files, write_tensors
+from keras_llm.models import lora
+from keras_llm.models.decoder import Decoder
 from keras_llm.models.quantizing import describe_quantization
-from keras_llm.parameters import Weight, weights
 from keras_llm.support.files import write_json
-from keras_llm.support.outputs import Inputs, claimed
-from keras_llm.text.tokenizer import is_as_we_save, tokenizer_files
-
-if TYPE_CHECKING:
-    from keras_llm.models.causal_lm import CausalLM
+from keras_llm.support.outputs import Inputs, claimed, staged
+from keras_llm.text.tokenizer import codec_of, is_as_we_save, tokenizer_files
 
 DTYPES = ("float32", "bfloat16", "float16")
 # They describe the files that the model came from, and not the ones written here.
@@ -28,27 +27,36 @@ _STALE_FIELDS = (
 )
 
 
+@dataclass(frozen=True)
+class Head:
+    """A classifier's: its matrix [labels, width], and what it adds to config.json."""
+
+    score: np.ndarray
+    fields: dict[str, Any]
+
+
 def save_pretrained(
-    model: CausalLM,
+    decoder: Decoder,
     folder: Path,
     dtype: str | None = None,
     max_shard_size: float = 2.0,
     inputs: Inputs = (),
+    head: Head | None = None,
 ) -> None:
     def owned(folder: Path) -> list[Path]:
         earlier = checkpoint_files(folder)
-        replaced = model.tokenizer and (earlier or is_as_we_save(folder))
+        replaced = decoder.tokenizer and (earlier or is_as_we_save(folder))
         return earlier + (tokenizer_files(folder) if replaced else [])
 
     if not backend.is_first_process():
-        return write_pretrained(model, None, dtype, max_shard_size)
+        return write_pretrained(decoder, None, dtype, max_shard_size, head)
     with claimed(folder, inputs) as output, output.staged(owned) as new:
         refuse_adapter_in(folder)
-        write_pretrained(model, new, dtype, max_shard_size)
+        write_pretrained(decoder, new, dtype, max_shard_size, head)
 
 
 def refuse_adapter_in(folder: Path) -> None:
-    if (folder / ADAPTER_CONFIG).exists():
+    if (folder / adapters.CONFIG).exists():
         raise FileExistsError(
             f"{folder} holds an adapter, which loading would add to a model saved beside it. "
             "Choose another output."
@@ -56,35 +64,33 @@ def refuse_adapter_in(folder: Path) -> None:
 
 
 def write_pretrained(
-    model: CausalLM, folder: Path | None, dtype: str | None = None, max_shard_size: float = 2.0
+    decoder: Decoder,
+    folder: Path | None,
+    dtype: str | None = None,
+    max_shard_size: float = 2.0,
+    head: Head | None = None,
 ) -> None:
     """Into an empty folder, which is None in every process but the first.
 
-    Adapters that are being trained are merged into what is written, and not into the model.
+    Adapters are merged into what is written, and not into the model.
     """
     if dtype not in (None, *DTYPES):
         raise ValueError(f"dtype is {dtype!r}, but must be one of {', '.join(DTYPES)}.")
     if not isinstance(max_shard_size, int | float) or not max_shard_size > 0:
         raise ValueError(f"max_shard_size is {max_shard_size!r}, but must be gigabytes, above 0.")
-    if describe_quantization(model._decoder):
+    if describe_quantization(decoder):
         raise ValueError(
             "transformers cannot read Keras' quantised weights. Save this model as a .keras file, "
             "or call save_pretrained before quantize."
         )
 
-    adapter = model._decoder.attached.snapshot() if model._decoder.attached else {}
-    links = {
-        w.path: each
-        for w, each in weight_table(model._config.architecture, model._config.family.tensors)
-    }
-
-    def value_of(weight: Weight) -> np.ndarray:
-        return merged(model._decoder.value(weight), links[weight.path], adapter)
-
-    table = list(weights(model._config.architecture))
-    dtypes = dict(model._stored_dtypes)
-    if dtype or not dtypes or not all(fits(value_of(w), dtypes[w.path]) for w in table):
-        dtypes = {w.path: "float32" if w.float32 else dtype or model.variable_dtype for w in table}
+    config = decoder.config.without_head() if head else decoder.config
+    value_of, table = lora.Merged(decoder), list(weights(config.architecture))
+    dtypes = dict(decoder.provenance.stored_dtypes)
+    as_stored = not dtype and dtypes and (not head or fits(head.score, dtypes[table[0].path]))
+    if not as_stored or not all(fits(value_of(w), dtypes[w.path]) for w in table):
+        own = dtype or decoder.policy.variable_dtype
+        dtypes = {w.path: "float32" if w.float32 else own for w in table}
 
     def read(weight: Weight) -> np.ndarray:
         value = value_of(weight)
@@ -98,32 +104,60 @@ def write_pretrained(
         for weight in table:  # the first process gathers each weight's shards from the others
             read(weight)
         return
-    write_tensors(folder, model._config, read, int(max_shard_size * 1e9))
-    write_description(model, folder, dtypes[table[0].path])
+    main = dtypes[table[0].path]
+    score = head.score.astype(main) if head else None
+    write_tensors(folder, config, read, int(max_shard_size * 1e9), score)
+    write_description(decoder, folder, main, head)
 
 
-def write_description(model: CausalLM, folder: Path, dtype: str) -> None:
+def write_description(decoder: Decoder, folder: Path, dtype: str, head: Head | None = None) -> None:
     """Every file but the weights."""
-    write_json(folder / "config.json", _exported_config(model, dtype))
-    write_text_settings(model, folder)
+    config = decoder.config
+    fields = {name: value for name, value in config.fields.items() if name not in _STALE_FIELDS}
+    if (config.get("pad_token_id") or 0) >= config.architecture.vocab_size:
+        fields["pad_token_id"] = None  # a family's default, which a small vocabulary may lack
+    fields |= {"architectures": [config.family.transformers_class], "dtype": dtype}
+    write_json(folder / "config.json", fields | (head.fields if head else {}))
+    write_text_settings(decoder, folder)
 
 
 def fits(value: np.ndarray, dtype: str) -> bool:
     return value.dtype == dtype or np.array_equal(value.astype(dtype).astype(value.dtype), value)
 
 
-def _exported_config(model: CausalLM, dtype: str) -> dict[str, Any]:
-    config = model._config
-    fields = {name: value for name, value in config.fields.items() if name not in _STALE_FIELDS}
-    if (config.get("pad_token_id") or 0) >= config.architecture.vocab_size:
-        fields["pad_token_id"] = None  # a family's default, which a small vocabulary may lack
-    return fields | {"architectures": [config.family.transformers_class], "dtype": dtype}
-
-
-def write_text_settings(model: CausalLM, folder: Path) -> None:
+def write_text_settings(decoder: Decoder, folder: Path) -> None:
     """The tokenizer, and the generation config, from which alone transformers takes end tokens."""
-    if model.tokenizer:
-        model.tokenizer._write(folder)
-    end = model._config.get("eos_token_id")
-    fields = ({} if end is None else {"eos_token_id": end}) | dict(model.generation_config)
+    if decoder.tokenizer:
+        codec_of(decoder.tokenizer).write(folder)
+    end = decoder.config.get("eos_token_id")
+    fields = ({} if end is None else {"eos_token_id": end}) | decoder.generation_config
     write_json(folder / "generation_config.json", fields)
+
+
+def files_of_adapter(folder: Path) -> list[Path]:
+    own = adapters.adapter_files(folder)
+    return own + (tokenizer_files(folder) if own and is_as_we_save(folder) else [])
+
+
+def save_adapter(decoder: Decoder, folder: Path, head: Head | None = None) -> None:
+    if not backend.is_first_process():
+        return write_adapter(decoder, None, head)
+    with staged(folder, files_of_adapter) as new:
+        if checkpoint_files(folder):
+            raise FileExistsError(
+                f"{folder} holds a model, to which loading would add an adapter saved beside it. "
+                "Choose another output."
+            )
+        write_adapter(decoder, new, head)
+
+
+def write_adapter(decoder: Decoder, folder: Path | None, head: Head | None = None) -> None:
+    """With the template and the end tokens that it was trained with, which its base may lack."""
+    adapter, provenance = lora.snapshot(decoder), decoder.provenance
+    base = provenance.base_of_adapter(decoder)
+    if folder:
+        score = head.score if head else None
+        adapters.write_adapter(folder, adapter, decoder.config, base, provenance.multimodal, score)
+        write_text_settings(decoder, folder)
+        if head:
+            write_json(folder / adapters.LABELS, head.fields)

@@ -3,59 +3,31 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator
 
 from keras_llm.architecture import (
     Architecture,
-    Attention,
-    Block,
-    DeltaNet,
-    DenseAndExperts,
-    Experts,
-    Latent,
+    Kept,
+    Weight,
 )
-from keras_llm.parameters import Weight, count_parameters, weights
+from keras_llm.architecture.parameters import count_parameters, weights
 from keras_llm.sizing.packed import SCALED, choose_packing, model_bytes, weight_bytes
 from keras_llm.sizing.units import size_of
-
-# The first pattern that a weight's path matches names its component.
-_COMPONENTS = {
-    "norms": r"norm\.",
-    "embeddings": r"^embed_",
-    "output head": r"^lm_head\.",
-    "per-layer embeddings": r"per_layer\.",
-    "attention": r"\.self_attn\.",
-    "routed experts": r"\.experts\.",
-    "shared experts": r"\.shared_expert",
-    "routers": r"\.gate\.",
-    "MLP": r"\.mlp\.",
-}
-
-
-def experts_of(block: Block) -> Experts | None:
-    mlp = block.mlp.experts if isinstance(block.mlp, DenseAndExperts) else block.mlp
-    return mlp if isinstance(mlp, Experts) else None
 
 
 def parameters_by_component(architecture: Architecture) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for weight in weights(architecture):
         if weight.learned:
-            name = next(k for k, pattern in _COMPONENTS.items() if re.search(pattern, weight.path))
-            counts[name] += math.prod(weight.shape)
+            counts[weight.component] += math.prod(weight.shape)
     return dict(counts.most_common())
 
 
 def _used_per_token(architecture: Architecture) -> Iterator[tuple[Weight, int]]:
     for weight in filter(lambda weight: weight.learned, weights(architecture)):
-        size = math.prod(weight.shape)
-        if ".experts." in weight.path:
-            experts = experts_of(architecture.blocks[int(weight.path.split(".")[1])])
-            assert experts
-            size = size // experts.num_experts * experts.top_k
-        yield weight, size
+        first, *others = weight.shape
+        yield weight, (weight.chosen or first) * math.prod(others)
 
 
 def active_parameters(architecture: Architecture) -> int:
@@ -66,7 +38,9 @@ def active_parameters(architecture: Architecture) -> int:
 def _multiplied(architecture: Architecture) -> Iterator[tuple[Weight, int]]:
     """What a token is multiplied by, and so must be read. Of a table it reads one row."""
     for weight, size in _used_per_token(architecture):
-        is_table = weight.path.endswith(".embeddings") and weight.role != "head"
+        is_table = weight.role == "embedding" or (
+            weight.component == "embeddings" and not weight.role
+        )
         if len(weight.shape) > 1 and not is_table:
             yield weight, size
 
@@ -95,35 +69,25 @@ def read_bytes(architecture: Architecture, dtype: str, every_expert: bool = Fals
 
 def flops_per_token(architecture: Architecture, context: int) -> int:
     """A multiplication and an addition for each weight, and for each use of what is cached."""
-    products = multiplied_parameters(architecture)
-    for block in architecture.blocks:
-        match d := block.attention:
-            case Attention():
-                products += 2 * d.num_heads * d.head_dim * min(context, d.window or context)
-            case Latent():
-                products += d.num_heads * (2 * d.kv_rank + d.rope_dim) * context
-            case DeltaNet():  # look up, correct, read
-                products += 3 * d.num_value_heads * d.key_dim * d.value_dim
-    return 2 * products
+    cached = sum(body.cache_products(context) for body in architecture.bodies)
+    return 2 * (multiplied_parameters(architecture) + cached)
+
+
+def _kept(architecture: Architecture, state: bool) -> Iterator[Kept]:
+    every = (kept for body in architecture.bodies for kept in body.cache().values())
+    return (kept for kept in every if kept.is_state == state)
 
 
 def cache_elements(architecture: Architecture, tokens: int) -> int:
     """Of one sequence, without the recurrent layers, whose state has a fixed size."""
-    return sum(
-        math.prod(shape)
-        for block in architecture.blocks
-        if not isinstance(block.attention, DeltaNet)
-        for shape in block.attention.cache_shapes(tokens).values()
-    )
+    return sum(math.prod(kept.shape(tokens)) for kept in _kept(architecture, state=False))
 
 
 def state_bytes(architecture: Architecture, dtype: str) -> int:
     """The recurrent layers' memory of one sequence."""
     return sum(
-        size_of(math.prod(shape), "float32" if name == "state" else dtype)
-        for block in architecture.blocks
-        if isinstance(block.attention, DeltaNet)
-        for name, shape in block.attention.cache_shapes(0).items()
+        size_of(math.prod(kept.shape(0)), "float32" if kept.float32 else dtype)
+        for kept in _kept(architecture, state=True)
     )
 
 
@@ -133,16 +97,4 @@ def cache_bytes(architecture: Architecture, tokens: int, dtype: str) -> int:
 
 def plain_cache_elements(architecture: Architecture) -> int:
     """Per token, if every head of every layer kept a key and a value of its own."""
-    return sum(sum(head_widths(block)[1:]) for block in architecture.blocks)
-
-
-def head_widths(block: Block) -> tuple[int, int, int]:
-    """The number of heads, and the width of their keys and of their values together."""
-    match d := block.attention:
-        case Attention():
-            heads, key, value = d.num_heads, d.head_dim, d.head_dim
-        case Latent():
-            heads, key, value = d.num_heads, d.content_dim + d.rope_dim, d.value_dim
-        case DeltaNet():
-            heads, key, value = d.num_value_heads, d.key_dim, d.value_dim
-    return heads, heads * key, heads * value
+    return sum(body.plain_cache_width() for body in architecture.bodies)

@@ -94,7 +94,7 @@ def meaning(config: ModelConfig, field: str) -> str:
 
 def traps(config: ModelConfig) -> Iterator[str]:
     a, named = config.architecture, config.fields.get("sliding_window")
-    attentions = [block.attention for block in a.blocks]
+    attentions = [body for body in a.bodies if body.mixes_tokens]
     yield (
         f"vocab_size ({a.vocab_size:,}) is the embedding's size, not the tokenizer's. It is often "
         "rounded up, and then the tokenizer has fewer tokens."
@@ -114,7 +114,9 @@ def traps(config: ModelConfig) -> Iterator[str]:
         )
     if named and not any(getattr(d, "window", None) for d in attentions):
         yield f"sliding_window is {named}, but it is off: every layer sees and caches all tokens."
-    heads, head_dim = (getattr(attentions[-1], name, 0) for name in ("num_heads", "head_dim"))
+    heads, head_dim = (
+        getattr((a.bodies + attentions)[-1], n, 0) for n in ("num_heads", "head_dim")
+    )
     if head_dim and heads * head_dim != a.hidden_size:
         yield (
             f"head_dim is {head_dim}, not hidden_size / num_attention_heads "

@@ -108,9 +108,8 @@ class Inspection(Displayed):
     def _sections(self) -> dict[str, dict[str, str]]:
         a, per_token = self._architecture, self.kv_cache_elements_per_token
         savers = ", ".join(dials.cache_savers(a, self.context))
-        saving = (
-            f"{self.mha_cache_bytes / self.kv_cache_bytes:.3g}x ({savers})" if savers else "none"
-        )
+        ratio = self.mha_cache_bytes / max(self.kv_cache_bytes, 1)
+        saving = f"{ratio:.3g}x ({savers})" if savers else "none"
         cache = {
             "Context": f"{self.batch_size:,} x {self.context:,} tokens",
             "Per token": f"{per_token:,} elements, {show_bytes(size_of(per_token, self.kv_dtype))}",

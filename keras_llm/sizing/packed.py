@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from keras_llm.architecture import Architecture
+from keras_llm.architecture import Architecture, Weight
+from keras_llm.architecture.parameters import weights
 from keras_llm.packing import FORMATS, Q4, Q8, Format, Part
-from keras_llm.parameters import Weight, weights
 from keras_llm.sizing.units import size_of
 
 Packing = dict[str, tuple[Part, ...]]  # by the weight's path

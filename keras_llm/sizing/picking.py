@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from keras_llm.architecture import Architecture
+from keras_llm.architecture.parameters import count_parameters
 from keras_llm.families import presets, read_config
-from keras_llm.parameters import count_parameters
 from keras_llm.sizing import counts, dials, units
 from keras_llm.sizing.tables import Displayed, Table
 

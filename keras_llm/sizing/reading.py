@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from keras_llm.checkpoints.source import config_fields
 from keras_llm.families import FAMILIES, ModelConfig, read_config
-from keras_llm.families.config import Config
 from keras_llm.families.rope import KINDS
-from keras_llm.source import config_fields
+from keras_llm.support.fields import Config
 
 # Text models that have a family's sizes, and differ in how they place image tokens.
 _SAME_SIZES = {

@@ -7,13 +7,10 @@ from dataclasses import dataclass
 from keras_llm.architecture import (
     Architecture,
     Block,
-    DeltaNet,
-    DenseAndExperts,
-    FeedForward,
-    GatedFeedForward,
+    Norm,
 )
-from keras_llm.parameters import count_parameters, lora_targets
-from keras_llm.sizing.counts import experts_of, head_widths, stored_bytes
+from keras_llm.architecture.parameters import count_parameters, weights
+from keras_llm.sizing.counts import stored_bytes
 from keras_llm.sizing.units import size_of
 
 LORA_RANK = 16
@@ -38,7 +35,8 @@ class TrainingMemory:
 def lora_parameters(architecture: Architecture, rank: int) -> int:
     return sum(
         rank * (weight.shape[0] + width)
-        for weight in lora_targets(architecture)
+        for weight in weights(architecture)
+        if weight.adapted
         for width in weight.parts.values() or weight.shape[1:]
     )
 
@@ -59,7 +57,7 @@ def training_memory(
         frozen_bytes = stored_bytes(architecture, dtype)
     tokens, width, blocks = batch_size * length, architecture.hidden_size, architecture.blocks
     kept = [size_of(tokens * _kept_per_token(block, width), compute) for block in blocks]
-    scores = [4 * tokens * _scores_per_token(block, length) for block in blocks]
+    scores = [4 * tokens * sum(body.scores(length) for body in block.bodies) for block in blocks]
     # The logits, their gradient, and its transpose if the head is trained.
     loss = (2 if lora_rank else 3) * 4 * min(tokens * architecture.vocab_size, LOGITS_AT_ONCE)
     activations, attention = sum(kept) + loss, 2 * sum(scores)  # before and after the softmax
@@ -76,16 +74,8 @@ def training_memory(
 
 
 def _kept_per_token(block: Block, width: int) -> int:
-    _, keys, values = head_widths(block)
-    norms = (6 if block.output_norms else 4) * width
-    dense = block.mlp.dense if isinstance(block.mlp, DenseAndExperts) else block.mlp
-    mlp = 0
-    if isinstance(dense, FeedForward):
-        mlp = (4 if isinstance(dense, GatedFeedForward) else 2) * dense.width
-    if experts := experts_of(block):
-        mlp += experts.top_k * (4 * experts.width + 2 * width) + 4 * experts.shared_width
-    return norms + 2 * (keys + values) + mlp
-
-
-def _scores_per_token(block: Block, length: int) -> int:
-    return head_widths(block)[0] * (32 if isinstance(block.attention, DeltaNet) else length)
+    """Each branch keeps its input, before and after a norm, and the input of a norm after it."""
+    norms = sum(
+        1 + bool(branch.after) + isinstance(branch.before, Norm) for branch in block.branches
+    )
+    return norms * width + sum(body.activations(width) for body in block.bodies)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from keras_llm.families.config import Config
+from keras_llm.support.fields import Config
 from keras_llm.text import chat_template
+from keras_llm.text.codec import Codec
 from keras_llm.text.control import BREAK
-
-if TYPE_CHECKING:
-    from keras_llm.text.tokenizer import Tokenizer
 
 # Keywords that are not variables of the template.
 OPTIONS = (
@@ -33,11 +31,11 @@ class Chat:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], given: dict[str, Any]
+        self, codec: Codec, messages: Sequence[Mapping[str, Any]], given: dict[str, Any]
     ) -> None:
         options = Config({k: v for k, v in given.items() if v is not None}, {})
-        self.tokenizer = tokenizer
-        self.template = tokenizer._template_for(given.get("chat_template"), given.get("tools"))
+        self.codec = codec
+        self.template = codec.template_for(given.get("chat_template"), given.get("tools"))
         self.continues = options.flag("continue_final_message")
         self._prompting = not self.continues
         if "add_generation_prompt" in options:
@@ -53,7 +51,7 @@ class Chat:
             )
         self._broken = False
         if "sanitize_control_tokens" not in options or options.flag("sanitize_control_tokens"):
-            guarded = tokenizer._controls(self.template).guard(self.messages, self.variables)
+            guarded = codec.controls(self.template).guard(self.messages, self.variables)
             self._broken = guarded != (self.messages, self.variables)
             self.messages, self.variables = guarded
 
@@ -79,7 +77,7 @@ class Chat:
         return self.encode(self.text())[0]
 
     def render(self, messages: list[Any], prompting: bool, **changes: Any) -> str:
-        variables = self.tokenizer._named_tokens() | self.variables | changes
+        variables = self.codec.named_tokens() | self.variables | changes
         text = chat_template.render(
             self.template, messages, variables | {"add_generation_prompt": prompting}
         )
@@ -87,5 +85,5 @@ class Chat:
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids of a rendered text, and where each lies in it."""
-        pipeline = self.tokenizer._mending if self._broken else self.tokenizer._pipeline
-        return self.tokenizer._encode_with_spans(text, False, pipeline)
+        pipeline = self.codec.mending if self._broken else self.codec.pipeline
+        return self.codec.encode(text, False, pipeline)

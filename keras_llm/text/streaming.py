@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from keras_llm.text.tokenizer import Tokenizer
+from keras_llm.text.tokenizer import Tokenizer, codec_of
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _PROMPT_CONTEXT = 8
@@ -26,7 +26,9 @@ class TextStream:
         shown: Collection[int] = (),
     ) -> None:
         self.tokenizer, self.stop = tokenizer, stop
-        unseen = {i: text for i, text in tokenizer._special_tokens.items() if i not in shown}
+        unseen = {
+            i: text for i, text in codec_of(tokenizer).special_tokens.items() if i not in shown
+        }
         # One that a stop string holds stays in the text until that has been searched.
         self._watched = [text for text in unseen.values() if any(text in s for s in stop)]
         self._skipped = {i for i, text in unseen.items() if text not in self._watched}

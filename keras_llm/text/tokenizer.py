@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import functools
 import os
 import re
 import warnings
@@ -11,11 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from keras_llm.support.files import peek_json, read_optional_json, write_json
+from keras_llm.support.files import peek_json, read_optional_json
 from keras_llm.support.outputs import recover, staged
 from keras_llm.text import declared
 from keras_llm.text.chat import Chat
-from keras_llm.text.control import Controls, mending
+from keras_llm.text.codec import GENERIC, Codec
 from keras_llm.text.pipelines import declared_class, read_pipeline
 
 FILES = (
@@ -27,7 +25,6 @@ FILES = (
     "chat_template.json",
 )
 FALLBACK_FILES = ("vocab.json", "merges.txt")
-_GENERIC = "PreTrainedTokenizerFast"  # it makes transformers take the pipeline as it is written
 Messages = Sequence[Mapping[str, Any]]
 # Options of transformers' apply_chat_template that shape its tensors.
 _NOT_OFFERED = (
@@ -47,13 +44,12 @@ class Tokenizer:
     def __init__(
         self, pipeline: Any, settings: dict[str, Any], template: str | dict[str, str] | None
     ) -> None:
-        self._pipeline, self._settings = pipeline, settings
-        self._known_controls: dict[str, Controls] = {}
+        self._codec = Codec(pipeline, settings)
         self.chat_template = template
 
     @property
     def chat_template(self) -> str | None:
-        return self._templates.get("default")
+        return self._codec.templates.get("default")
 
     @chat_template.setter
     def chat_template(self, template: str | dict[str, str] | None) -> None:
@@ -61,7 +57,7 @@ class Tokenizer:
         for name, source in named.items():
             if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*", str(name)):
                 raise ValueError(f"The chat template {name!r} needs a plain name, and a string.")
-        self._templates = {name: source for name, source in named.items() if source}
+        self._codec.templates = {name: source for name, source in named.items() if source}
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> Tokenizer:
@@ -83,76 +79,28 @@ class Tokenizer:
     @property
     def vocab_size(self) -> int:
         """The number of tokens. A model's embedding may have more rows."""
-        return self._pipeline.get_vocab_size()
+        return self._codec.pipeline.get_vocab_size()
 
     @property
     def bos_token_id(self) -> int | None:
-        return self._special_id("bos_token")
+        return self._codec.special_id("bos_token")
 
     @property
     def eos_token_id(self) -> int | None:
-        return self._special_id("eos_token")
+        return self._codec.special_id("eos_token")
 
     @property
     def pad_token_id(self) -> int | None:
-        return self._special_id("pad_token")
+        return self._codec.special_id("pad_token")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`. A tokenizer that starts with BOS adds it, unless the text has it."""
-        return self._encode_with_spans(text, add_special_tokens)[0]
-
-    def _encode_with_spans(
-        self, text: str, add_special_tokens: bool, pipeline: Any = None
-    ) -> tuple[list[int], list[tuple[int, int]]]:
-        if not isinstance(text, str):
-            raise TypeError(f"Expected a string to encode, not {type(text).__name__}.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(
-                f"The text is not valid Unicode at character {error.start}."
-            ) from error
-        encoding = (pipeline or self._for_plain_text).encode(
-            text, add_special_tokens=add_special_tokens
-        )
-        ids = encoding.ids
-        doubled = int(ids[:2] == [self.bos_token_id] * 2 and encoding.special_tokens_mask[0])
-        return ids[doubled:], encoding.offsets[doubled:]
-
-    @functools.cached_property
-    def _for_plain_text(self) -> Any:
-        if not self._settings.get("split_special_tokens"):
-            return self._pipeline
-        splitting = copy.deepcopy(self._pipeline)  # a template's own tokens stay whole
-        splitting.encode_special_tokens = True
-        return splitting
-
-    @functools.cached_property
-    def _mending(self) -> Any:
-        return mending(self._pipeline)
-
-    def _controls(self, template: str) -> Controls:
-        if template not in self._known_controls:
-            self._known_controls[template] = Controls(
-                self._pipeline, template, self._named_tokens()
-            )
-        return self._known_controls[template]
-
-    @functools.cached_property
-    def _special_tokens(self) -> dict[int, str]:
-        added = self._pipeline.get_added_tokens_decoder()
-        return {index: token.content for index, token in added.items() if token.special}
-
-    def _markers(self, end_ids: Iterable[int]) -> set[int]:
-        """The special tokens that belong in a reply, such as those around reasoning."""
-        silent = {self._special_id(f"{name}_token") for name in ("bos", "eos", "pad", "unk")}
-        return {token for token in self._special_tokens if token not in silent} - {*end_ids}
-
-    def _named_tokens(self) -> dict[str, str]:
-        return declared.named_tokens(self._settings)
+        return self._codec.encode(text, add_special_tokens)[0]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
-        return self._pipeline.decode([int(i) for i in ids], skip_special_tokens=skip_special_tokens)
+        return self._codec.pipeline.decode(
+            [int(i) for i in ids], skip_special_tokens=skip_special_tokens
+        )
 
     @overload
     def apply_chat_template(
@@ -197,54 +145,19 @@ class Tokenizer:
             if variables.get("sanitize_control_tokens"):
                 raise ValueError("sanitize_control_tokens applies to ids. Add tokenize=True.")
             variables["sanitize_control_tokens"] = False
-        chat = Chat(self, messages, variables)
+        chat = Chat(self._codec, messages, variables)
         if unread := [name for name in chat.unread() if name not in _NOT_OFFERED]:
             warnings.warn(f"This chat template does not read {', '.join(unread)}.", stacklevel=2)
         return chat.ids() if tokenize else chat.text()
 
-    def _template_for(self, asked: str | None, tools: Any) -> str:
-        """`asked` is a template, or the name of one."""
-        name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
-        if asked and asked not in self._templates and "messages" not in asked:
-            raise ValueError(
-                f"chat_template is {asked!r:.60}, but must be the text of a template that reads "
-                f"`messages`, or the name of one of this checkpoint's: {list(self._templates)}."
-            )
-        if template := self._templates.get(asked or name, asked):
-            return template
-        if self._templates:
-            raise ValueError(f"Choose a chat_template: one of {', '.join(self._templates)}.")
-        raise ValueError(
-            "This checkpoint has no chat template, so it is probably a base model. Use "
-            "`generate` with a plain prompt, or load an instruction-tuned checkpoint."
-        )
-
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write files that `from_folder` and transformers read back to the same ids."""
         with staged(Path(folder).expanduser(), tokenizer_files) as new:
-            self._write(new)
+            self._codec.write(new)
 
-    def _write(self, folder: Path) -> None:
-        dropped = {"chat_template", "auto_map", "processor_class"}
-        settings = {k: v for k, v in self._settings.items() if k not in dropped}
-        settings["tokenizer_class"] = _GENERIC
-        # With this field, no reader turns to an earlier tokenizer's special_tokens_map.json.
-        settings["added_tokens_decoder"] = {
-            index: {name: getattr(token, name) for name in ("content", *declared.FLAGS)}
-            for index, token in sorted(self._pipeline.get_added_tokens_decoder().items())
-        }
-        (folder / "tokenizer.json").write_text(self._pipeline.to_str(), encoding="utf-8")
-        write_json(folder / "tokenizer_config.json", settings)
-        for name, template in self._templates.items():
-            file = (
-                "chat_template.jinja" if name == "default" else f"{declared.TEMPLATES}/{name}.jinja"
-            )
-            (folder / file).parent.mkdir(exist_ok=True)
-            (folder / file).write_text(template, encoding="utf-8")
 
-    def _special_id(self, name: str) -> int | None:
-        token = self._named_tokens().get(name)
-        return self._pipeline.token_to_id(token) if token else None
+def codec_of(tokenizer: Tokenizer) -> Codec:
+    return tokenizer._codec
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
@@ -257,7 +170,7 @@ def tokenizer_files(folder: Path) -> list[Path]:
 
 
 def is_as_we_save(folder: Path) -> bool:
-    return peek_json(folder / "tokenizer_config.json").get("tokenizer_class") == _GENERIC
+    return peek_json(folder / "tokenizer_config.json").get("tokenizer_class") == GENERIC
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -76,11 +76,6 @@ class Guests:
                 stopper.on_epoch_end(epoch - 1, logs)
         return self.objective.stop_training
 
-    def refresh(self, objective: Objective) -> None:
-        """Let a callback use the model. On JAX, reading `Callback.model` hands the weights back."""
-        if objective.adapters:  # a compiled function holds their values as constants
-            objective.model.predict_function = objective.model.test_function = None
-
     def end(self) -> None:
         for stopper in self.stoppers:
             stopper.on_train_end()

@@ -18,6 +18,7 @@ import numpy as np
 from keras_llm.support.files import peek_json, write_json
 from keras_llm.support.outputs import recover, staged
 from keras_llm.text import Tokenizer
+from keras_llm.text.tokenizer import codec_of
 from keras_llm.training.datafiles import Data, Files, gathered
 from keras_llm.training.records import read_records
 from keras_llm.training.targets import Encoder
@@ -105,11 +106,11 @@ def _key(data: Data, tokenizer: Tokenizer, layout: Layout) -> dict[str, Any]:
     """The same for the same tokens. An iterable has to be read to know."""
     if not isinstance(data, Files):
         return {"origin": None, "encoding": None}
-    shape = asdict(layout)
-    rules = [_ENCODING, shape.pop("sanitize"), tokenizer._templates, tokenizer._named_tokens()]
+    shape, codec = asdict(layout), codec_of(tokenizer)
+    rules = [_ENCODING, shape.pop("sanitize"), codec.templates, codec.named_tokens()]
     encoding = hashlib.sha256(json.dumps([rules, [file.is_json for file in data]]).encode())
     # Saved runs hold the origin, so its formula cannot change.
-    settings = [shape, tokenizer.chat_template, tokenizer._pipeline.to_str()]
+    settings = [shape, tokenizer.chat_template, codec.pipeline.to_str()]
     origin = hashlib.sha256(json.dumps(settings).encode())
     for source in data:
         with source.path.open("rb") as file:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,11 +12,13 @@ from keras_llm.backends import backend
 from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.tensors import SINGLE
 from keras_llm.checkpoints.writer import checkpoint_files
-from keras_llm.models import CausalLM, saving
+from keras_llm.models import saving
+from keras_llm.models.decoder import Decoder
+from keras_llm.models.lora import in_use
 from keras_llm.support.files import peek_json, write_json
 from keras_llm.support.outputs import Inputs, Output, claimed, recover, staged
 from keras_llm.support.swap import files_in
-from keras_llm.text.tokenizer import is_as_we_save, tokenizer_files
+from keras_llm.text.tokenizer import tokenizer_files
 from keras_llm.training import corpus, state
 from keras_llm.training.identity import Identity
 from keras_llm.training.log import is_log
@@ -74,7 +77,7 @@ class RunFolder:
                 "or pass --overwrite."
             )
 
-    def rehearse(self, model: CausalLM, lora: bool) -> None:
+    def rehearse(self, decoder: Decoder, lora: bool) -> None:
         """Find now the file in the way, or the input, that would stop the last step."""
         if not self._output:
             return
@@ -85,9 +88,9 @@ class RunFolder:
         with self._output.draft() as new:
             for folder in (new, new / "best"):
                 _touch(folder, names)
-                saving.write_description(model, folder, model.variable_dtype)
+                saving.write_description(decoder, folder, decoder.policy.variable_dtype)
                 if lora:
-                    saving.write_text_settings(model, folder / "adapter")
+                    saving.write_text_settings(decoder, folder / "adapter")
             _touch(new, [_STATE, _UNFINISHED, *_TOKENS, *_RECORD])
             self._output.changes(new, _run_files)
 
@@ -123,27 +126,22 @@ class RunFolder:
                 _touch(new, [_UNFINISHED])
                 write_json(new / _UNFINISHED, identity)
 
-    def write_model(self, model: CausalLM, name: str = "") -> None:
+    def write_model(self, decoder: Decoder, name: str = "") -> None:
         """With the adapters that are being trained, both merged and alone."""
-        adapter = model._decoder.attached.snapshot() if model._decoder.attached else {}
-        base = model._origin.fields(model._decoder) if adapter and model._origin else {}
-        if not self._output:
-            return saving.write_pretrained(model, None)
+        adapted = bool(in_use(decoder))
+        with contextlib.ExitStack() as stack:
+            new = alone = None
+            if self._output:
+                owned = functools.partial(_model_files, lora=adapted)
+                new = stack.enter_context(staged(self.work / name, owned, part="run"))
+            saving.write_pretrained(decoder, new)
+            if adapted:
+                if new:
+                    (alone := new / "adapter").mkdir()
+                saving.write_adapter(decoder, alone)
 
-        def owned(folder: Path) -> list[Path]:
-            return _model_files(folder, bool(adapter))
-
-        with staged(self.work / name, owned, part="run") as new:
-            saving.write_pretrained(model, new)
-            if adapter:
-                (folder := new / "adapter").mkdir()
-                adapters.write_adapter(
-                    folder, adapter, model._config, base, model._multimodal_source
-                )
-                saving.write_text_settings(model, folder)
-
-    def finish(self, model: CausalLM) -> None:
-        self.write_model(model)
+    def finish(self, decoder: Decoder) -> None:
+        self.write_model(decoder)
         if self._output:
             if self.work != self.folder:
                 self._output.adopt(self.work, _run_files)
@@ -158,10 +156,7 @@ def _touch(folder: Path, names: list[str]) -> None:
 
 
 def _model_files(folder: Path, lora: bool) -> list[Path]:
-    alone = adapters.adapter_files(folder / "adapter") if lora else []
-    alone += (
-        tokenizer_files(folder / "adapter") if alone and is_as_we_save(folder / "adapter") else []
-    )
+    alone = saving.files_of_adapter(folder / "adapter") if lora else []
     return [*checkpoint_files(folder), *tokenizer_files(folder), *alone]
 
 

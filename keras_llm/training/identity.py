@@ -13,6 +13,7 @@ import keras
 from keras_llm.backends import backend
 from keras_llm.families import read_config
 from keras_llm.models import CausalLM
+from keras_llm.models.decoder import decoder_of
 from keras_llm.training.corpus import Layout
 from keras_llm.training.settings import Settings
 
@@ -36,15 +37,15 @@ class Run:
     tunes: bool = False
 
     def identity(self) -> Identity:
-        model = self.model
+        model, decoder = self.model, decoder_of(self.model)
         identity = self.settings.deciding() | {"dtype": model.dtype_policy.name}
         identity |= dict(zip(("lora_rank", "lora_alpha"), self.lora or (None, None), strict=True))
-        identity["config"] = json.dumps(model._config.fields)
+        identity["config"] = json.dumps(decoder.config.fields)
+        frozen = [index for index, weight in enumerate(model.weights) if not weight.trainable]
+        identity["choice of frozen weights"] = json.dumps(frozen)
         if self.lora:
-            identity["base model"] = _digest(model._decoder.layers[-1].weights)
+            identity["base model"] = _digest(decoder.layers[-1].weights)
         else:
-            frozen = [index for index, weight in enumerate(model.weights) if not weight.trainable]
-            identity["choice of frozen weights"] = json.dumps(frozen)
             identity["frozen part"] = _digest(model.weights[index] for index in frozen)
         if self.tunes:
             identity[START] = _digest(model.weights)
@@ -53,11 +54,12 @@ class Run:
     def difference(self, saved: Identity, now: Identity) -> str | None:
         """In words. The data is compared as it is read."""
         now = now | {"data": saved.get("data")}
-        if not self.lora and self.model._tuned_from == saved.get(START):  # it was trained in place
-            now[START] = self.model._tuned_from
+        decoder = decoder_of(self.model)
+        if not self.lora and decoder.provenance.tuned_from == saved.get(START):
+            now[START] = saved.get(START)  # it was trained in place
         if "config" in saved:
             architecture = read_config(json.loads(saved["config"])).architecture
-            if architecture == self.model._config.architecture:
+            if architecture == decoder.architecture:
                 now["config"] = saved["config"]
         for name, value in saved.items():
             if now.get(name) == value:

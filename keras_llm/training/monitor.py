@@ -55,7 +55,7 @@ class Monitor(keras.callbacks.Callback):
         if not math.isfinite(self.losses[-1]):
             raise FloatingPointError(f"The loss is {self.losses[-1]}")
         if self.guests.others:
-            self.guests.refresh(self.model)
+            _ = self.model  # on JAX, this hands the weights back, so that a callback can use them
         if len(self.losses) < self.settings.accumulation:
             return
         tokens = sum(len(row) - 1 for row in self.batches.rows_of(self.progress.step))

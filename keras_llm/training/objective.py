@@ -11,31 +11,28 @@ from keras import ops, tree
 from keras_llm.backends import Tensor, backend
 from keras_llm.layers import probes
 from keras_llm.models import CausalLM
-from keras_llm.training.lora import Adapters
+from keras_llm.models.decoder import decoder_of
 from keras_llm.training.losses import CrossEntropy, balancing_loss
 
 
 class Objective(keras.Model):
-    """Its weights are the model's and the adapters'. It adds none."""
+    """Its weights are the model's. It adds none."""
 
-    def __init__(
-        self, model: CausalLM, adapters: Adapters | None, balancing: float, remat: bool
-    ) -> None:
+    def __init__(self, model: CausalLM, balancing: float, remat: bool) -> None:
         super().__init__(dtype="float32", name="objective")
-        self.model, self.adapters = model, adapters
+        self.model = model
         self.balancing, self.rematerializes = balancing, remat
         self.built = True
 
     def call(self, batch: dict[str, Tensor], training: bool = False) -> Tensor:
         """The loss to minimise, and its cross-entropy part."""
-        decoder, tokens = self.model._decoder, batch["tokens"]
+        decoder, tokens = decoder_of(self.model), batch["tokens"]
         if training:
             self._seed_dropout(ops.max(batch["seed"]))
 
         def run(layer: keras.Layer, x: Tensor, **inputs: Any) -> Any:
             if training and self.rematerializes:
-                adapted = self.adapters.weights_in(layer) if self.adapters else []
-                return _rematerialized(layer, [*layer.variables, *adapted], x, inputs)
+                return _rematerialized(layer, layer.variables, x, inputs)
             return layer(x, **inputs, training=training)
 
         with probes.recording("routing") as routings:

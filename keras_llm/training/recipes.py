@@ -12,10 +12,13 @@ import keras
 
 from keras_llm.backends import backend
 from keras_llm.checkpoints.adapters import paths_read
+from keras_llm.checkpoints.source import Source, config_fields
 from keras_llm.families import ModelConfig, presets, read_config
-from keras_llm.families.config import Config
 from keras_llm.models import CausalLM, placement, quantizing
-from keras_llm.source import Source, config_fields
+from keras_llm.models.causal_lm import class_for
+from keras_llm.models.decoder import decoder_of
+from keras_llm.models.lora import in_use
+from keras_llm.support.fields import Config
 from keras_llm.text.tokenizer import FALLBACK_FILES, FILES, Tokenizer
 from keras_llm.training.callbacks import check_callbacks
 from keras_llm.training.corpus import Layout
@@ -81,7 +84,7 @@ def pretrain(
                 raise ValueError("A model's dropout is in its config. Give dropout with a config.")
             _check_own_dtype(model, dtype)
             model.tokenizer = tokenizer or model.tokenizer
-            chosen = _settings(settings, _PRETRAINING, model._config)
+            chosen = _settings(settings, _PRETRAINING, decoder_of(model).config)
         else:
             recipe = _PRETRAINING | _RECIPES.get(str(model).lower(), {})
             config = read_config(model if isinstance(model, Mapping) else config_fields(model))
@@ -91,7 +94,7 @@ def pretrain(
             keras.utils.set_random_seed(chosen.seed)
             model = _fresh_model(config, tokenizer, dropout, dtype)
         _check_trainable(model, lora=False)
-        vocab_size = model._config.architecture.vocab_size
+        vocab_size = decoder_of(model).config.architecture.vocab_size
         layout = Layout(chosen.context, vocab_size, True, False, sanitize_control_tokens)
         return train(Run(model, layout, chosen), data, folder, callbacks, verbose)
 
@@ -135,8 +138,8 @@ def finetune(
         else:
             model = CausalLM.from_pretrained(model, _training_dtype(dtype, frozen=bool(rank)))
         _check_trainable(model, lora=bool(rank))
-        chosen = _settings(settings, defaults, model._config)
-        vocab_size = model._config.architecture.vocab_size
+        chosen = _settings(settings, defaults, decoder_of(model).config)
+        vocab_size = decoder_of(model).config.architecture.vocab_size
         layout = Layout(chosen.context, vocab_size, False, not all_tokens, sanitize_control_tokens)
         run = Run(model, layout, chosen, (rank, alpha or 2.0 * rank) if rank else None, tunes=True)
         return train(run, data, folder, callbacks, verbose)
@@ -154,7 +157,9 @@ def _opened(
 ) -> Iterator[tuple[Data, RunFolder]]:
     """The data and the output, so that a fault in either shows before a model is loaded."""
     path = Path(output).expanduser()
-    start = paths_read(model._source if isinstance(model, CausalLM) else model)
+    start = paths_read(
+        decoder_of(model).provenance.source if isinstance(model, CausalLM) else model
+    )
     if path.resolve() in map(Path.resolve, start):
         raise ValueError(f"{output} is the model to start from. Choose another output.")
     with (
@@ -196,8 +201,12 @@ def _training_dtype(dtype: str, frozen: bool = False) -> Any:
 def _check_trainable(model: CausalLM, lora: bool) -> None:
     if model.tokenizer is None:
         raise ValueError("This model has no tokenizer to read the data with. Set model.tokenizer.")
-    if quantizing.mode_of(model._decoder):
+    if quantizing.mode_of(decoder_of(model)):
         raise ValueError("A quantised model cannot be trained. Train first, then quantise.")
+    if in_use(decoder_of(model)):
+        raise ValueError("This model has adapters. Train them with fit, or call merge_lora first.")
+    if not lora and not model.trainable_weights:
+        raise ValueError("Every layer of this model is frozen. Thaw some, or give a lora_rank.")
     if model.variable_dtype != "float32" and not lora:
         raise ValueError(
             f"Small updates would vanish in {model.variable_dtype} weights. Load the model with "
@@ -232,4 +241,4 @@ def _fresh_model(
         rate = Config({"dropout": dropout}, {}).rate("dropout")
         fields |= dict.fromkeys(config.family.dropout_fields, rate)
     fields |= {"dtype": dtype, "tokenizer": tokenizer}
-    return CausalLM._class_for(config)(**fields)
+    return class_for(config)(**fields)

@@ -11,7 +11,8 @@ from pathlib import Path
 import keras
 
 from keras_llm.backends import backend
-from keras_llm.models import CausalLM
+from keras_llm.models import CausalLM, lora
+from keras_llm.models.decoder import decoder_of
 from keras_llm.training import state
 from keras_llm.training.batches import Batches
 from keras_llm.training.callbacks import Guests
@@ -20,7 +21,6 @@ from keras_llm.training.datafiles import Data
 from keras_llm.training.folder import RunFolder
 from keras_llm.training.identity import START, Run
 from keras_llm.training.log import Log
-from keras_llm.training.lora import Adapters
 from keras_llm.training.monitor import Monitor
 from keras_llm.training.objective import Objective
 from keras_llm.training.optimizer import make_optimizer
@@ -36,37 +36,38 @@ def train(
 ) -> CausalLM:
     model, settings, first = run.model, run.settings, backend.is_first_process()
     guests = Guests(callbacks, settings.eval_every)
-    folder.rehearse(model, bool(run.lora))
+    decoder = decoder_of(model)
+    folder.rehearse(decoder, bool(run.lora))
     with contextlib.ExitStack() as stack:
-        stack.enter_context(backend.beside(model.weights[0]))
+        stack.enter_context(decoder.beside())
         scratch = folder.checkpoint.parent
         if not first:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         corpus, progress = _corpus_and_progress(run, data, folder, scratch)
         batches = Batches(corpus, settings, progress.step)
         guests.check(bool(batches.split.validation), resuming=bool(progress.step))
-        model._stop_also_at(corpus.ends)
-        model._tuned_from = progress.identity.get(START)
+        decoder.stop_also_at(corpus.ends)
+        decoder.provenance.tuned_from = progress.identity.get(START)
 
-        adapters = Adapters(model, *run.lora, settings.seed) if run.lora else None
-        if adapters:
-            stack.enter_context(adapters.attached(model))
-        objective = compiled_objective(model, adapters, settings)
+        if run.lora:
+            model.enable_lora(*run.lora, seed=settings.seed)
+            stack.callback(lora.remove, decoder)
+        objective = compiled_objective(model, settings)
         if progress.step:
             state.restore_state(folder.checkpoint, objective)
         else:
             folder.begin(progress.identity)
         log = Log(folder.work, progress.step, writes=first)
         if not guests.begin(objective, log.rows) and progress.step < settings.steps:
-            save_best = functools.partial(folder.write_model, model, "best")
+            save_best = functools.partial(folder.write_model, decoder, "best")
             monitor = Monitor(batches, progress, log, folder.checkpoint, save_best, guests, verbose)
             stack.callback(monitor.bar.close)
             _fit(objective, monitor)
         guests.end()
-        folder.finish(model)
-    if adapters:
-        model._merge_adapter(adapters.snapshot())
-    model._source = model._origin = None
+        folder.finish(decoder)
+        if run.lora:
+            model.merge_lora()
+    decoder.provenance.source = decoder.provenance.sample = None
     model.history = keras.callbacks.History()
     model.history.history = {name: log.column(name) for name in ("loss", "val_loss")}
     return model
@@ -89,8 +90,8 @@ def _corpus_and_progress(
     return corpus, progress
 
 
-def compiled_objective(model: CausalLM, adapters: Adapters | None, settings: Settings) -> Objective:
-    objective = Objective(model, adapters, settings.balancing, settings.remat)
+def compiled_objective(model: CausalLM, settings: Settings) -> Objective:
+    objective = Objective(model, settings.balancing, settings.remat)
     optimizer = make_optimizer(settings, objective.trainable_weights, model.compute_dtype)
     objective.compile(optimizer, jit_compile=backend.compiles_training)
     return objective

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import Any
 
-from keras_llm.families.config import Config
+from keras_llm.support.fields import Config
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ import numpy as np
 from keras_llm.text import Tokenizer
 from keras_llm.text.chat import Chat
 from keras_llm.text.chat_template import function_of, with_function
+from keras_llm.text.tokenizer import codec_of
 from keras_llm.training.records import Record
 from keras_llm.training.turns import CLOSING_TAG, Closings, Turns
 
@@ -38,11 +39,12 @@ class Encoder:
     ) -> None:
         self.now = now or datetime.now()
         self.tokenizer, self.replies_only, self.sanitize = tokenizer, replies_only, sanitize
+        self.codec = codec_of(tokenizer)
         self.problems: Counter[str] = Counter()
         self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._eos_text = tokenizer.decode(self._eos)
-        self._added = set(tokenizer._pipeline.get_added_tokens_decoder())
-        mask = tokenizer._pipeline.encode("a").special_tokens_mask
+        self._added = set(self.codec.pipeline.get_added_tokens_decoder())
+        mask = self.codec.pipeline.encode("a").special_tokens_mask
         self._appended = mask[::-1].index(0) if 0 in mask else 0  # by the tokenizer itself
         self._closings: dict[str, Closings] = {}
         self._reply_ends: set[int] = set()
@@ -70,7 +72,7 @@ class Encoder:
             if record.opens and record.closes and not record.text.strip():
                 return [], True
             return self._plain(record.text, record.opens, record.closes)[0], True
-        if record.pair and not self.tokenizer._templates:
+        if record.pair and not self.codec.templates:
             prompt, reply = (message["content"] for message in record.messages)
             self._reply_ends.update(self._eos)
             if record.variables:
@@ -83,7 +85,7 @@ class Encoder:
         """The ids, with one end token if the text closes, and where each ends."""
         if closes and self._eos and text.rstrip().endswith(self._eos_text):
             text = text.rstrip().removesuffix(self._eos_text)
-        ids, spans = self.tokenizer._encode_with_spans(text, add_special_tokens=opens)
+        ids, spans = self.codec.encode(text, add_special_tokens=opens)
         count, end = len(ids) - self._appended * opens, self._eos * closes
         return ids[:count] + end, [stop for _, stop in spans[:count]] + [np.inf] * len(end)
 
@@ -117,18 +119,18 @@ class Encoder:
     def _rendered(self, record: Record) -> tuple[Chat, str]:
         given = record.variables | {"sanitize_control_tokens": self.sanitize}
         given["strftime_now"] = self.now.strftime
-        opening = Chat(self.tokenizer, [{"role": "user", "content": ""}], given)
+        opening = Chat(self.codec, [{"role": "user", "content": ""}], given)
         ending = self._closings_of(opening).last.strip()
         messages = [_without_end(m, (self._eos_text, ending)) for m in record.messages]
         # OpenAI's format holds arguments as JSON text. Most templates want the value. One that
         # wants the text fails on the value, or prints it as Python does.
         if (decoded := [_with_decoded_arguments(m) for m in messages]) != messages:
             with contextlib.suppress(ValueError):
-                chat = Chat(self.tokenizer, decoded, given)
+                chat = Chat(self.codec, decoded, given)
                 text = chat.render(chat.messages, False)
                 if not any(repr(arguments) in text for arguments in _arguments(chat)):
                     return chat, text
-        chat = Chat(self.tokenizer, messages, given)
+        chat = Chat(self.codec, messages, given)
         return chat, chat.render(chat.messages, False)
 
     def _closings_of(self, chat: Chat) -> Closings:

@@ -10,9 +10,9 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
-from keras_llm.families.config import Config
+from keras_llm.support.fields import Config
 from keras_llm.support.outputs import claimed
-from keras_llm.text.tokenizer import Tokenizer, has_tokenizer, tokenizer_files
+from keras_llm.text.tokenizer import Tokenizer, codec_of, has_tokenizer, tokenizer_files
 from keras_llm.training.datafiles import Data, gathered, paths_of
 from keras_llm.training.records import read_records
 
@@ -53,7 +53,7 @@ def train_tokenizer(
             raise FileExistsError(f"{folder} has a tokenizer. Choose another, or pass --overwrite.")
         tokenizer = _learned(source, vocab_size)
         with held.staged(tokenizer_files) as new:
-            tokenizer._write(new)
+            codec_of(tokenizer).write(new)
     return tokenizer
 
 

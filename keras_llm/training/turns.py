@@ -64,8 +64,8 @@ class Closings:
             earlier = chat.render(probe, False).partition(_mark(1))[2].partition(_mark(2))[0]
         except ValueError:  # a template for one exchange
             earlier = last
-        added = chat.tokenizer._controls(chat.template).added.pattern
-        shared, eos = _shared(last, earlier), chat.tokenizer._named_tokens().get("eos_token")
+        added = chat.codec.controls(chat.template).added.pattern
+        shared, eos = _shared(last, earlier), chat.codec.named_tokens().get("eos_token")
 
         def through_token(text: str) -> str:
             if not (token := added.search(text)):
@@ -85,7 +85,7 @@ class Turns:
 
     def __init__(self, chat: Chat, text: str, closings: Closings) -> None:
         self.chat, self.text, self.closings = chat, text, closings
-        self.added = chat.tokenizer._controls(chat.template).added.pattern
+        self.added = chat.codec.controls(chat.template).added.pattern
         self.marked, self.places = self._place_marks()
         self.others = sorted(
             place

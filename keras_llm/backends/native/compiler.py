@@ -8,7 +8,7 @@ import inspect
 import llvmlite.binding as llvm
 import numba
 
-from keras_llm.backends.native.store import ENTRY
+from keras_llm.backends.native.layout import ENTRY
 from keras_llm.backends.native.target import target
 from keras_llm.packing import FORMATS
 

@@ -31,6 +31,7 @@ class Pool(IntEnum):
     SLEEPERS = 128  # for each worker: whether it sleeps, and its lock
 
 
+ENTRY = "keras_llm_entry"
 POOL_SYMBOL = "keras_llm_pool"
 
 

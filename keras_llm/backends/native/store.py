@@ -16,11 +16,11 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from keras_llm.backends.native.layout import ENTRY
 from keras_llm.backends.native.target import target
 from keras_llm.support.files import cache_folder
 from keras_llm.support.outputs import staged_file
 
-ENTRY = "keras_llm_entry"
 _DIGEST_BYTES = 32
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from keras_llm.checkpoints.adapters import paths_read
-from keras_llm.models import CausalLM, loading, placement, saving
+from keras_llm.models import causal_lm, placement, saving
+from keras_llm.models.decoder import decoder_of
 from keras_llm.support.outputs import is_occupied
 
 
@@ -36,10 +37,10 @@ def convert(
             f"{output.name} is not a format to convert to. Give NAME.keras, NAME.weights.h5, "
             "NAME.weights.json, or a folder for Hugging Face's format."
         )
-    model = loading.load(CausalLM._class_for, source, dtype or placement.AS_STORED, revision)
+    model = causal_lm.load(source, dtype or placement.AS_STORED, revision)
     if output.suffix == ".keras":
         model.save(output)
     elif output.suffix in (".h5", ".json"):
         model.save_weights(output, max_shard_size=2.0 if output.suffix == ".json" else None)
     else:
-        saving.save_pretrained(model, output, dtype, inputs=inputs)
+        saving.save_pretrained(decoder_of(model), output, dtype, inputs=inputs)

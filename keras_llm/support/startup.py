@@ -33,13 +33,14 @@ LAYERS = (
     "RMSNorm",
     "RotaryEmbedding",
 )
+_OTHERS = (
+    "Backbone DenseAndSparseMLP LearnedPositions OutputHead PerLayerEmbedding TokenEmbedding "
+    "TokensBack TokensFirst"
+).split()
 
 
 def prepare_keras(models: list[str]) -> None:
-    hook = _KerasHook(
-        [_Deferred("keras_llm.models", name) for name in models]
-        + [_Deferred("keras_llm.layers", name) for name in LAYERS]
-    )
+    hook = _KerasHook([_Deferred(name) for name in (*models, *LAYERS, *_OTHERS)])
     if keras := sys.modules.get("keras"):
         hook.register(keras)
     else:
@@ -81,13 +82,15 @@ def _collector_paused() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _Deferred:
-    """Stands for a class in Keras' registry until importing its module puts the class there."""
+    """Stands for a class in Keras' registry until importing the models puts the class there."""
 
-    module: str
     name: str
 
     def from_config(self, config: dict[str, Any]) -> Any:
-        return getattr(importlib.import_module(self.module), self.name).from_config(config)
+        importlib.import_module("keras_llm.models")
+        # Not `get_registered_object`, which prefers the scope of this load, where we still stand.
+        registered = sys.modules["keras"].saving.get_custom_objects()
+        return registered[f"keras_llm>{self.name}"].from_config(config)
 
 
 @dataclass(frozen=True)

@@ -4,29 +4,21 @@ from __future__ import annotations
 
 import keras
 
+from keras_llm.architecture.base import KINDS
 from keras_llm.backends import backend
-from keras_llm.families.config import Config
-
-# A block's first projections are split by output and its last by input, so that the devices
-# exchange results once in each half of the block. Experts are split by their inner width.
-_SHARDED_AXES = {
-    r".*/(qkv_proj|gate_up_proj|up_proj|in_proj|q_proj|q_b_proj|kv_b_proj)/kernel": (0, 1),
-    r".*/(o_proj|down_proj|out_proj)/kernel": (1, 0),
-    r".*/experts/gate_up_proj": (0, 1, 0),
-    r".*/experts/down_proj": (0, 0, 1),
-    # By width: a vocabulary's size need not divide evenly.
-    r".*table/embeddings": (0, 1),
-    r"lm_head/project/kernel": (1, 0),
-}
+from keras_llm.support.fields import Config
 
 
 def layout_map(
     mesh: keras.distribution.DeviceMesh, axis: str = "model"
 ) -> keras.distribution.LayoutMap:
     """Splits the large weights of any family along `axis` of `mesh`, for `ModelParallel`."""
+    # A branch's first projections are split by output and its last by input, so that the devices
+    # exchange results once in each.
     layouts = keras.distribution.LayoutMap(mesh)
-    for pattern, sharded in _SHARDED_AXES.items():
-        layouts[pattern] = tuple(axis if flag else None for flag in sharded)
+    splits = {end: axes for kind in KINDS.values() for end, axes in kind.splits.items()}
+    for end, axes in splits.items():
+        layouts[f"(^|.*/){end}"] = tuple(axis if flag else None for flag in axes)
     return layouts
 
 

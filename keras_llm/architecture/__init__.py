@@ -1,0 +1,36 @@
+"""The dials of a decoder. A family sets them, and each kind declares what follows from them."""
+
+from keras_llm.architecture.attention import Attention
+from keras_llm.architecture.base import Activation, Body, Dials, Kept
+from keras_llm.architecture.block import Block, Branch
+from keras_llm.architecture.decoder import Architecture
+from keras_llm.architecture.delta_net import DeltaNet
+from keras_llm.architecture.experts import DenseAndExperts, Experts
+from keras_llm.architecture.latent import Latent
+from keras_llm.architecture.mlp import FeedForward, GatedFeedForward
+from keras_llm.architecture.norm import Norm
+from keras_llm.architecture.per_layer import PerLayerInputs
+from keras_llm.architecture.rope import Rope
+from keras_llm.architecture.weights import Weight, dense
+
+__all__ = [
+    "Activation",
+    "Architecture",
+    "Attention",
+    "Block",
+    "Body",
+    "Branch",
+    "DeltaNet",
+    "DenseAndExperts",
+    "Dials",
+    "Experts",
+    "FeedForward",
+    "GatedFeedForward",
+    "Kept",
+    "Latent",
+    "Norm",
+    "PerLayerInputs",
+    "Rope",
+    "Weight",
+    "dense",
+]

@@ -1,0 +1,123 @@
+"""The dials of softmax attention."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from keras_llm.architecture.base import BY_INPUT, BY_OUTPUT, Body, Kept
+from keras_llm.architecture.norm import Norm, norm_weights
+from keras_llm.architecture.rope import Rope
+from keras_llm.architecture.weights import Weight, dense
+
+
+@dataclass(frozen=True)
+class Attention(Body):
+    """Causal attention in which groups of query heads share one key and value head.
+
+    Attributes:
+        num_heads: Query heads.
+        num_kv_heads: Key and value heads. It divides `num_heads`.
+        head_dim: Channels in a head.
+        rope: The position encoding, or None for none.
+        window: A token sees this many tokens, itself included. None sees them all.
+        scale: Multiplies the scores. None means `head_dim ** -0.5`.
+        soft_cap: Scores become `soft_cap * tanh(scores / soft_cap)`.
+        qkv_bias: The query, key and value projections have a bias.
+        output_bias: The output projection has one.
+        qk_norm: Normalises each query and key head before RoPE.
+        value_norm: Normalises each value head.
+        output_gate: The query projection also yields a sigmoid gate for each head's output.
+        values: `"projected"` from the input; `"keys"` reuses the key projection; `"borrowed"`
+            takes keys and values from an earlier layer.
+        query_growth: Queries grow by `1 + query_growth * ln(1 + position // original_context)`.
+        dropout: The rate on the attention weights, in training.
+    """
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rope: Rope | None = Rope()
+    window: int | None = None
+    scale: float | None = None
+    soft_cap: float | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: Norm | None = None
+    value_norm: Norm | None = None
+    output_gate: bool = False
+    values: Literal["projected", "keys", "borrowed"] = "projected"
+    query_growth: float = 0.0
+    dropout: float = 0.0
+
+    mixes_tokens: ClassVar = True
+    splits: ClassVar = {"qkv_proj/kernel": BY_OUTPUT, "o_proj/kernel": BY_INPUT}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_heads % self.num_kv_heads:
+            raise ValueError(
+                f"num_attention_heads ({self.num_heads}) must be a multiple of "
+                f"num_key_value_heads ({self.num_kv_heads})."
+            )
+        if self.rope and self.rope.channels(self.head_dim) % 2:
+            raise ValueError(
+                f"RoPE turns pairs of channels, but head_dim ({self.head_dim}) gives it "
+                f"{self.rope.channels(self.head_dim)}, an odd number."
+            )
+
+    @property
+    def projections(self) -> dict[str, int]:
+        """The widths of the projections that lie side by side in one kernel."""
+        query = self.num_heads * self.head_dim * (2 if self.output_gate else 1)
+        key = self.num_kv_heads * self.head_dim
+        return {
+            "projected": {"q_proj": query, "k_proj": key, "v_proj": key},
+            "keys": {"q_proj": query, "k_proj": key},
+            "borrowed": {"q_proj": query},
+        }[self.values]
+
+    @property
+    def sharing(self) -> str:
+        return {1: "MQA", self.num_heads: "MHA"}.get(self.num_kv_heads, "GQA")
+
+    def weights(self, width: int) -> Iterator[Weight]:
+        yield from dense("qkv_proj", width, self.projections, self.qkv_bias)
+        yield from dense("o_proj", self.num_heads * self.head_dim, width, self.output_bias)
+        yield from norm_weights("q_norm", self.qk_norm, self.head_dim)
+        if self.values != "borrowed":
+            yield from norm_weights("k_norm", self.qk_norm, self.head_dim)
+            yield from norm_weights("v_norm", self.value_norm, self.head_dim)
+
+    def cache(self) -> dict[str, Kept]:
+        sizes = (self.num_kv_heads, None, self.head_dim)
+        own = {"keys": Kept(sizes, "key", self.window), "values": Kept(sizes, "value", self.window)}
+        return {} if self.values == "borrowed" else own
+
+    def cache_products(self, context: int) -> int:
+        return self.plain_cache_width() * min(context, self.window or context)
+
+    def plain_cache_width(self) -> int:
+        return 2 * self.num_heads * self.head_dim
+
+    def cache_savers(self, context: int) -> list[str]:
+        savers = {self.sharing: self.sharing != "MHA", "window": (self.window or context) < context}
+        savers["shared caches"] = self.values == "borrowed"
+        return [name for name, saves in savers.items() if saves]
+
+    def scores(self, length: int) -> int:
+        return self.num_heads * length
+
+    def describe(self, width: int) -> dict[str, str]:
+        shared = f" over {self.num_kv_heads} KV" if self.num_kv_heads < self.num_heads else ""
+        details = [f"{self.num_heads} heads of {self.head_dim}{shared}"]
+        details += ["gated"] * self.output_gate
+        details += [f"soft cap {self.soft_cap:g}"] if self.soft_cap else []
+        details += {"projected": [], "keys": ["K = V"], "borrowed": ["shared cache"]}[self.values]
+        return {
+            "Norm": "QK-Norm" if self.qk_norm else "",
+            "Positions": self.rope.describe() if self.rope else "",
+            "Attention": f"{self.sharing} ({', '.join(details)})",
+            "Window": f"{self.window:,} tokens" if self.window else "",
+        }

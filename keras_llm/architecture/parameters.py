@@ -1,0 +1,34 @@
+"""Every weight of an architecture, as its dials declare them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from keras_llm.architecture.decoder import Architecture
+from keras_llm.architecture.weights import Weight, under
+
+_PER_LAYER = "per-layer embeddings"
+
+
+def count_parameters(architecture: Architecture) -> int:
+    return sum(math.prod(weight.shape) for weight in weights(architecture) if weight.learned)
+
+
+def weights(a: Architecture) -> Iterator[Weight]:
+    width, side = a.hidden_size, a.per_layer_inputs
+    scores = a.tied and not a.headless
+    table = Weight("embeddings", (a.vocab_size, width), role="head" if scores else "embedding")
+    yield from under("embed_tokens.table", [table], "embeddings")
+    if not (a.tied or a.headless):
+        head = Weight("kernel", (width, a.vocab_size), role="head")
+        yield from under("lm_head.project", [head], "output head")
+    if a.learned_positions:
+        yield Weight("embed_positions.embeddings", (a.context, width), component="embeddings")
+    if side:
+        yield from under("per_layer", side.embedding_weights(width, len(a.blocks)), _PER_LAYER)
+    for index, block in enumerate(a.blocks):
+        yield from under(f"layers.{index}", block.weights(width))
+        if side:
+            yield from under(f"layers.{index}.per_layer", side.gate_weights(width), _PER_LAYER)
+    yield from a.norm.weights("norm", width)

@@ -1,0 +1,110 @@
+"""What a sentence-transformers folder says to do around its model. No Keras is imported."""
+
+from __future__ import annotations
+
+import json
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from keras_llm.checkpoints.source import Source
+from keras_llm.checkpoints.tensors import SINGLE, read_header
+from keras_llm.support.fields import Config
+from keras_llm.support.files import read_optional_json, read_text
+
+# Each with its older flag, in the order in which several are joined.
+POOLINGS = {
+    "cls": "cls_token",
+    "max": "max_tokens",
+    "mean": "mean_tokens",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean": "weightedmean_tokens",
+    "lasttoken": "lasttoken",
+}
+_ACTIVATIONS = {"Identity": "linear", "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu"}
+_MODULES = "modules.json"
+
+
+def read_recipe(source: Source) -> tuple[dict[str, Any], list[np.ndarray]] | None:
+    """The arguments of an `Embedder` and its own weights. None for a plain checkpoint."""
+    source.fetch([_MODULES])
+    if not (source.folder / _MODULES).is_file():
+        return None
+    try:
+        listed = json.loads(read_text(source.folder / _MODULES))
+        modules = [(m["type"].rpartition(".")[2], PurePath(m["path"])) for m in listed]
+        foreign = [m["type"] for m in listed if not m["type"].startswith("sentence_transformers.")]
+    except (json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"{source.name}: {_MODULES} is malformed: {error!r}.") from error
+    kinds = [kind for kind, _ in modules]
+    normalize = kinds[-1:] == ["Normalize"]
+    usual = [
+        "Transformer",
+        "Pooling",
+        *["Dense"] * kinds.count("Dense"),
+        *["Normalize"] * normalize,
+    ]
+    if foreign or kinds != usual or any(path.anchor or ".." in path.parts for _, path in modules):
+        raise ValueError(
+            f"{source.name} has the modules {', '.join(foreign or kinds)}. Supported are its own "
+            "Transformer and Pooling, then any Dense, and then Normalize."
+        )
+    general = _settings(source, PurePath("config_sentence_transformers.json"))
+    general.choice("model_type", ["SentenceTransformer", None])
+    pooling = _settings(source, modules[1][1] / "config.json", include_prompt=True)
+    flagged = [mode for mode, flag in POOLINGS.items() if pooling.flag(f"pooling_mode_{flag}")]
+    dense = [_dense(source, path) for kind, path in modules if kind == "Dense"]
+    recipe = _reading(_settings(source, PurePath("sentence_bert_config.json"))) | {
+        "pooling": pooling.get("pooling_mode") or flagged or "mean",
+        "include_prompt": pooling.flag("include_prompt"),
+        "dense": [options for options, _ in dense],
+        "normalize": normalize,
+        "prompts": general.section("prompts"),
+        "default_prompt_name": general.get("default_prompt_name"),
+        "truncate_dim": general.optional_count("truncate_dim"),
+    }
+    return recipe, [array for _, arrays in dense for array in arrays]
+
+
+def _settings(source: Source, file: PurePath, **defaults: Any) -> Config:
+    source.fetch([file.as_posix()])
+    return Config(read_optional_json(source.folder / file), defaults, f"{file}: ")
+
+
+def _reading(settings: Config) -> dict[str, Any]:
+    """How a text becomes tokens."""
+    settings.choice("transformer_task", ["feature-extraction", None])
+    settings.choice("module_output_name", ["token_embeddings", None])
+    for name in ("model", "tokenizer", "config", "processor"):
+        for suffix in ("args", "kwargs"):
+            settings.choice(f"{name}_{suffix}", [None, {}])
+    processing = Config(
+        settings.section("processing_kwargs"), {}, f"{settings.prefix}processing_kwargs."
+    )
+    variables = processing.section("chat_template")
+    for name in processing.unread():
+        processing.choice(name, [None, {}])
+    message = Config(settings.section("modality_config"), {}, settings.prefix).section("message")
+    return {
+        "max_length": settings.optional_count("max_seq_length", most=2**30),
+        "lower_case": settings.flag("do_lower_case"),
+        "as_messages": bool(message),
+        "template_variables": variables,
+    }
+
+
+def _dense(source: Source, folder: PurePath) -> tuple[dict[str, Any], list[np.ndarray]]:
+    settings = _settings(source, folder / "config.json", bias=True, activation_function="Tanh")
+    settings.choice("module_input_name", ["sentence_embedding", None])
+    settings.choice("use_residual", [False, None])
+    activation = str(settings.get("activation_function")).rpartition(".")[2]
+    if activation not in _ACTIVATIONS:
+        settings.refuse("activation_function", f"one of Torch's {', '.join(_ACTIVATIONS)}")
+    source.fetch([(folder / SINGLE).as_posix()])
+    if not (file := source.folder / folder / SINGLE).is_file():
+        raise FileNotFoundError(f"{source.name} has no {folder / SINGLE}.")
+    tensors = {tensor.name: tensor.read().astype("float32").T for tensor in read_header(file)}
+    options = {"units": settings.count("out_features"), "use_bias": settings.flag("bias")}
+    arrays = [tensors[name] for name in ("linear.weight", "linear.bias") if name in tensors]
+    return options | {"activation": _ACTIVATIONS[activation]}, arrays

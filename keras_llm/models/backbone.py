@@ -1,0 +1,44 @@
+"""A model without its head."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import keras
+
+from keras_llm.layers.base import register
+from keras_llm.layers.padding import TokensBack, TokensFirst
+from keras_llm.models.base import DecoderGraph
+from keras_llm.models.decoder import Decoder
+from keras_llm.models.inputs import IDS, MASK, with_mask
+
+
+@register
+class Backbone(DecoderGraph, keras.Model):
+    """A functional model from token ids to the final hidden states, `[batch, length, width]`.
+
+    Get one from `model.backbone`, whose weights it shares. It takes what that model takes. Padding
+    gives zeros, and carries Keras' mask to the layers that follow.
+    """
+
+    _has_head = False
+
+    def __init__(self, decoder: Decoder, name: str | None = None) -> None:
+        ids, mask = (keras.Input((None,), dtype="int32", name=key) for key in (IDS, MASK))
+        hidden = decoder.norm(decoder.hidden(TokensFirst(name="tokens_first")([ids, mask])))
+        hidden = TokensBack(dtype=decoder.policy.name, name="tokens_back")([hidden, mask])
+        super().__init__(inputs={IDS: ids, MASK: mask}, outputs=hidden, name=name or "backbone")
+        self._view(decoder)
+        decoder.backbone = self
+
+    @classmethod
+    def _around(cls, decoder: Decoder, name: str | None = None) -> Self:
+        return decoder.backbone or cls(decoder, name)
+
+    def __call__(self, inputs: Any, *args: Any, padding_mask: Any = None, **kwargs: Any) -> Any:
+        return super().__call__(
+            with_mask(self._checked_input(inputs, padding_mask)), *args, **kwargs
+        )
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        return super().call(with_mask(inputs), training=training)  # JAX's `fit` comes straight here

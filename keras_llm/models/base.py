@@ -1,0 +1,154 @@
+"""What every model over a decoder can do: adapters, quantising, checked input and safe files."""
+
+from __future__ import annotations
+
+import copy
+import os
+import weakref
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from keras_llm.architecture.parameters import count_parameters
+from keras_llm.models import inputs as model_inputs
+from keras_llm.models import keras_files, lora, quantizing, saving, serialization
+from keras_llm.models.decoder import Decoder
+from keras_llm.text.tokenizer import Tokenizer, codec_of, has_tokenizer
+
+# Keras changes the bases of a functional model's classes, so a shared base can only be a mixin.
+if TYPE_CHECKING:
+    from keras import Model
+else:
+    Model = object
+
+
+class DecoderModel(Model):
+    def _view(self, decoder: Decoder) -> None:
+        self.__dict__.pop("quantize", None)  # Keras 3.13 wraps it, and would refuse our modes
+        self.dtype_policy, self._decoder = decoder.policy, decoder
+        decoder.views.append(weakref.ref(self))
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """A `Tokenizer`, or None."""
+        return self._decoder.tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        self._decoder.tokenizer = tokenizer
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of the fields of config.json; for a multimodal checkpoint, the text model's."""
+        return copy.deepcopy(self._decoder.config.fields)
+
+    def enable_lora(
+        self,
+        rank: int,
+        alpha: float | None = None,
+        *,
+        targets: Collection[str] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        """Freeze the decoder, and add adapters that train in its place. Call `compile` afterwards.
+
+        A layer that is frozen gets none, unless all the blocks are.
+
+        Args:
+            rank: The inner width of each adapter.
+            alpha: Adapters are multiplied by `alpha / rank`. The default makes that 2.
+            targets: Names such as `["q_proj", "v_proj"]`. The default is every plain projection.
+            seed: For their first values. The default follows `keras.utils.set_random_seed`.
+        """
+        lora.enable(self._decoder, rank, alpha, targets, seed)
+
+    def merge_lora(self) -> None:
+        """Add the adapters into the weights, remove them, and thaw what `enable_lora` froze."""
+        self._require_adapters()
+        lora.merge(self._decoder, lora.snapshot(self._decoder))
+        lora.remove(self._decoder)
+
+    def save_adapter(self, folder: str | os.PathLike[str]) -> None:
+        """Write the adapters alone, for PEFT, `load_adapter` and `from_pretrained`."""
+        self._require_adapters()
+        saving.save_adapter(self._decoder, Path(folder).expanduser(), self._head())
+
+    def _require_adapters(self) -> None:
+        if not lora.in_use(self._decoder):
+            raise ValueError("This model has no adapters. Call enable_lora first.")
+
+    def _head(self) -> saving.Head | None:
+        return None
+
+    def quantize(self, mode: str | None = None, config: Any = None, **kwargs: Any) -> Any:
+        """Store the large matrices in fewer bits, in place. They are then not trained.
+
+        Args:
+            mode: `"bf16"`, `"q8"` or `"q4"`, which run on our CPU kernels; or one of Keras' own,
+                `"int8"` and `"int4"`, to which the other arguments apply.
+        """
+        quantizing.quantize(self._decoder, mode, config, **kwargs)
+
+    # Keras' own entry points, with checked token ids and atomic files.
+
+    def _checked_input(self, x: Any, padding_mask: Any = None) -> Any:
+        return model_inputs.checked(x, self._decoder.architecture.vocab_size, padding_mask)
+
+    def __call__(self, inputs: Any, *args: Any, padding_mask: Any = None, **kwargs: Any) -> Any:
+        inputs = self._checked_input(inputs, padding_mask)
+        return super().__call__(model_inputs.as_tensors(inputs), *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().predict(self._checked_input(x), *args, **kwargs)
+
+    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().fit(self._checked_input(x), *args, **kwargs)
+
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().evaluate(self._checked_input(x), *args, **kwargs)
+
+    def save(self, filepath: Any, overwrite: bool = True, **kwargs: Any) -> None:
+        kind = "folder" if kwargs.get("zipped") is False else "file"
+        with keras_files.writing(self, filepath, overwrite, kind) as path:
+            super().save(path, overwrite=overwrite, **kwargs)
+
+    def save_weights(
+        self, filepath: Any, overwrite: bool = True, max_shard_size: float | None = None
+    ) -> None:
+        kind = "file" if max_shard_size is None else "shards"
+        with keras_files.writing(self, filepath, overwrite, kind) as path:
+            super().save_weights(path, overwrite=overwrite, max_shard_size=max_shard_size)
+
+
+class DecoderGraph(DecoderModel):
+    """A functional model of the decoder's own layers. It saves as a config.json, not as a graph."""
+
+    _has_head: bool
+
+    @classmethod
+    def _around(cls, decoder: Decoder, name: str | None = None) -> Self:
+        raise NotImplementedError
+
+    def count_params(self) -> int:
+        """The learned parameters, as transformers counts them, quantised or not."""
+        config = self._decoder.config
+        return count_parameters((config if self._has_head else config.without_head()).architecture)
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"name": self.name, "trainable": self.trainable}
+        return serialization.describe(self._decoder, self._has_head) | own
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        decoder = serialization.rebuild(config, cls._has_head)
+        model = cls._around(decoder, config["name"])
+        serialization.restore_alterations(model, decoder, config)
+        return model
+
+    def save_assets(self, dir_path: str) -> None:
+        if self.tokenizer:
+            codec_of(self.tokenizer).write(Path(dir_path))
+
+    def load_assets(self, dir_path: str | None) -> None:
+        if dir_path and has_tokenizer(Path(dir_path)):
+            self.tokenizer = Tokenizer.from_folder(dir_path)

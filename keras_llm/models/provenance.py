@@ -1,0 +1,44 @@
+"""Where a model came from, as far as saving and training need to know."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from keras_llm.backends import backend
+from keras_llm.layers.lora import SCOPE
+from keras_llm.models.network import Network
+
+_SAMPLED = 1021  # of each weight of the last block
+
+
+@dataclass
+class Provenance:
+    """All is unknown for a model that was made here.
+
+    Attributes:
+        source: What it was loaded from.
+        revision: Of that.
+        sample: Of that checkpoint's weights. It shows whether they were changed since.
+        multimodal: The checkpoint holds it within a larger model.
+        stored_dtypes: By weight, as the checkpoint had it.
+        tuned_from: A digest of the weights that a stopped run began with.
+    """
+
+    source: str | None = None
+    revision: str | None = None
+    sample: bytes | None = None
+    multimodal: bool = False
+    stored_dtypes: dict[str, str] = field(default_factory=dict)
+    tuned_from: str | None = None
+
+    def base_of_adapter(self, network: Network) -> dict[str, str | None]:
+        """For an adapter's config. Empty, if the adapter would not fit that checkpoint."""
+        if self.sample != sample_of(network):
+            return {}
+        return {"base_model_name_or_path": self.source, "revision": self.revision}
+
+
+def sample_of(network: Network) -> bytes:
+    own = (v for v in network.layers[-1].weights if not v.path.startswith(f"{SCOPE}/"))
+    values = map(backend.to_numpy, own)
+    return b"".join(value.flat[:: value.size // _SAMPLED + 1].tobytes() for value in values)

@@ -1,0 +1,41 @@
+"""Adds a family from outside the package."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import keras
+
+from keras_llm.architecture import Body
+from keras_llm.families import FAMILIES, Family
+from keras_llm.layers.base import DialledLayer, register
+from keras_llm.models.causal_lm import CausalLM
+from keras_llm.models.network import LAYER_FOR
+
+_OWN_TYPES = {name for f in FAMILIES.values() for name in (f.model_type, f.wrapper)}
+_OWN_DIALS = set(LAYER_FOR)
+
+
+def register_family(family: Family, layers: Sequence[type[DialledLayer]] = ()) -> type[CausalLM]:
+    """Make a `model_type` load, save, generate, train and be inspected. Gives its class.
+
+    Args:
+        family: Its name, its defaults and how its config is read. Registering it again replaces it.
+        layers: The layer for each kind of dials that keras_llm does not have.
+    """
+    if not isinstance(family, Family) or not family.name.isidentifier():
+        raise TypeError("Give a keras_llm.families.Family, whose name can be that of a class.")
+    known = keras.saving.get_registered_object(f"keras_llm>{family.name}")
+    if family.model_type in _OWN_TYPES or (known and known.__module__ != __name__):
+        taken = family.model_type if family.model_type in _OWN_TYPES else family.name
+        raise ValueError(f"keras_llm has {taken} already. Choose another name.")
+    for layer in layers:
+        dials = getattr(layer, "dials_class", None)
+        if not (isinstance(dials, type) and issubclass(dials, Body)) or dials in _OWN_DIALS:
+            raise TypeError(f"{layer} needs a dials_class of its own, which derives from Body.")
+    for layer in layers:
+        if keras.saving.get_registered_name(layer) == layer.__name__:
+            keras.saving.register_keras_serializable(family.name)(layer)
+        LAYER_FOR[layer.dials_class] = layer
+    FAMILIES[family.model_type] = family
+    return known or register(type(family.name, (CausalLM,), {"__module__": __name__}))
