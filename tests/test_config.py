@@ -44,10 +44,9 @@ def test_null_is_not_omitted():
 
 
 def test_a_qwen_window_can_be_named_and_off():
-    assert [b.attention.window for b in architecture("qwen2").blocks] == [None, 4]
-    assert [b.attention.window for b in architecture("qwen2", use_sliding_window=False).blocks] == [
-        None
-    ] * 2
+    for used, windows in [(True, [None, 4]), (False, [None, None])]:
+        blocks = architecture("qwen2", use_sliding_window=used).blocks
+        assert [block.bodies[0].window for block in blocks] == windows
 
 
 def test_yarn_extends_the_context():

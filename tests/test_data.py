@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import keras_llm
 from helpers import PROSE
+from keras_llm.text.codec import Codec
 from keras_llm.training.batches import Split
 from keras_llm.training.corpus import Corpus, Layout
 from keras_llm.training.settings import read_settings
@@ -139,7 +140,7 @@ def test_files_are_tokenized_once(corpus, tokenizer, tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text(PROSE)
     digest = corpus(tmp_path / "a.txt").digest
     with monkeypatch.context() as patch:
-        patch.setattr(tokenizer, "_encode_with_spans", None)
+        patch.setattr(Codec, "encode", None)
         assert corpus(tmp_path / "a.txt").digest == digest
     (tmp_path / "a.txt").write_text(PROSE + "more")
     assert corpus(tmp_path / "a.txt").digest != digest
