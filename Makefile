@@ -14,8 +14,9 @@ demo: .venv-demo/ready
 test: lint
 	OMP_WAIT_POLICY=PASSIVE $(MAKE) --jobs=3 --output-sync --keep-going $(TESTS)
 
+# JAX has the most to do, so on two cores the others give way to it.
 $(TESTS): test-%: .venv/ready
-	KERAS_BACKEND=$* $(BIN)/python -m pytest -q
+	KERAS_BACKEND=$* $(if $(filter jax,$*),,nice -n 3) $(BIN)/python -m pytest -q
 
 test-torch: browser
 

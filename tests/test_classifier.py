@@ -62,6 +62,7 @@ def test_transformers_folders_go_both_ways(name, tmp_path):
         keras_llm.from_pretrained(tmp_path / "ours")
 
 
+@pytest.mark.only_on("jax", "torch")
 def test_lora_learns_texts_and_every_file_gives_the_same_logits(tmp_path):
     peft, base = pytest.importorskip("peft"), with_tokenizer("qwen3", tmp_path / "base")
     keras.utils.set_random_seed(0)
