@@ -102,9 +102,6 @@ class Body(Dials):
     def cache(self) -> dict[str, Kept]:
         return {}
 
-    def cache_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
-        return {name: kept.shape(tokens) for name, kept in self.cache().items()}
-
     def cache_products(self, context: int) -> int:
         """The multiplications with what is cached, for one token."""
         return 0
