@@ -16,7 +16,7 @@ from keras_llm import verify
 from keras_llm.checkpoints.source import Source
 from keras_llm.checkpoints.table import PREFIX
 from keras_llm.checkpoints.tensors import find_tensors
-from keras_llm.text.tokenizer import FALLBACK_FILES
+from keras_llm.text.pipelines import MERGES_FILES
 
 HERE = Path(__file__).parent
 TINY = os.environ.get("KERAS_LLM_TINY", "0") != "0"
@@ -111,5 +111,5 @@ def show_maps(maps: dict[str, Any], labels: Sequence[str] | None = None) -> None
 
 def tokenizer_files(lesson: Lesson) -> list[Path]:
     """vocab.json and merges.txt, which the library downloads only if it needs them."""
-    Source(lesson.source).fetch(FALLBACK_FILES)
-    return [lesson.tokenizer_folder / name for name in FALLBACK_FILES]
+    Source(lesson.source).fetch(MERGES_FILES)
+    return [lesson.tokenizer_folder / name for name in MERGES_FILES]

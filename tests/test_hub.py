@@ -1,16 +1,18 @@
 """Downloads, from a stand-in for the Hub on the loopback interface."""
 
 import hashlib
+import io
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlparse
 
 import pytest
+import sentencepiece
 from huggingface_hub import constants, hf_api
 
 import keras_llm
-from helpers import shared_model
+from helpers import PROSE, shared_model
 
 pytestmark = pytest.mark.once
 COMMIT = "a" * 40
@@ -59,7 +61,9 @@ def hub(tmp_path, monkeypatch):
     shared_model("llama").save_pretrained(tmp_path / "repo", max_shard_size=1e-5)
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.needed = {path.name: path.read_bytes() for path in (tmp_path / "repo").iterdir()}
-    extras = ("pytorch_model.bin", "consolidated.safetensors", "vocab.json", "README.md")
+    extras = (
+        "pytorch_model.bin consolidated.safetensors vocab.json tokenizer.model README.md".split()
+    )
     server.files, server.fetched = server.needed | dict.fromkeys(extras, b"x"), set()
     address = f"http://127.0.0.1:{server.server_port}"
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
@@ -83,6 +87,17 @@ def test_only_the_needed_files_download_and_then_work_offline(hub, monkeypatch):
     assert model.tokenizer.chat_template
     with pytest.raises(ConnectionError, match=r"org/other.*HF_HUB_OFFLINE"):
         keras_llm.from_pretrained("org/other")
+
+
+def test_a_sentencepiece_model_downloads_where_it_is_the_only_tokenizer(hub, monkeypatch):
+    hub.files = {name: body for name, body in hub.needed.items() if "tokenizer" not in name}
+    options = {"model_writer": (file := io.BytesIO()), "vocab_size": 60, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(PROSE.splitlines()), **options)
+    hub.files["tokenizer.model"] = file.getvalue()
+    expected = sentencepiece.SentencePieceProcessor(model_proto=file.getvalue()).encode("the river")
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert keras_llm.from_pretrained("org/open").tokenizer.encode("the river") == expected
 
 
 def test_no_weights_download_unless_asked_for(hub, monkeypatch):

@@ -16,7 +16,7 @@ TEXTS = [
     "def f(x):\n\treturn  x + 12345\n\n\n  7",
     " leading and trailing  ",
     "대한민국의 수도는 서울 🙂 cafe\u0301 I'LL",
-    "<|im_start|>user\nhi<|im_end|> there</s> again",
+    "<|im_start|>user\nhi<|im_end|> there</s> again<|padding|><mask>",
     "",
 ]
 
@@ -75,7 +75,9 @@ def assert_ids_equal_transformers(folder):
         assert ours.decode(ids, True) == theirs.decode(ids, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("kind", ["Qwen2Tokenizer", "Qwen3_5Tokenizer", "GPT2Tokenizer"])
+@pytest.mark.parametrize(
+    "kind", ["Qwen2Tokenizer", "Qwen3_5Tokenizer", "GPT2Tokenizer", "GPTNeoXTokenizer"]
+)
 def test_vocab_and_merges(byte_level, kind, tmp_path):
     shutil.copytree(byte_level, tmp_path, dirs_exist_ok=True)
     if kind == "Qwen3_5Tokenizer":  # transformers reads this class from tokenizer.json only
@@ -85,10 +87,49 @@ def test_vocab_and_merges(byte_level, kind, tmp_path):
     assert_ids_equal_transformers(tmp_path)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral"])
-def test_sentencepiece_style(byte_fallback, model_type, tmp_path):
+def declare(folder, model_type, kind):
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    edit_json(folder / "tokenizer_config.json", tokenizer_class=kind)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind"),
+    [
+        *((name, "LlamaTokenizer") for name in ("llama", "mistral", "phi3")),
+        *((name, "GemmaTokenizer") for name in ("gemma3n", "gemma4_unified")),
+        *((name, None) for name in ("gemma3n_text", "gemma4_unified_text")),
+    ],
+)
+def test_sentencepiece_style(byte_fallback, model_type, kind, tmp_path):
     shutil.copytree(byte_fallback, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    declare(tmp_path, model_type, kind)
+    assert_ids_equal_transformers(tmp_path)
+
+
+MODEL_TYPES = {
+    "GPT2Tokenizer": "phi3 olmo2 olmo3 granite granitemoehybrid exaone4 hyperclovax",
+    "GPTNeoXTokenizer": "gpt_neox",
+    "Qwen2Tokenizer": "qwen2_moe qwen3_next",
+    "PreTrainedTokenizer": "glm4 glm4_moe glm4_moe_lite llama4",
+    "PreTrainedTokenizerFast": "gpt_oss lfm2 lfm2_moe nemotron_h llama4_text",
+    None: "gpt_neox qwen3_next exaone4",
+}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind"),
+    [(name, kind) for kind, names in MODEL_TYPES.items() for name in names.split()],
+)
+def test_the_file_or_the_class_decides_by_model_type(byte_level, model_type, kind, tmp_path):
+    pytest.importorskip("transformers", minversion="5.17")  # 5.15 keeps a GPT-NeoX file's BOS
+    Tokenizer.from_folder(byte_level).save(tmp_path)
+    pipeline = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    pipeline.normalizer = tokenizers.normalizers.Lowercase()  # as no class has it
+    pipeline.post_processor = tokenizers.processors.TemplateProcessing(
+        "<|im_start|> $A", special_tokens=[("<|im_start|>", pipeline.token_to_id("<|im_start|>"))]
+    )
+    pipeline.save(str(tmp_path / "tokenizer.json"))
+    declare(tmp_path, model_type, kind)
     assert_ids_equal_transformers(tmp_path)
 
 

@@ -18,7 +18,7 @@ from keras_llm.layers.base import built
 from keras_llm.models import placement
 from keras_llm.models.network import Network, coming_packing, zero_weights
 from keras_llm.models.provenance import Provenance
-from keras_llm.text import Tokenizer
+from keras_llm.text.tokenizer import NO_FILES, Tokenizer
 
 
 class Decoder(Network):
@@ -68,9 +68,8 @@ class Decoder(Network):
     def required_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise ValueError(
-                "This model has no tokenizer: its folder has neither tokenizer.json nor vocab.json "
-                "with merges.txt. Add one, set model.tokenizer, or give token ids, as "
-                "generate_ids takes them."
+                f"This model has no tokenizer: its folder has {NO_FILES}. Add one, set "
+                "model.tokenizer, or give token ids, as generate_ids takes them."
             )
         return self.tokenizer
 

@@ -14,6 +14,7 @@ import tokenizers
 from tokenizers import normalizers
 
 from keras_llm.text.chat_template import render
+from keras_llm.text.declared import find_in_raw_text
 
 BREAK = "\ufdd0"  # a noncharacter, which Unicode keeps for a program's own use
 # A model's reasoning and calls have special tokens, and a system message may switch them on.
@@ -96,11 +97,5 @@ def mending(pipeline: Any) -> Any:
     copy = tokenizers.Tokenizer.from_str(pipeline.to_str())
     steps = [normalizers.Replace(BREAK, ""), copy.normalizer]
     copy.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-    for token in copy.get_added_tokens_decoder().values():
-        if token.normalized:  # it would be looked for again, in the mended text
-            flags = {
-                name: getattr(token, name)
-                for name in ("single_word", "lstrip", "rstrip", "special")
-            }
-            copy.add_tokens([tokenizers.AddedToken(token.content, normalized=False, **flags)])
+    find_in_raw_text(copy)  # else they would be looked for again, in the mended text
     return copy

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,21 +41,32 @@ def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {name: token for name, token in named.items() if isinstance(token, str)}
 
 
+def lists_special_tokens(folder: Path) -> bool:
+    """Such a list, even an empty one, stands in for a SentencePiece model's own symbols."""
+    settings = read_optional_json(folder / "tokenizer_config.json")
+    extra = settings.get("extra_special_tokens")
+    return isinstance(extra, list) or (_ADDITIONAL in settings and not extra)
+
+
+def listed_tokens(settings: dict[str, Any], folder: Path) -> dict[int, Any]:
+    """The added tokens, in the order of their ids."""
+    if (listed := settings.get("added_tokens_decoder")) is None:
+        older = read_optional_json(folder / "added_tokens.json")
+        listed = {index: {"content": token} for token, index in older.items()}
+    with _well_formed(folder):
+        return {int(index): _token(listed[index]) for index in sorted(listed.keys(), key=int)}
+
+
 def add_declared_tokens(
     pipeline: Any, settings: dict[str, Any], written: dict[str, Any], folder: Path
 ) -> None:
     """Tokens as the files beside the pipeline's list them. `written` has them with their flags."""
-    if (listed := settings.get("added_tokens_decoder")) is None:
-        older = read_optional_json(folder / "added_tokens.json")
-        listed = {index: {"content": token} for token, index in older.items()}
+    added = listed_tokens(settings, folder).values()
     known = {token.content for token in pipeline.get_added_tokens_decoder().values()}
     redefined = "added_tokens_decoder" in settings
-    try:
-        added = [_token(t) for _, t in sorted(listed.items(), key=lambda item: int(item[0]))]
+    with _well_formed(folder):
         objects = [t for k, t in written.items() if k.endswith("_token") and isinstance(t, dict)]
         flagged = {token["content"]: _token(token | {"special": True}) for token in objects}
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"added_tokens_decoder is malformed in {folder}: {error!r}.") from error
     pipeline.add_tokens([token for token in added if redefined or token.content not in known])
     known |= {token.content for token in added if token.special}
     lists = (settings.get(name) for name in ("extra_special_tokens", _ADDITIONAL))
@@ -63,6 +76,22 @@ def add_declared_tokens(
     usual = [named.get(f"{name}_token") for name in "bos eos unk sep pad cls mask".split()]
     special = [*filter(None, usual), *named.values(), *extra]
     pipeline.add_special_tokens([flagged.get(t, t) for t in special if t not in known])
+
+
+def find_in_raw_text(pipeline: Any, texts: Collection[str] | None = None) -> None:
+    """Have these added tokens, or all, looked for before the text is normalised."""
+    for token in pipeline.get_added_tokens_decoder().values():
+        if token.normalized and (texts is None or token.content in texts):
+            fields = {name: getattr(token, name) for name in ("content", *FLAGS)}
+            pipeline.add_tokens([_token(fields | {"normalized": False})])
+
+
+@contextmanager
+def _well_formed(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"added_tokens_decoder is malformed in {folder}: {error!r}.") from error
 
 
 def _token(fields: dict[str, Any]) -> Any:

@@ -1,7 +1,8 @@
 """Builds the `tokenizers` pipeline of a checkpoint, to give the ids that transformers gives.
 
 For a few `tokenizer_class` values, transformers takes only the vocabulary from tokenizer.json and
-splits text by the class's own rule. Those rules also complete a bare vocab.json and merges.txt.
+splits text by the class's own rule. Those rules also complete a bare vocab.json and merges.txt,
+or a SentencePiece model.
 """
 
 from __future__ import annotations
@@ -12,35 +13,60 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
-from keras_llm.support.files import read_json, read_text
+from keras_llm.support.files import read_json, read_optional_json, read_text
+from keras_llm.text import declared, sentencepiece
 
+MERGES_FILES = ("vocab.json", "merges.txt")
 _QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[LETTER]+|\p{N}| ?[^\sLETTER\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _QWEN_LETTERS = {"Qwen2Tokenizer": r"\p{L}", "Qwen3_5Tokenizer": r"\p{L}\p{M}"}
-_BYTE_LEVEL = ("GPT2Tokenizer", *_QWEN_LETTERS)
-# For these, transformers reads tokenizer.json as it stands, whatever class is named.
-_FILE_DECIDES = ("mistral", "mixtral", "ministral", "deepseek", "smollm3")
+_BYTE_LEVEL = ("GPT2Tokenizer", "GPTNeoXTokenizer", *_QWEN_LETTERS)
+_OF_PIECES = ("LlamaTokenizer", "GemmaTokenizer")
+# The class of a checkpoint that names none, by how its model_type begins.
+_IMPLIED = {
+    "gpt2": "GPT2Tokenizer",
+    "gpt_neox": "GPTNeoXTokenizer",
+    "qwen3_5": "Qwen3_5Tokenizer",
+    "qwen": "Qwen2Tokenizer",
+    "gemma4": "",  # unlike the earlier Gemmas
+    "gemma": "GemmaTokenizer",
+}
+# For these, transformers reads the file as it stands, whatever class is named.
+_FILE_DECIDES = tuple(
+    "mistral mixtral ministral deepseek smollm3 phi3 olmo2 olmo3 granite glm4 hyperclovax".split()
+)
+_DEFAULT_TOKENS = {
+    **{kind: {"eos": "<|endoftext|>"} for kind in _BYTE_LEVEL},
+    "GPTNeoXTokenizer": {"eos": "<|endoftext|>", "pad": "<|padding|>"},
+    "LlamaTokenizer": {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
+    "GemmaTokenizer": {name: f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
+}
 
 
-def declared_class(settings: dict[str, Any], model_type: str) -> str:
-    by_family = {"gpt2": "GPT2", "qwen3_5": "Qwen3_5", "qwen": "Qwen2"}
-    implied = next((v for k, v in by_family.items() if model_type.startswith(k)), "Other")
-    return str(settings.get("tokenizer_class") or f"{implied}Tokenizer").removesuffix("Fast")
+def has_merges(folder: Path) -> bool:
+    return all((folder / name).is_file() for name in MERGES_FILES)
 
 
-def read_pipeline(folder: Path, settings: dict[str, Any], model_type: str) -> Any:
-    kind = declared_class(settings, model_type)
+def read_pipeline(folder: Path, settings: dict[str, Any], written: dict[str, Any]) -> Any:
+    """With its added tokens. `settings` gains the named tokens that go without saying."""
+    config = read_optional_json(folder / "config.json")
+    named = _declared_class(settings, config)
+    kind = "" if str(config.get("model_type")).startswith(_FILE_DECIDES) else named
     if (folder / "tokenizer.json").is_file():
         pipeline = _from_json(folder / "tokenizer.json")
-        if isinstance(pipeline.model, tokenizers.models.BPE) and not model_type.startswith(
-            _FILE_DECIDES
-        ):
+        if _has_rule(pipeline, kind):
             _apply_class_rule(pipeline, kind, settings)
-    elif kind in _BYTE_LEVEL:
-        pipeline = _from_merges(folder, settings)
-        _apply_class_rule(pipeline, kind, settings)
+        declared.add_declared_tokens(pipeline, settings, written, folder)
+    elif named in _BYTE_LEVEL and has_merges(folder):
+        pipeline = _from_merges(folder)
+        _apply_class_rule(pipeline, named, settings)
+        declared.add_declared_tokens(pipeline, settings, written, folder)
+        _add_ends(pipeline, settings)
+    elif (folder / sentencepiece.FILE).is_file():
+        pipeline = _from_pieces(folder, kind, settings, written)
+        _add_ends(pipeline, settings)
     else:
         raise ValueError(
             f"{folder} has no tokenizer.json, and vocab.json with merges.txt needs a "
@@ -51,6 +77,13 @@ def read_pipeline(folder: Path, settings: dict[str, Any], model_type: str) -> An
     return pipeline
 
 
+def _declared_class(settings: dict[str, Any], config: dict[str, Any]) -> str:
+    model_type = str(config.get("model_type"))
+    implied = next((kind for start, kind in _IMPLIED.items() if model_type.startswith(start)), "")
+    named = settings.get("tokenizer_class") or config.get("tokenizer_class") or implied
+    return str(named).removesuffix("Fast")
+
+
 def _from_json(path: Path) -> Any:
     text = read_text(path)
     try:
@@ -59,7 +92,7 @@ def _from_json(path: Path) -> Any:
         raise ValueError(f"{path} is not a valid tokenizer: {error}.") from error
 
 
-def _from_merges(folder: Path, settings: dict[str, Any]) -> Any:
+def _from_merges(folder: Path) -> Any:
     vocab = read_json(folder / "vocab.json")
     lines = read_text(folder / "merges.txt").split("\n")
     merges: Any = [tuple(line.split()) for line in lines if line.strip() and line[:8] != "#version"]
@@ -68,21 +101,62 @@ def _from_merges(folder: Path, settings: dict[str, Any]) -> Any:
     except Exception as error:
         raise ValueError(f"vocab.json and merges.txt in {folder} do not fit: {error}.") from error
     pipeline.decoder = decoders.ByteLevel()
-    bos = settings.get("bos_token")
-    if settings.get("add_bos_token") and bos in vocab:
-        pipeline.post_processor = processors.TemplateProcessing(
-            single=[bos, "$A"], special_tokens=[(bos, vocab[bos])]
-        )
     return pipeline
 
 
+def _from_pieces(folder: Path, kind: str, settings: dict[str, Any], written: dict[str, Any]) -> Any:
+    listed = declared.listed_tokens(settings, folder)
+    names = {index: token.content for index, token in listed.items()}
+    pieces = sentencepiece.Pieces(folder / sentencepiece.FILE, names)
+    # transformers runs these classes' BPE on a Unigram model too, which no model was trained with.
+    if by_class := kind in _OF_PIECES and pieces.is_bpe:
+        _apply_class_rule(pipeline := pieces.bare_pipeline(), kind, settings)
+    else:
+        pipeline = pieces.own_pipeline(settings)
+    if not declared.lists_special_tokens(folder):
+        pipeline.add_tokens(pieces.symbols(by_class, declared.named_tokens(settings).values()))
+    declared.add_declared_tokens(pipeline, settings, written, folder)
+    if pieces.adds_space and not by_class:
+        declared.find_in_raw_text(pipeline, names.values())
+    return pipeline
+
+
+def _add_ends(pipeline: Any, settings: dict[str, Any]) -> None:
+    """BOS and EOS around a text. A tokenizer.json has its own say in this."""
+    named = declared.named_tokens(settings)
+    first, last = (
+        [name] if settings.get(f"add_{name}") and named.get(name) else []
+        for name in ("bos_token", "eos_token")
+    )
+    tokens = [
+        {"id": name, "ids": [pipeline.token_to_id(named[name])], "tokens": [named[name]]}
+        for name in first + last
+    ]
+    if tokens:
+        pipeline.post_processor = processors.TemplateProcessing(
+            single=[*first, "$A", *last], special_tokens=tokens
+        )
+
+
+def _has_rule(pipeline: Any, kind: str) -> bool:
+    if not isinstance(pipeline.model, tokenizers.models.BPE):
+        return False
+    if isinstance(pipeline.decoder, decoders.ByteLevel):
+        return kind in _BYTE_LEVEL
+    return kind in _OF_PIECES and pipeline.model.byte_fallback
+
+
 def _apply_class_rule(pipeline: Any, kind: str, settings: dict[str, Any]) -> None:
-    byte_level = isinstance(pipeline.decoder, decoders.ByteLevel)
+    for name, token in _DEFAULT_TOKENS[kind].items():
+        settings.setdefault(f"{name}_token", token)
     prefix_space = settings.get("add_prefix_space")
-    if byte_level and kind == "GPT2Tokenizer":
+    if kind == "GPT2Tokenizer":
         pipeline.normalizer = normalizers.Sequence([])
         pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
-    elif byte_level and kind in _QWEN_LETTERS:
+    elif kind == "GPTNeoXTokenizer":
+        pipeline.normalizer, pipeline.post_processor = normalizers.NFC(), None
+        pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+    elif kind in _QWEN_LETTERS:
         pattern = tokenizers.Regex(_QWEN_SPLIT.replace("LETTER", _QWEN_LETTERS[kind]))
         pipeline.normalizer = normalizers.NFC()
         pipeline.pre_tokenizer = pre_tokenizers.Sequence(
@@ -91,9 +165,13 @@ def _apply_class_rule(pipeline: Any, kind: str, settings: dict[str, Any]) -> Non
                 pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space), use_regex=False),
             ]
         )
-    elif pipeline.model.byte_fallback and not byte_level and kind == "LlamaTokenizer":
+    elif kind == "GemmaTokenizer":
+        pipeline.normalizer = normalizers.Replace(" ", sentencepiece.SPACE)
+        pipeline.pre_tokenizer, pipeline.decoder = None, sentencepiece.decoder(False)
+    else:
         scheme = (
             "never" if prefix_space is False else "always" if settings.get("legacy") else "first"
         )
         pipeline.normalizer = normalizers.Sequence([])
         pipeline.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        pipeline.decoder = sentencepiece.decoder(scheme != "never")

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from keras_llm.support.files import peek_json, read_optional_json
+from keras_llm.support.files import peek_json
 from keras_llm.support.outputs import recover, staged
-from keras_llm.text import declared
+from keras_llm.text import declared, sentencepiece
 from keras_llm.text.chat import Chat
 from keras_llm.text.codec import GENERIC, Codec
-from keras_llm.text.pipelines import declared_class, read_pipeline
+from keras_llm.text.pipelines import MERGES_FILES, has_merges, read_pipeline
 
 FILES = (
     "tokenizer.json",
@@ -24,7 +24,8 @@ FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-FALLBACK_FILES = ("vocab.json", "merges.txt")
+FALLBACK_FILES = (sentencepiece.FILE, *MERGES_FILES)
+NO_FILES = "no tokenizer.json, no tokenizer.model, and no vocab.json with merges.txt"
 Messages = Sequence[Mapping[str, Any]]
 # Options of transformers' apply_chat_template that shape its tensors.
 _NOT_OFFERED = (
@@ -61,19 +62,17 @@ class Tokenizer:
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> Tokenizer:
-        """Read tokenizer.json, or vocab.json with merges.txt, and the files beside them."""
+        """Read a tokenizer, and the files beside it that name its tokens and chat template.
+
+        That is tokenizer.json or, without one, a SentencePiece tokenizer.model, or vocab.json with
+        merges.txt.
+        """
         recover(folder := Path(folder).expanduser())
         if not has_tokenizer(folder):
-            raise FileNotFoundError(
-                f"{folder} has no tokenizer.json, nor vocab.json and merges.txt."
-            )
+            raise FileNotFoundError(f"{folder} has {NO_FILES}.")
         written = declared.read_settings(folder)
         settings = {name: declared.plain(value) for name, value in written.items()}
-        model_type = str(read_optional_json(folder / "config.json").get("model_type"))
-        if declared_class(settings, model_type).startswith(("GPT2", "Qwen")):
-            settings.setdefault("eos_token", "<|endoftext|>")
-        pipeline = read_pipeline(folder, settings, model_type)
-        declared.add_declared_tokens(pipeline, settings, written, folder)
+        pipeline = read_pipeline(folder, settings, written)
         return cls(pipeline, settings, declared.read_templates(folder, settings))
 
     @property
@@ -164,6 +163,8 @@ def tokenizer_files(folder: Path) -> list[Path]:
     """Those that saving replaces. The older layout's other files then have no effect."""
     if not has_tokenizer(folder):
         return []
+    if not (folder / FILES[0]).is_file() and not has_merges(folder):
+        return [folder / "tokenizer_config.json"]  # no template beside a tokenizer.model is ours
     names = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
     names += [] if is_as_we_save(folder) else ["chat_template.json"]
     return [*(folder / name for name in names), *folder.glob(f"{declared.TEMPLATES}/*.jinja")]
@@ -174,4 +175,4 @@ def is_as_we_save(folder: Path) -> bool:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return (folder / FILES[0]).is_file() or all((folder / f).is_file() for f in FALLBACK_FILES)
+    return has_merges(folder) or any((folder / f).is_file() for f in (FILES[0], sentencepiece.FILE))

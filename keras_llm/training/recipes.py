@@ -19,7 +19,7 @@ from keras_llm.models.causal_lm import class_for
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.lora import in_use
 from keras_llm.support.fields import Config
-from keras_llm.text.tokenizer import FALLBACK_FILES, FILES, Tokenizer
+from keras_llm.text.tokenizer import FALLBACK_FILES, FILES, NO_FILES, Tokenizer
 from keras_llm.training.callbacks import check_callbacks
 from keras_llm.training.corpus import Layout
 from keras_llm.training.datafiles import Data, gathered, paths_of
@@ -181,7 +181,7 @@ def _named_tokenizer(name: PathLike) -> Tokenizer:
     if Path(name).expanduser().is_dir():
         return Tokenizer.from_folder(name)
     if not (tokenizer := Source(name).tokenizer()):
-        raise FileNotFoundError(f"{name} has no tokenizer.json, nor vocab.json and merges.txt.")
+        raise FileNotFoundError(f"{name} has {NO_FILES}.")
     return tokenizer
 
 
