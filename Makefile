@@ -4,7 +4,7 @@ BIN := .venv/bin
 BACKENDS := jax torch tensorflow
 TESTS := $(BACKENDS:%=test-%)
 
-.PHONY: demo test quick lint notebooks docs benchmark benchmark-gpu test-oldest test-cuda browser $(TESTS)
+.PHONY: demo test quick lint thorough differential notebooks docs benchmark benchmark-gpu test-oldest test-cuda browser $(TESTS)
 
 # The demo has an environment of its own, with only what a plain `pip install .` brings.
 demo: .venv-demo/ready
@@ -14,9 +14,9 @@ demo: .venv-demo/ready
 test: lint
 	OMP_WAIT_POLICY=PASSIVE $(MAKE) --jobs=3 --output-sync --keep-going $(TESTS)
 
-# JAX has the most to do, so on two cores the others give way to it.
+# Torch has the most to do, so on two cores the others give way to it.
 $(TESTS): test-%: .venv/ready
-	KERAS_BACKEND=$* $(if $(filter jax,$*),,nice -n 3) $(BIN)/python -m pytest -q
+	KERAS_BACKEND=$* $(if $(filter torch,$*),,nice -n 3) $(BIN)/python -m pytest -q
 
 test-torch: browser
 
@@ -33,6 +33,13 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# In `test`, JAX and TensorFlow take every family's logits, and the rest for each kind of layer.
+thorough:
+	THOROUGH=1 $(MAKE) test
+
+differential: .venv/ready
+	RANDOM_CONFIGS=1000 KERAS_BACKEND=$${KERAS_BACKEND:-torch} $(BIN)/python -m pytest -q tests/test_differential.py
 
 notebooks: .venv/ready
 	for backend in $(BACKENDS); do \

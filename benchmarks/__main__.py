@@ -15,6 +15,7 @@ PARTS = {
     "divergence": packed.divergence,
     "speed": generation.speed,
     "experts": generation.experts,
+    "hybrid": generation.hybrid,
     "start": resources.start,
     "memory": resources.memory,
     "chat": resources.chat,

@@ -98,6 +98,32 @@ def _speed_of(
     return table
 
 
+def hybrid(options: Namespace, scratch: Path) -> Iterator[Table]:
+    """transformers is at its best in bfloat16 for some of the work, and in float32 for the rest."""
+    name, works = models.HYBRID, [WORKS[key] for key in ("decode", "prefill")]
+    folder = models.checkpoint(name, scratch / name)
+    peers = {f"transformers, {d}": ("transformers", folder, d) for d in ("float32", "bfloat16")}
+    ours = {
+        f"bf16, {backend}": (backend, folder, "float32", "bf16") for backend in options.backends
+    }
+    ours |= {
+        f"float32, {backend}": (backend, folder, "float32") for backend in options.backends[:1]
+    }
+    with ExitStack() as stack:
+        workers = {k: stack.enter_context(Worker(*v)) for k, v in (peers | ours).items()}
+        results = [in_turn(workers, work, options.repeats) for work in works]
+    best = [max((r[peer] for peer in peers), key=statistics.median) for r in results]
+    yield Table(
+        "hybrid",
+        f"{name}: tokens/s, and the ratio to the quicker of transformers' two.",
+        ["", *(work.title for work in works)],
+        [
+            [who, *(beside(r[who], b) for r, b in zip(results, best, strict=True))]
+            for who in workers
+        ],
+    )
+
+
 def experts(options: Namespace, scratch: Path) -> Iterator[Table]:
     shapes = {"sparse": models.SPARSE, "dense": models.DENSE}
     folders = {k: models.random_checkpoint(fields, scratch / k) for k, fields in shapes.items()}

@@ -18,7 +18,7 @@ from keras_llm.families.presets import preset
 from keras_llm.support.files import read_json
 from keras_llm.text.tokenizer import FILES
 
-SMOLLM2 = "smollm2-135m"
+SMOLLM2, HYBRID = "smollm2-135m", "granite-4.0-h-350m"
 PUBLISHED = {
     f"smollm2-{size.lower()}": f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     for size in ("135M", "360M", "1.7B")

@@ -17,8 +17,8 @@ from benchmarks.worker import Contestant, perplexity
 from keras_llm.backends import backend
 from keras_llm.backends.devices import SWITCH
 from keras_llm.families import read_config
-from keras_llm.generation.engine import Sequences, slots_for
 from keras_llm.generation.loop import generate_tokens
+from keras_llm.generation.sequences import Sequences, slots_for
 from keras_llm.models.network import zero_weights
 from keras_llm.sizing.packed import choose_packing
 from keras_llm.training.batches import Batches

@@ -96,13 +96,17 @@ def record(
         module
         for name, module in judge.named_modules()
         if isinstance(module, torch.nn.ModuleList)
-        and name.endswith(("model.layers", "transformer.h"))
+        and name.endswith(("model.layers", "transformer.h", "gpt_neox.layers"))
         and "vision" not in name
     )
     outputs: list[Any] = []
-    blocks[0].register_forward_pre_hook(lambda _, inputs: outputs.append(inputs[0].clone()))
+
+    def keep(x: Any) -> None:  # Gemma 3n has an axis of streams in front
+        outputs.append(torch.cat(list(x), dim=-1) if x.ndim == 4 else x.clone())
+
+    blocks[0].register_forward_pre_hook(lambda _, inputs: keep(inputs[0]))
     for block in blocks:
-        block.register_forward_hook(lambda _, inputs, output: outputs.append(output.clone()))
+        block.register_forward_hook(lambda _, inputs, output: keep(output))
     a = config.architecture
     # The top of a vocabulary holds the tokens that stand for images.
     token_ids = np.random.default_rng(0).integers(
@@ -134,6 +138,8 @@ def _load_judge(transformers: Any, source: str | os.PathLike[str], revision: str
         "attn_implementation": "eager",
         "experts_implementation": "eager",
     }
+    if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     return auto.from_pretrained(
         source, revision=revision, trust_remote_code=False, use_safetensors=True, **options
     ).eval()

@@ -67,6 +67,10 @@ class Lesson:
 
         return read
 
+    def raw(self, name: str) -> np.ndarray:
+        """A tensor as it is stored."""
+        return self._tensors[name].read()
+
     def head(self) -> Any:
         """The output matrix, [vocab, width]."""
         return self.weights()("embed_tokens" if self.config["tie_word_embeddings"] else "lm_head")

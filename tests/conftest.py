@@ -31,7 +31,10 @@ def pytest_collection_modifyitems(config, items):
     def runs_here(item):
         chosen = item.get_closest_marker("only_on")
         backends = ["jax"] if item.get_closest_marker("once") else chosen and chosen.args
-        return not backends or os.environ["KERAS_BACKEND"] in backends
+        here = os.environ["KERAS_BACKEND"]
+        if item.get_closest_marker("further") and here != "torch" and "THOROUGH" not in os.environ:
+            return False
+        return not backends or here in backends
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
     items[:] = filter(runs_here, items)

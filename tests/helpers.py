@@ -43,12 +43,17 @@ PROSE = (
 H100, T4 = Device("gpu", "H100", 9), Device("gpu", "T4", 7, computes_bfloat16=False)
 TPU = Device("tpu", "TPU v5e")
 
-every_family = pytest.mark.parametrize("name", CONFIGS)
+# Between them they have every kind of layer, which is enough for a backend that compiles.
+KINDS = ("deepseek_v3", "qwen3_5_moe", "gpt_oss", "nemotron_h", "gemma3n")
+KINDS += ("gpt2", "gemma4", "lfm2") * (os.environ.get("KERAS_BACKEND") == "jax")
 
 
 def on_torch(*values, **options):
-    """A further case, which would take the other backends long to compile."""
-    return pytest.param(*values, marks=pytest.mark.only_on("torch"), **options)
+    """A further case, which the other backends compile only in `make thorough`."""
+    return pytest.param(*values, marks=pytest.mark.further, **options)
+
+
+every_family = pytest.mark.parametrize("name", [n if n in KINDS else on_torch(n) for n in CONFIGS])
 
 
 def checkpoint(name):
@@ -97,12 +102,36 @@ def edit_tensors(folder, changes):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+def draw_experts_in_mxfp4(folder):
+    """Replaces gpt-oss' experts by random blocks and scales, and gives those."""
+    random, drawn = np.random.default_rng(0), {}
+    for name, floats in sorted(tensors_of(folder).items()):
+        if floats.ndim == 3:
+            shape = (len(floats), floats.shape[2], floats.shape[1] // 32)
+            blocks = random.integers(256, size=(*shape, 16), dtype="uint8")
+            drawn[name] = blocks, (scales := random.integers(120, 124, size=shape, dtype="uint8"))
+            edit_tensors(folder, {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales})
+    return drawn
+
+
 def random_ids(*shape, seed=0):
     return np.random.default_rng(seed).integers(3, 96, shape, dtype="int32")
 
 
 def logits_of(model, token_ids):
     return np.asarray(model.predict_on_batch(np.asarray(token_ids, "int32")), "float32")
+
+
+def stepped_logits(model, ids, prompt):
+    """As generation makes them: at the prompt's end, and after each later token."""
+    from keras_llm.backends import backend
+    from keras_llm.generation.sequences import Sequences
+
+    rows = Sequences(model._current_generator().engine, len(ids))
+    logits = [backend.to_numpy(rows.prefill(ids[:, :prompt].tolist()))]
+    for tokens in ids[:, prompt:].T:
+        logits.append(backend.to_numpy(rows.decode(tokens.copy(), np.ones(len(ids), bool))))
+    return np.stack(logits, axis=1)
 
 
 def in_a_step(function, *arrays, variables=()):

@@ -16,6 +16,7 @@ from keras import ops
 
 from helpers import (
     H100,
+    KINDS,
     T4,
     TPU,
     assert_close,
@@ -33,7 +34,7 @@ from keras_llm.backends import backend
 from keras_llm.families import read_config
 from keras_llm.families.tiny import CONFIGS, wide
 from keras_llm.generation import sampling
-from keras_llm.generation.engine import Sequences
+from keras_llm.generation.sequences import Sequences
 from keras_llm.layers import unpacking
 from keras_llm.layers.packed import PackedMatrix
 from keras_llm.models import CausalLM
@@ -165,7 +166,12 @@ def exported(device, function, *arguments):
 @pytest.mark.parametrize(
     ("name", "device", "dtype"),
     [
-        *((name, T4, "bfloat16") for name in CONFIGS),
+        *(
+            (n, T4, "bfloat16")
+            if n in KINDS
+            else pytest.param(n, T4, "bfloat16", marks=pytest.mark.further)
+            for n in CONFIGS
+        ),
         ("qwen3_moe", T4, "float16"),
         ("qwen3_moe", TPU, "bfloat16"),
         ("qwen3", H100, "bfloat16"),

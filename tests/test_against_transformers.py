@@ -1,12 +1,7 @@
 """Comparisons that need transformers itself."""
 
-import json
-
-import keras
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import keras_llm
 from helpers import (
@@ -15,30 +10,20 @@ from helpers import (
     checkpoint,
     every_family,
     logits_of,
+    on_torch,
     random_ids,
     run,
     shared_model,
 )
 from keras_llm import verify
 from keras_llm.families.tiny import BASE, CONFIGS
-from tiny import FIXTURES, MULTIMODAL, judge, judged_logits, variations, write_checkpoint
+from tiny import FIXTURES, MULTIMODAL, judge, judged_logits, write_checkpoint
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 
-@settings(max_examples=60 if keras.config.backend() == "torch" else 12)
-@given(config=st.sampled_from(list(CONFIGS)).flatmap(variations), length=st.integers(1, 70))
-def test_random_configs(tmp_path_factory, config, length):
-    folder = write_checkpoint(tmp_path_factory.mktemp("random"), config)
-    ids = random_ids(2, length)
-    expected = judged_logits(folder, ids)
-    # As it was written above, and not as transformers respells it.
-    (folder / "config.json").write_text(json.dumps(config))
-    assert_close(logits_of(keras_llm.from_pretrained(folder), ids), expected)
-
-
-@pytest.mark.once
+@pytest.mark.only_on("torch")
 @every_family
 def test_transformers_loads_an_export_of_a_model_made_here(name, tmp_path):
     fields = {k: v for k, v in CONFIGS[name].items() if k not in ("model_type", "pad_token_id")}
@@ -68,7 +53,7 @@ def test_greedy_tokens(penalty):
     assert shared_model("llama").generate_ids(prompt, **options) == expected[:, 6:].tolist()
 
 
-@pytest.mark.parametrize("name", ["gemma2", "deepseek_v3", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["gemma2", *map(on_torch, ["deepseek_v3", "qwen3_5_moe"])])
 def test_activations(name):
     ids = random_ids(1, 9)
     asked = {"output_attentions": True, "output_hidden_states": True}
@@ -92,7 +77,7 @@ def test_bfloat16_is_within_twice_transformers_own_error(name):
     assert np.abs(ours - exact).mean() <= 2 * np.abs(theirs - exact).mean()
 
 
-@pytest.mark.once
+@pytest.mark.only_on("torch")
 @pytest.mark.parametrize("name", MULTIMODAL)
 def test_the_text_model_of_a_multimodal_checkpoint(name, tmp_path):
     folder = write_checkpoint(tmp_path / "whole", MULTIMODAL[name])
@@ -107,8 +92,10 @@ def test_the_text_model_of_a_multimodal_checkpoint(name, tmp_path):
     )
 
 
-@pytest.mark.once
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "qwen3_5_moe"])
+@pytest.mark.only_on("torch")
+@pytest.mark.parametrize(
+    "name", ["mixtral", "qwen3_moe", "lfm2_moe", "granitemoehybrid", "nemotron_h"]
+)
 def test_experts_stored_as_stacks(name, tmp_path):
     folder = write_checkpoint(tmp_path, CONFIGS[name], "float16", save_original_format=False)
     ids = random_ids(1, 9)

@@ -1,6 +1,7 @@
 """`Classifier`, against transformers' `...ForSequenceClassification` and PEFT."""
 
 import json
+import re
 import shutil
 
 import keras
@@ -15,7 +16,8 @@ from tiny import FIXTURES
 
 TEXTS = ["aaa aa", "zz", "a aaaa aaa aa a aa", "zzz zz z", "aa", "z zzzz zz zzz z zzz"]
 LABELS = ["a", "z"] * 3
-IN_TRANSFORMERS = [name for name in CONFIGS if not name.startswith(("gemma4", "qwen3_5_moe"))]
+WITHOUT_A_HEAD = "gemma4|gemma3n|qwen3_5_moe|granite|hyperclovax|glm4_moe|lfm2|nemotron|llama4"
+IN_TRANSFORMERS = [name for name in CONFIGS if not re.match(WITHOUT_A_HEAD, name)]
 
 
 def theirs_from(folder, **options):

@@ -20,10 +20,10 @@ def architecture(name, **changes):
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_omitted_fields_take_transformers_defaults(model_type):
     transformers = pytest.importorskip("transformers")
-    spelt_out = read_config(
-        json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
-    )
-    omitted = read_config({"model_type": model_type})
+    given = {"head_dim": 128} if model_type == "glm4_moe" else {}  # its heads do not divide
+    theirs = transformers.AutoConfig.for_model(model_type, **given)
+    spelt_out = read_config(json.loads(theirs.to_json_string()))
+    omitted = read_config({"model_type": model_type} | given)
     assert omitted.architecture == spelt_out.architecture
     assert omitted.get("eos_token_id") == spelt_out.get("eos_token_id")
     assert spelt_out.unknown == ()
@@ -49,6 +49,14 @@ def test_a_qwen_window_can_be_named_and_off():
         assert [block.bodies[0].window for block in blocks] == windows
 
 
+@pytest.mark.parametrize(("window", "windows"), [(5, [5, 5, None, 5]), (None, [None] * 4)])
+def test_exaones_pattern_may_be_letters(window, windows):
+    fields = {"sliding_window": window, "sliding_window_pattern": "LLG", "num_hidden_layers": 4}
+    attentions = architecture("exaone4", **fields).bodies[::2]
+    assert [each.window for each in attentions] == windows
+    assert [bool(each.rope) for each in attentions] == [size == window for size in windows]
+
+
 def test_yarn_extends_the_context():
     assert architecture("qwen3", max_position_embeddings=20, rope_scaling=YARN).context == 64
 
@@ -56,10 +64,17 @@ def test_yarn_extends_the_context():
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("llama", {"model_type": "phi3"}, "'phi3' is not supported"),
+        ("llama", {"model_type": "bloom"}, "'bloom' is not supported"),
         ("llama", {"model_type": None}, "model_type is missing"),
-        ("llama", {"rope_scaling": {"rope_type": "longrope"}}, 'rope_type is "longrope"'),
-        ("llama", {"rope_scaling": {"type": "dynamic"}}, 'rope_scaling.type is "dynamic"'),
+        ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "short_factor is missing"),
+        ("llama", {"rope_scaling": {"type": "axial"}}, 'rope_scaling.type is "axial"'),
+        ("phi3", {"head_dim": 8}, "each of RoPE's 4 pairs"),
+        ("granitemoehybrid", {"mamba_d_head": 5}, "mamba_d_head is 5"),
+        ("granitemoehybrid", {"time_step_limit": [2, 1]}, "time_step_limit[0] is 2"),
+        ("nemotron_h", {"hybrid_override_pattern": "MX"}, "hybrid_override_pattern"),
+        ("nemotron_h", {"n_groups": 3}, "n_groups (3)"),
+        ("gemma3n", {"intermediate_size": [8]}, "intermediate_size"),
+        ("gemma4_unified", {"enable_moe_block": True}, "enable_moe_block"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
         ("llama", {"rope_scaling": YARN | {"novel": 1}}, "rope_scaling.novel"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

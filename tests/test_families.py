@@ -23,7 +23,7 @@ from keras_llm import verify
 from keras_llm.architecture.parameters import weights
 from keras_llm.families import FAMILIES
 from keras_llm.families.tiny import CONFIGS
-from keras_llm.generation.engine import Sequences
+from keras_llm.generation.sequences import Sequences
 from tiny import FIXTURES
 
 
@@ -36,7 +36,7 @@ def test_every_family_has_a_tiny_checkpoint():
     assert covered == {family.read for family in FAMILIES.values()}
 
 
-@every_family
+@pytest.mark.parametrize("name", CONFIGS)
 def test_logits_equal_transformers(name):
     recorded = reference(name)
     assert_close(logits_of(shared_model(name), recorded.token_ids)[0], recorded.outputs["logits"])
@@ -86,7 +86,9 @@ def test_import_then_export_gives_the_same_bits(name, tmp_path):
     assert keras_llm.from_pretrained(tmp_path).count_params() == shared_model(name).count_params()
 
 
-@pytest.mark.parametrize("name", [on_torch("mistral"), "gpt2", on_torch("qwen3_5"), "gemma4"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", *map(on_torch, ["gemma4", "mistral", "qwen3_5", "nemotron_h", "llama4"])]
+)
 def test_generation_across_chunks_and_cache_growth_equals_uncached(name):
     model = shared_model(name)
     prompts = [random_ids(250).tolist(), [5]] if name == "gpt2" else [random_ids(500).tolist(), [5]]
@@ -96,7 +98,7 @@ def test_generation_across_chunks_and_cache_growth_equals_uncached(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt2", on_torch("deepseek_v3"), "qwen3_5_moe", on_torch("gemma4")]
+    "name", ["gpt2", *map(on_torch, ["deepseek_v3", "qwen3_5_moe", "gemma4", "nemotron_h"])]
 )
 def test_fit_lowers_the_loss_and_reaches_every_trainable_weight(name):
     model = fresh_model(name)
@@ -113,6 +115,7 @@ def test_fit_lowers_the_loss_and_reaches_every_trainable_weight(name):
         assert not np.array_equal(old, np.array(variable)), variable.path
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(
     ("name", "elements"),
     [
@@ -120,6 +123,9 @@ def test_fit_lowers_the_loss_and_reaches_every_trainable_weight(name):
         ("gemma2", [2 * 2 * 4 * 8, 2 * 2 * 512 * 8]),
         ("deepseek_v3", [512 * (10 + 8)] * 2),
         ("qwen3_5", [3 * 48 + 4 * 8 * 4, 2 * 2 * 512 * 16]),
+        ("lfm2", [2 * 16, 2 * 2 * 512 * 8]),
+        ("nemotron_h", [3 * (24 + 2 * 2 * 5) + 24 * 5, 0, 2 * 2 * 512 * 8, 0]),
+        ("llama4", [2 * 2 * 4 * 8, 2 * 2 * 512 * 8]),
         ("gemma4", [2 * 2 * 4 * 8, 2 * 2 * 512 * 16, 0, 0]),
     ],
 )

@@ -12,14 +12,14 @@ from helpers import (
     assert_greedy,
     copy_of,
     edit_json,
-    every_family,
     fresh_model,
     on_torch,
     random_ids,
     shared_model,
 )
+from keras_llm.families.tiny import CONFIGS
 from keras_llm.generation.blockwise import blueprint
-from keras_llm.generation.engine import Sequences, slots_for
+from keras_llm.generation.sequences import Sequences, slots_for
 
 PROMPTS = [[7], [9, 8, 7, 6, 5, 4, 3]]
 ENDLESS = {"max_new_tokens": 12, "stop_token_ids": []}
@@ -258,7 +258,7 @@ def test_no_stale_weights_after_fit_load_weights_or_lora(tmp_path):
 
 
 @pytest.mark.once
-@every_family
+@pytest.mark.parametrize("name", CONFIGS)
 def test_blocks_share_a_program_if_and_only_if_their_dials_agree(name):
     decoder = shared_model(name)._decoder
     kinds = [blueprint(layer) for layer in decoder.layers]

@@ -2,41 +2,32 @@
 
 import math
 
-import keras
 import numpy as np
 import pytest
 
 import keras_llm
 from helpers import (
+    KINDS,
     assert_close,
     checkpoint,
     copy_of,
     fresh_model,
+    on_torch,
     random_ids,
 )
 from keras_llm.families.tiny import CONFIGS
 from keras_llm.training import losses
 from keras_llm.training.batches import Batches
-from keras_llm.training.objective import Objective
 from keras_llm.training.run import compiled_objective
-from keras_llm.training.settings import read_settings
+from stepping import Losses, Rows, settings, sgd_step
 from tiny import judge
 
 torch = pytest.importorskip("torch")
 
-BALANCED = ("mixtral", "qwen3_moe", "qwen3_5_moe")  # where transformers has the balancing loss
+BALANCED = (  # where transformers has the balancing loss
+    "mixtral qwen2_moe qwen3_moe qwen3_5_moe qwen3_next gpt_oss granitemoehybrid".split()
+)
 NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-
-
-class Rows(list):
-    """Stands for a corpus."""
-
-    longest = 24
-
-
-def settings(**given):
-    defaults = {"steps": 1, "batch_size": 2, "learning_rate": 1e-2, "weight_decay": 0.1}
-    return read_settings(given, defaults | {"validation_fraction": 0}, 24)
 
 
 def rows_with_targets(*counts, seed=0):
@@ -58,24 +49,6 @@ def their_loss(model, rows, **options):
     return model(input_ids=ids, attention_mask=real, labels=labels, use_cache=False, **options).loss
 
 
-class Losses(keras.callbacks.Callback):
-    def __init__(self):
-        self.values = []
-
-    def on_train_batch_end(self, batch, logs):
-        self.values.append(float(logs["loss"]))
-
-
-def sgd_step(model, rows, balancing=0.0, remat=False, **given):
-    """With a rate of 1, the weights fall by their gradients."""
-    objective, chosen = Objective(model, balancing, remat), settings(**given)
-    accumulation = chosen.accumulation if chosen.accumulation > 1 else None
-    optimizer = keras.optimizers.SGD(1.0, gradient_accumulation_steps=accumulation)
-    objective.compile(optimizer, jit_compile=False if keras.config.backend() != "jax" else "auto")
-    objective.fit(Batches(rows, chosen, 0), shuffle=False, verbose=0, callbacks=[seen := Losses()])
-    return seen.values[0]
-
-
 def assert_weights_equal(model, theirs, folder, tolerance):
     model.save_pretrained(folder)
     ours = judge(folder).state_dict()
@@ -85,7 +58,8 @@ def assert_weights_equal(model, theirs, folder, tolerance):
 
 @pytest.mark.parametrize(
     ("name", "remat"),
-    [(name, False) for name in CONFIGS] + [("gemma4", True), ("qwen3_5_moe", True)],
+    [(name, False) if name in KINDS else on_torch(name, False) for name in CONFIGS]
+    + [("gemma3n", True), on_torch("gemma4", True), on_torch("qwen3_5_moe", True)],
 )
 def test_loss_and_gradients(name, remat, tmp_path, monkeypatch):
     monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 1000 if name.startswith(("g", "l")) else 10**6)
@@ -118,7 +92,7 @@ def fit(model, rows, chosen):
     return batches, np.reshape(seen.values, (chosen.steps, -1)).mean(axis=1)
 
 
-@pytest.mark.parametrize(("name", "accumulation"), [("llama", 1), ("qwen3", 2)])
+@pytest.mark.parametrize(("name", "accumulation"), [on_torch("llama", 1), ("qwen3", 2)])
 def test_twenty_adamw_steps(name, accumulation, tmp_path):
     model, theirs = fresh_model(name), judge(checkpoint(name))
     chosen = settings(steps=20, warmup_steps=4, accumulation=accumulation)

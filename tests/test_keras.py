@@ -47,7 +47,7 @@ def step(model, x=IDS[:, :-1], y=IDS[:, 1:], optimizer="adam"):
 
 
 @pytest.mark.slow
-@pytest.mark.only_on("jax", "torch")
+@pytest.mark.further
 def test_a_head_of_ones_own_fits_and_loads_on_another_backend(tmp_path):
     models = {}
     for name, nested in [("gemma4", True), ("gemma4", False), ("gpt2", False)]:
@@ -60,7 +60,7 @@ def test_a_head_of_ones_own_fits_and_loads_on_another_backend(tmp_path):
     np.savez(tmp_path / "inputs", **MASKED)
     for path, model in models.items():
         model.save(path)
-    other = {"jax": "torch", "torch": "tensorflow", "tensorflow": "jax"}[keras.config.backend()]
+    other = {"jax": "torch", "torch": "jax", "tensorflow": "jax"}[keras.config.backend()]
     result = run("-c", PREDICT, tmp_path / "inputs.npz", *models, KERAS_BACKEND=other)
     assert result.stdout.split() == [str(len(m.trainable_weights)) for m in models.values()], (
         result.stderr

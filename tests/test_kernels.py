@@ -15,7 +15,7 @@ from keras_llm.backends.native import panels
 from keras_llm.layers.attention import attend
 from keras_llm.layers.mlp import gated
 from keras_llm.layers.packed import PackedMatrix
-from keras_llm.packing import BF16, FORMATS, GROUP, Q4, Q8, Part
+from keras_llm.packing import BF16, FORMATS, GROUP, MXFP4, Q4, Q8, Part
 
 # The kernels are the same for all, and Torch compiles nothing for a new shape.
 many = settings(max_examples=60 if keras.config.backend() == "torch" else 6)
@@ -53,7 +53,7 @@ def check_product(matrix, x, *owners):
     weights = weights[owners[0]] if owners else weights[None].repeat(len(x), 0)
     groups = np.pad(np.abs(x), [(0, 0), (0, -x.shape[1] % GROUP)]).reshape(len(x), -1, GROUP)
     peaks = groups.max(-1).repeat(GROUP, -1)[:, : x.shape[1]]
-    steps = {BF16: 0, Q8: 0.5 / 32767, Q4: 0.5 / 127}
+    steps = {BF16: 0, Q8: 0.5 / 32767, Q4: 0.5 / 127, MXFP4: 0}
     moved = np.concatenate([[steps[format]] * outputs for format, outputs in matrix.parts])
     sizes = np.einsum("noi,ni->no", np.abs(weights), peaks)
     exact = np.einsum("noi,ni->no", weights, x)
@@ -77,6 +77,21 @@ def test_packed_products(parts, inputs, rows):
 def test_products_with_a_stack(parts, inputs, owners):
     x = normal(len(owners), inputs, seed=1)
     check_product(packed(parts, inputs, (4,)), x, np.array(owners, "int32"))
+
+
+@many
+@given(
+    outputs=st.integers(1, 90),
+    groups=st.integers(1, 5),
+    owners=st.lists(st.integers(0, 3), min_size=1, max_size=30).map(sorted),
+)
+def test_products_with_a_stack_in_mxfp4(outputs, groups, owners):
+    random, matrix = np.random.default_rng(outputs), PackedMatrix("matrix")
+    codes = random.integers(256, size=(4, outputs, 16 * groups), dtype="uint8")
+    scales = random.integers(100, 140, size=(4, outputs, groups), dtype="uint8")
+    matrix.allocate([Part(MXFP4, outputs)], GROUP * groups, (4,))
+    matrix.fill_stack(lambda index: packing.Packed(codes[index], scales[index]))
+    check_product(matrix, normal(len(owners), GROUP * groups), np.array(owners, "int32"))
 
 
 @pytest.mark.parametrize(("format", "largest"), [(Q8, 32767), (Q4, 127)], ids=["q8", "q4"])
@@ -124,8 +139,9 @@ def test_the_packer_gives_numpys_bits(format, outputs, inputs, size, dtype):
     band = (size * normal(outputs, inputs)).astype(dtype)
     arrays = [np.empty(*a) for a in panels.panel_arrays(Part(format, outputs), inputs).values()]
     panels.pack_band(band, format, arrays)
-    for actual, expected in zip(arrays, packing.pack(band, format).arrays, strict=True):
-        assert np.array_equal(panels.from_panels(actual, outputs), expected)
+    rows = panels.from_panels(arrays, outputs).arrays
+    for actual, expected in zip(rows, packing.pack(band, format).arrays, strict=True):
+        assert np.array_equal(actual, expected)
 
 
 @many
@@ -153,15 +169,17 @@ def test_float_products(rows, inputs, outputs, transposed):
     window=st.sampled_from([1, 5, 300, 1000]),
     cap=st.sampled_from([None, 2.0]),
     shared=st.booleans(),
+    has_sinks=st.booleans(),
 )
-def test_attention(batch, kv_heads, group, length, slots, width, window, cap, shared):
+def test_attention(batch, kv_heads, group, length, slots, width, window, cap, shared, has_sinks):
     query = normal(batch, kv_heads * group, length, width)
     keys, values = normal(2, batch, kv_heads, slots, width)
     starts = np.random.default_rng(slots).integers(slots - length + 1, size=1 if shared else batch)
     ages = starts[:, None, None] + np.arange(length)[:, None] - np.arange(slots)
     mask = (ages >= 0) & (ages < window)
+    inputs = query, keys, values, mask, *[4 * normal(kv_heads * group)] * has_sinks
     native, formula = both_ways(
-        "attention", lambda *x: attend(*x, width**-0.5, cap), query, keys, values, mask
+        "attention", lambda *x: attend(*x[:4], width**-0.5, cap, None, *x[4:]), *inputs
     )
     assert_close(native, formula, 1e-5)
 

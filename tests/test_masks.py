@@ -26,7 +26,7 @@ def scattered(tokens, mask):
 
 
 @pytest.mark.parametrize(
-    "name", [n if n in ("gemma4", "qwen3_5") else on_torch(n) for n in CONFIGS]
+    "name", [n if n in ("gemma3n", "nemotron_h") else on_torch(n) for n in CONFIGS]
 )
 def test_a_row_that_is_padded_on_either_side_gives_what_it_gives_alone(name):
     (tokens, expected), at = recorded(name), np.arange(20)

@@ -15,6 +15,7 @@ import pytest
 import keras_llm
 from helpers import in_a_step, random_ids, run
 from keras_llm.backends.native import store
+from keras_llm.backends.native.target import target
 from keras_llm.families.tiny import WIDE
 
 on_linux = pytest.mark.skipif(platform.system() != "Linux", reason="needs fork and /proc")
@@ -36,13 +37,14 @@ def model(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.only_on("torch")
+@pytest.mark.once
 @pytest.mark.parametrize("processor", ["generic", "haswell"])
 def test_the_kernels_for_another_processor(processor):
-    if processor == "haswell" and platform.machine() not in ("x86_64", "AMD64"):
-        pytest.skip("needs an x86 processor")
+    if processor == "haswell" and target().lanes < 16:
+        pytest.skip("needs AVX-512, since the other tests have AVX2's kernels or cannot run them")
     file = Path(__file__).with_name("test_kernels.py")
-    result = run("-m", "pytest", "-q", "-p", "no:cacheprovider", file, NUMBA_CPU_NAME=processor)
+    chosen = {"NUMBA_CPU_NAME": processor, "KERAS_BACKEND": "torch"}
+    result = run("-m", "pytest", "-q", "-p", "no:cacheprovider", file, **chosen)
     assert result.returncode == 0, result.stdout[-3000:]
 
 

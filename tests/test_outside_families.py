@@ -22,7 +22,7 @@ CONFIGS = {
     "stablelm": {"use_parallel_residual": True},
 }
 IDS, PROMPTS = random_ids(2, 12), [[5, 6, 7], [9]]
-pytestmark = pytest.mark.filterwarnings("ignore:.*has no field")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(has no field|own granite)")
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +85,9 @@ def test_an_installed_package_adds_its_family_to_the_commands(tmp_path):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("change", [{"model_type": "llama"}, {"name": "Llama"}])
-def test_one_of_ours_is_not_replaced(outside, change):
+def test_one_of_ours_is_replaced_with_a_warning_and_no_other_class_is(outside):
+    with mock.patch.dict(FAMILIES), pytest.warns(UserWarning, match="own olmo2"):
+        mine = dataclasses.replace(FAMILIES["shifty"], name="Olmo2", model_type="olmo2")
+        assert keras_llm.register_family(mine)(**SIZES).get_layer("block_0").shift
     with pytest.raises(ValueError, match="already"):
-        keras_llm.register_family(dataclasses.replace(FAMILIES["shifty"], **change))
+        keras_llm.register_family(dataclasses.replace(FAMILIES["shifty"], name="Classifier"))

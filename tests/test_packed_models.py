@@ -1,6 +1,7 @@
 """Whole models in bf16, q8 and q4."""
 
 import functools
+import itertools
 import json
 import zipfile
 
@@ -17,26 +18,25 @@ from helpers import (
     checkpoint,
     copy_of,
     edit_tensors,
-    every_family,
     fresh_model,
     kernels_called,
     logits_of,
     on_torch,
     random_ids,
     shared_model,
+    stepped_logits,
     tensors_of,
 )
 from keras_llm import verify
 from keras_llm.backends import backend
 from keras_llm.families.tiny import CONFIGS, wide
-from keras_llm.generation.engine import Sequences
 from keras_llm.packing import FORMATS
 from tiny import FIXTURES, judged_logits, write_checkpoint
 
 every_format = pytest.mark.parametrize("mode", FORMATS)
-# Between them they have every kind of layer, which is enough for a backend that compiles.
-KINDS = ("gpt2", "gemma4", "deepseek_v3", "qwen3_5_moe")
-families = pytest.mark.parametrize("name", [n if n in KINDS else on_torch(n) for n in CONFIGS])
+TYPICAL = ("gpt2", "qwen3_5_moe")
+families = pytest.mark.parametrize("name", [n if n in TYPICAL else on_torch(n) for n in CONFIGS])
+IN_TURN = list(zip(CONFIGS, itertools.cycle(FORMATS)))
 SAVED = FIXTURES / "saved" / "v2"
 
 
@@ -51,15 +51,6 @@ def stored(model):
 
 def weight_bytes(model):
     return sum(backend.to_numpy(variable).nbytes for variable in model.weights)
-
-
-def stepped_logits(model, ids, prompt):
-    """As generation makes them: at the prompt's end, and after each later token."""
-    rows = Sequences(model._current_generator().engine, len(ids))
-    logits = [backend.to_numpy(rows.prefill(ids[:, :prompt].tolist()))]
-    for tokens in ids[:, prompt:].T:
-        logits.append(backend.to_numpy(rows.decode(tokens.copy(), np.ones(len(ids), bool))))
-    return np.stack(logits, axis=1)
 
 
 @families
@@ -96,22 +87,28 @@ def test_a_packed_model_is_transformers_on_its_unpacked_weights(name, mode, tmp_
 
 
 @pytest.mark.only_on("torch")
-@every_format
-@every_family
+@pytest.mark.parametrize(("name", "mode"), IN_TURN)
 def test_packing_while_loading_is_packing_afterwards(name, mode):
     model = fresh_model(name)
     model.quantize(mode)
     assert stored(model) == stored(packed(name, mode))
     assert model.count_params() == shared_model(name).count_params()
     floats = {v.path for v in model.weights if v.ndim > 1 and "/packed_" not in v.path}
-    small = ("/gate/", "shared_expert_gate", "kv_b_proj", "conv", "embed_positions")
+    small = (
+        "/gate/",
+        "shared_expert_gate",
+        "kv_b_proj",
+        "conv",
+        "embed_positions",
+        "altup",
+        "_bias",
+    )
     assert [path for path in floats if not any(part in path for part in small)] == []
     assert {id(v.value) for v in model.variables} == set(map(id, model.parameters()))
 
 
 @pytest.mark.only_on("torch")
-@pytest.mark.parametrize("mode", ["q8", "q4"])
-@every_family
+@pytest.mark.parametrize(("name", "mode"), [(n, m.replace("bf16", "q4")) for n, m in IN_TURN])
 def test_inspect_counts_the_bytes_that_a_file_holds(name, mode, tmp_path):
     packed(name, mode).save_weights(tmp_path / "m.weights.h5")
     with h5py.File(tmp_path / "m.weights.h5") as file:

@@ -78,5 +78,6 @@ def test_bf16_keeps_bfloat16_weights(inputs):
     inputs=st.integers(1, 100),
 )
 def test_rows_come_back_from_their_panels(format, outputs, inputs):
-    for rows in pack(matrix(2 * outputs, inputs).reshape(2, outputs, inputs), format).arrays:
-        assert panels.from_panels(panels.to_panels(rows), outputs).tobytes() == rows.tobytes()
+    packed = pack(matrix(2 * outputs, inputs).reshape(2, outputs, inputs), format)
+    returned = panels.from_panels(panels.to_panels(packed), outputs)
+    assert [a.tobytes() for a in returned.arrays] == [a.tobytes() for a in packed.arrays]

@@ -74,7 +74,7 @@ if keras.config.backend() == "tensorflow":
     import tensorflow as tf
     halves = [tf.config.LogicalDeviceConfiguration()] * 2
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices()[0], halves)
-from keras_llm.generation.engine import Sequences
+from keras_llm.generation.sequences import Sequences
 
 with keras.device("cpu:1"):
     wanted = keras.Variable([0.0]).value.device

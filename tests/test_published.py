@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import keras_llm
-from helpers import SMOLLM2, assert_close, logits_of, published
+from helpers import SMOLLM2, assert_close, logits_of, on_torch, published
 from keras_llm import verify
 from tiny import FIXTURES, judge
 
 pytestmark = pytest.mark.slow
-GPT2 = "openai-community/gpt2"
+GPT2, PYTHIA = "openai-community/gpt2", "EleutherAI/pythia-160m"
 TEXTS = [
     "def f(x):\n\treturn  x + 12345\n\n\n  7",
     "대한민국의 수도는 서울 🙂",
@@ -17,7 +17,7 @@ TEXTS = [
 ]
 
 
-@pytest.mark.parametrize("source", [SMOLLM2, GPT2], scope="module")
+@pytest.mark.parametrize("source", [SMOLLM2, on_torch(GPT2)], scope="module")
 class TestCheckpoint:
     def test_recorded_logits(self, source):
         recorded = verify.Reference.load(
@@ -34,7 +34,7 @@ class TestCheckpoint:
         expected = tokenizer.decode(new, skip_special_tokens=True)
         assert model.generate("The capital of France is", max_new_tokens=24) == expected
 
-    @pytest.mark.once
+    @pytest.mark.only_on("torch")
     def test_token_ids(self, source):
         transformers = pytest.importorskip("transformers")
         ours, theirs = (
@@ -46,6 +46,13 @@ class TestCheckpoint:
             chat = [{"role": "user", "content": TEXTS[1]}]
             expected = theirs.apply_chat_template(chat, add_generation_prompt=True).input_ids
             assert ours.encode(ours.apply_chat_template(chat), add_special_tokens=False) == expected
+
+
+@pytest.mark.only_on("torch")
+def test_pythias_greedy_text():
+    """Its logits are too large for 1e-3: float32 moves transformers' own by more."""
+    TestCheckpoint().test_token_ids(PYTHIA)
+    TestCheckpoint().test_greedy_text(PYTHIA)
 
 
 def test_qwen3_reference_values():

@@ -8,6 +8,7 @@ import pytest
 import keras_llm
 from helpers import (
     HELLO,
+    KINDS,
     assert_close,
     assert_greedy,
     every_family,
@@ -21,7 +22,6 @@ from helpers import (
 )
 from keras_llm import verify
 from keras_llm.checkpoints import writer
-from keras_llm.families.tiny import CONFIGS
 from keras_llm.text.codec import Codec
 from tiny import FIXTURES
 
@@ -83,7 +83,7 @@ for path in Path(sys.argv[1]).glob("*.keras"):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:On a CPU")
 def test_bfloat16_goes_to_another_backend_and_back(tmp_path):
-    models = {name: fresh_model(name, dtype="bfloat16") for name in CONFIGS}
+    models = {name: fresh_model(name, dtype="bfloat16") for name in ("llama", *KINDS)}
     for name, model in models.items():
         model.save(tmp_path / f"{name}.keras")
         model.save_weights(tmp_path / f"{name}.weights.json", max_shard_size=1.3e-5)

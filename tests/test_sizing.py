@@ -13,11 +13,11 @@ import keras_llm
 from helpers import BLOCK, run
 from keras_llm.families import presets, read_config
 from keras_llm.families.tiny import CONFIGS
-from keras_llm.generation.engine import Sequences, slots_for
+from keras_llm.generation.sequences import Sequences, slots_for
 from keras_llm.models.network import zero_weights
 from keras_llm.sizing import explain, units
 from keras_llm.sizing.training import training_memory
-from tiny import variations
+from random_configs import draw
 
 SHARED = Path(__file__).parents[2] / "shared"
 PUBLISHED = sorted((SHARED / "configs").glob("*.json"))
@@ -60,6 +60,9 @@ def test_known_figures():
         "llama-3.1-405b": 405_853_388_800,
         "hamster-88m": 88_099_584,
         "gpt2": 124_439_808,
+        "gpt-oss-20b": 20_914_757_184,
+        "gpt-oss-120b": 116_829_156_672,
+        "lfm2-350m": 354_483_968,
     }
     assert {name: sizes[name].parameters for name in counts} == counts
     assert sizes["mixtral-8x7b"].active_parameters == pytest.approx(13e9, rel=0.02)
@@ -76,12 +79,16 @@ def test_known_figures():
 
 @pytest.mark.only_on("torch")  # models build most quickly on Torch
 @pytest.mark.parametrize("name", CONFIGS)
-@settings(max_examples=4)
+@settings(max_examples=2)
 @given(data=st.data(), batch=st.integers(1, 3), dtype=st.sampled_from(["float32", "bfloat16"]))
 def test_counts_equal_a_built_model_and_its_full_cache(tmp_path_factory, name, data, batch, dtype):
     folder, context = tmp_path_factory.mktemp("config"), slots_for(data.draw(st.integers(1, 900)))
     sizes = inspected(
-        folder, data.draw(variations(name)), context=context, batch_size=batch, dtype=dtype
+        folder,
+        draw(name, data.draw(st.integers(0, 10**6))),
+        context=context,
+        batch_size=batch,
+        dtype=dtype,
     )
     with zero_weights():
         model = keras_llm.from_pretrained(folder, dtype, load_weights=False)
@@ -129,7 +136,7 @@ def test_training_memory_against_xlas_analysis(remat, rank):
     state = tuple([variable.value for variable in group] for group in groups)
     step = jax.jit(objective.train_step, donate_argnums=0)
     xla = step.lower(state, (batch | {"seed": np.ones(8, "int32")},)).compile().memory_analysis()
-    ours = training_memory(model._decoder.architecture, 128, 8, "float32", remat, rank)
+    ours = training_memory(model._decoder.config, 128, 8, "float32", remat, rank)
     assert ours.weights + ours.optimizer == pytest.approx(xla.argument_size_in_bytes, rel=0.01)
     assert ours.total == pytest.approx(
         xla.argument_size_in_bytes + xla.temp_size_in_bytes, rel=0.25

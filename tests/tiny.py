@@ -1,31 +1,19 @@
-"""Variations of the tiny configs, and checkpoints of them with random weights from transformers."""
+"""Checkpoints of tiny configs, with random weights from transformers."""
 
 import json
 import os
 import sys
 from pathlib import Path
 
-from hypothesis import strategies as st
-
-from keras_llm.families.tiny import CONFIGS, LLAMA3, YARN
+from keras_llm.families.tiny import CONFIGS
 
 FIXTURES = Path(__file__).parent / "fixtures"
-
-ROPES = st.sampled_from(
-    [
-        {"rope_type": "default"},
-        {"rope_type": "linear", "factor": 3.0},
-        LLAMA3,
-        YARN,
-        YARN | {"truncate": False, "beta_fast": 2.0, "beta_slow": 0.1},
-        YARN | {"attention_factor": 1.5},
-        YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
-    ]
-)
 
 _VISION = {"hidden_size": 16, "intermediate_size": 8}
 _TOWER = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_TOWER = _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 16}
+_LLAMA4_TOWER = {"image_size": 28, "vision_output_dim": 8, "projector_input_dim": 8}
+_LLAMA4_TOWER |= {"projector_output_dim": 8}
 MULTIMODAL = {
     name: {
         "model_type": wrapper,
@@ -38,39 +26,11 @@ MULTIMODAL = {
         ("mistral3", "mistral", _TOWER | {"model_type": "pixtral"}),
         ("qwen3_5", "qwen3_5", _QWEN_TOWER),
         ("qwen3_5_moe", "qwen3_5_moe", _QWEN_TOWER),
+        ("llama4", "llama4", _TOWER | _LLAMA4_TOWER),
+        ("gemma4_unified", "gemma4_unified", {"mm_embed_dim": 8, "output_proj_dims": 8}),
         ("gemma4", "gemma4", _TOWER | {"num_key_value_heads": 2, "position_embedding_size": 8}),
     ]
 }
-
-
-@st.composite
-def variations(draw, name):
-    config = dict(CONFIGS[name], tie_word_embeddings=draw(st.booleans()))
-    if name == "gpt2":
-        return config | {
-            "n_inner": draw(st.sampled_from([None, 20])),
-            "scale_attn_weights": draw(st.booleans()),
-            "activation_function": draw(st.sampled_from(["gelu", "gelu_new", "relu"])),
-        }
-    config["hidden_size"] = draw(st.sampled_from([8, 24]))
-    config["rms_norm_eps"] = draw(st.sampled_from([1e-6, 1e-2]))
-    config["num_key_value_heads"] = draw(st.sampled_from([1, 2, 4]))
-    if "sliding_window" in config:
-        config["sliding_window"] = draw(st.integers(2, 12))
-    if name not in ("mistral", "mixtral", "ministral3", "qwen2"):
-        config["attention_bias"] = draw(st.booleans())
-    if not name.startswith(("gemma3", "gemma4", "ministral3")):
-        config.pop("rope_scaling", None)
-        theta = draw(st.sampled_from([50.0, 1e6]))
-        config["rope_parameters"] = draw(ROPES) | {"rope_theta": theta}
-    if name in ("qwen3_moe", "deepseek_v3"):
-        config["norm_topk_prob"] = draw(st.booleans())
-        config["num_experts_per_tok"] = draw(st.integers(1, 6))
-    if name == "deepseek_v3":
-        config["num_key_value_heads"] = 4
-        config["q_lora_rank"] = draw(st.sampled_from([None, 6]))
-        config["rope_interleave"] = draw(st.booleans())
-    return config
 
 
 def write_checkpoint(folder, config, dtype="float32", seed=0, std=0.25, **save_options):
@@ -100,7 +60,8 @@ def judge(folder, dtype="float32"):
     import transformers
 
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    if transformers.AutoConfig.from_pretrained(folder).model_type == "gemma":
+    config = json.loads((Path(folder) / "config.json").read_text())
+    if config["model_type"] == "gemma" and config.get("hidden_act") == "gelu":
         options["hidden_act"] = "gelu_pytorch_tanh"  # which older versions do not take "gelu" for
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options).eval()
 

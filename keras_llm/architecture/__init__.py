@@ -3,14 +3,17 @@
 from keras_llm.architecture.attention import Attention
 from keras_llm.architecture.base import Activation, Body, Dials, Kept
 from keras_llm.architecture.block import Block, Branch
+from keras_llm.architecture.convolution import ShortConv
 from keras_llm.architecture.decoder import Architecture
 from keras_llm.architecture.delta_net import DeltaNet
 from keras_llm.architecture.experts import DenseAndExperts, Experts
 from keras_llm.architecture.latent import Latent
-from keras_llm.architecture.mlp import FeedForward, GatedFeedForward
+from keras_llm.architecture.mamba import StateSpace
+from keras_llm.architecture.mlp import Bypass, FeedForward, GatedFeedForward
 from keras_llm.architecture.norm import Norm
 from keras_llm.architecture.per_layer import PerLayerInputs
 from keras_llm.architecture.rope import Rope
+from keras_llm.architecture.streams import Streams
 from keras_llm.architecture.weights import Weight, dense
 
 __all__ = [
@@ -20,6 +23,7 @@ __all__ = [
     "Block",
     "Body",
     "Branch",
+    "Bypass",
     "DeltaNet",
     "DenseAndExperts",
     "Dials",
@@ -31,6 +35,9 @@ __all__ = [
     "Norm",
     "PerLayerInputs",
     "Rope",
+    "ShortConv",
+    "StateSpace",
+    "Streams",
     "Weight",
     "dense",
 ]

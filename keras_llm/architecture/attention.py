@@ -33,6 +33,10 @@ class Attention(Body):
             takes keys and values from an earlier layer.
         query_growth: Queries grow by `1 + query_growth * ln(1 + position // original_context)`.
         dropout: The rate on the attention weights, in training.
+        growth_period: Without RoPE, that ratio is `(position + 1) // growth_period`.
+        norm_across_heads: `qk_norm` takes all the heads together.
+        sinks: Each head has a learned score that joins the softmax, and has no value.
+        chunked: The window does not slide: a token sees its own chunk of that size.
     """
 
     num_heads: int
@@ -50,6 +54,10 @@ class Attention(Body):
     values: Literal["projected", "keys", "borrowed"] = "projected"
     query_growth: float = 0.0
     dropout: float = 0.0
+    growth_period: int | None = None
+    norm_across_heads: bool = False
+    sinks: bool = False
+    chunked: bool = False
 
     mixes_tokens: ClassVar = True
     splits: ClassVar = {"qkv_proj/kernel": BY_OUTPUT, "o_proj/kernel": BY_INPUT}
@@ -61,11 +69,8 @@ class Attention(Body):
                 f"num_attention_heads ({self.num_heads}) must be a multiple of "
                 f"num_key_value_heads ({self.num_kv_heads})."
             )
-        if self.rope and self.rope.channels(self.head_dim) % 2:
-            raise ValueError(
-                f"RoPE turns pairs of channels, but head_dim ({self.head_dim}) gives it "
-                f"{self.rope.channels(self.head_dim)}, an odd number."
-            )
+        if self.rope:
+            self.rope.check(self.head_dim)
 
     @property
     def projections(self) -> dict[str, int]:
@@ -82,13 +87,20 @@ class Attention(Body):
     def sharing(self) -> str:
         return {1: "MQA", self.num_heads: "MHA"}.get(self.num_kv_heads, "GQA")
 
+    def normalized_width(self, heads: int) -> int:
+        return self.head_dim * (heads if self.norm_across_heads else 1)
+
     def weights(self, width: int) -> Iterator[Weight]:
         yield from dense("qkv_proj", width, self.projections, self.qkv_bias)
         yield from dense("o_proj", self.num_heads * self.head_dim, width, self.output_bias)
-        yield from norm_weights("q_norm", self.qk_norm, self.head_dim)
+        yield from norm_weights("q_norm", self.qk_norm, self.normalized_width(self.num_heads))
         if self.values != "borrowed":
-            yield from norm_weights("k_norm", self.qk_norm, self.head_dim)
+            yield from norm_weights(
+                "k_norm", self.qk_norm, self.normalized_width(self.num_kv_heads)
+            )
             yield from norm_weights("v_norm", self.value_norm, self.head_dim)
+        if self.sinks:
+            yield Weight("sinks", (self.num_heads,))
 
     def cache(self) -> dict[str, Kept]:
         sizes = (self.num_kv_heads, None, self.head_dim)
@@ -112,12 +124,12 @@ class Attention(Body):
     def describe(self, width: int) -> dict[str, str]:
         shared = f" over {self.num_kv_heads} KV" if self.num_kv_heads < self.num_heads else ""
         details = [f"{self.num_heads} heads of {self.head_dim}{shared}"]
-        details += ["gated"] * self.output_gate
+        details += ["gated"] * self.output_gate + ["sinks"] * self.sinks
         details += [f"soft cap {self.soft_cap:g}"] if self.soft_cap else []
         details += {"projected": [], "keys": ["K = V"], "borrowed": ["shared cache"]}[self.values]
         return {
             "Norm": "QK-Norm" if self.qk_norm else "",
             "Positions": self.rope.describe() if self.rope else "",
             "Attention": f"{self.sharing} ({', '.join(details)})",
-            "Window": f"{self.window:,} tokens" if self.window else "",
+            "Window": f"{'chunks of ' * self.chunked}{self.window:,} tokens" if self.window else "",
         }

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 
 from keras_llm.architecture.weights import Weight
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 # Which axis of a kernel tensor parallelism splits.
 BY_INPUT, BY_OUTPUT = (True, False), (False, True)
 KINDS: dict[str, type[Dials]] = {}  # by the name that saved files have

@@ -28,6 +28,7 @@ class Branch(Dials):
             normalised input it shares.
         after: The norm of its output.
         scale: Multiplies that.
+        stream_scale: Multiplies the residual stream, once this branch is added.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Branch(Dials):
     before: Norm | str | None = None
     after: Norm | None = None
     scale: float = 1.0
+    stream_scale: float = 1.0
 
     @property
     def norms(self) -> dict[str, Norm | None]:
@@ -116,7 +118,10 @@ class Block(Dials):
         }
 
 
-def pre_norm(attention: Any, mlp: Any, norm: Norm, after: Norm | None = None) -> Stages:
-    """Attention and then an MLP, each behind a norm."""
-    before_mlp = None if getattr(mlp, "normalizes_input", False) else norm
-    return (Branch(ATTENTION, attention, norm, after),), (Branch(MLP, mlp, before_mlp, after),)
+def in_turn(
+    attention: Any, mlp: Any, before: Norm | None, after: Norm | None = None, scale: float = 1.0
+) -> Stages:
+    """Attention and then an MLP, with the same norms around each."""
+    before_mlp = None if getattr(mlp, "normalizes_input", False) else before
+    first = Branch(ATTENTION, attention, before, after, scale)
+    return (first,), (Branch(MLP, mlp, before_mlp, after, scale),)

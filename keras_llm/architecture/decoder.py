@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from keras_llm.architecture.base import BY_INPUT, Body, Dials
 from keras_llm.architecture.block import Block
 from keras_llm.architecture.norm import Norm
 from keras_llm.architecture.per_layer import PerLayerInputs
+from keras_llm.architecture.rope import Rope
+from keras_llm.architecture.streams import Streams
+from keras_llm.support.fields import MAX_CONTEXT
+
+Kind = TypeVar("Kind", bound=Body)
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Architecture(Dials):
         logit_soft_cap: Logits become `cap * tanh(logits / cap)`.
         initializer_range: The standard deviation of fresh weights.
         headless: It ends with the hidden states, and gives no logits.
+        logit_scale: Multiplies the logits, before any cap.
+        streams: There are several residual streams.
     """
 
     vocab_size: int
@@ -44,6 +51,8 @@ class Architecture(Dials):
     logit_soft_cap: float | None = None
     initializer_range: float = 0.02
     headless: bool = False
+    logit_scale: float = 1.0
+    streams: Streams | None = None
 
     splits: ClassVar = {  # by width: a vocabulary's size need not divide evenly
         "table/embeddings": (False, True),
@@ -53,3 +62,26 @@ class Architecture(Dials):
     @property
     def bodies(self) -> list[Body]:
         return [body for block in self.blocks for body in block.bodies]
+
+    def first(self, kind: type[Kind]) -> Kind:
+        return next(body for body in self.bodies if isinstance(body, kind))
+
+    @property
+    def ropes_that_follow_length(self) -> list[Rope]:
+        ropes = dict.fromkeys(getattr(body, "rope", None) for body in self.bodies)
+        return [rope for rope in ropes if rope and rope.follows_length]
+
+    @property
+    def longest_text(self) -> int:
+        """What generation allows. A dynamic RoPE stretches as far as it is asked to."""
+        stretches = any(rope.kind == "dynamic" for rope in self.ropes_that_follow_length)
+        return MAX_CONTEXT if stretches else self.context
+
+    @property
+    def steady_context(self) -> int:
+        """The longest text within which RoPE's frequencies stay as they are."""
+        return min([self.context, *(r.original_context for r in self.ropes_that_follow_length)])
+
+    @property
+    def stream_width(self) -> int:
+        return self.hidden_size * (self.streams.count if self.streams else 1)

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from keras_llm.architecture.base import BY_INPUT, BY_OUTPUT, Activation, Body, Kept
+from keras_llm.architecture.convolution import CHUNK, recent_tokens, taps
 from keras_llm.architecture.norm import Norm
 from keras_llm.architecture.weights import Weight, dense
-
-CHUNK = 32  # tokens that a prompt's scan takes at a time
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class DeltaNet(Body):
 
     def weights(self, width: int) -> Iterator[Weight]:
         yield from dense("in_proj", width, self.projections)
-        yield Weight("conv1d", (self.conv_channels, 1, self.conv_width))
+        yield from taps(self.conv_channels, self.conv_width)
         yield Weight("dt_bias", (self.num_value_heads,))
         yield Weight("A_log", (self.num_value_heads,))
         yield from self.norm.weights("norm", self.value_dim)
@@ -71,7 +70,7 @@ class DeltaNet(Body):
     def cache(self) -> dict[str, Kept]:
         state = (self.num_value_heads, self.key_dim, self.value_dim)
         return {
-            "recent": Kept((self.conv_width - 1, self.conv_channels), "conv_state"),
+            "recent": recent_tokens(self.conv_channels, self.conv_width),
             "state": Kept(state, "recurrent_state", float32=True),
         }
 

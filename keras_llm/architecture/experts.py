@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from keras_llm.architecture.base import Activation, Body
-from keras_llm.architecture.mlp import GATED_NAMES, GatedFeedForward
+from keras_llm.architecture.mlp import FeedForward, GatedFeedForward, activation_name
 from keras_llm.architecture.norm import Norm
-from keras_llm.architecture.weights import Weight, under
+from keras_llm.architecture.weights import Weight, dense, under
 
 
 @dataclass(frozen=True)
 class Experts(Body):
-    """Many gated MLPs, of which a router picks a few for each token.
+    """Many MLPs, of which a router picks a few for each token.
 
     Attributes:
         num_experts: How many there are.
@@ -29,6 +29,14 @@ class Experts(Body):
             best `kept`. An untrained bias steers that choice. None chooses among all.
         shared_width: The width of an MLP that every token also passes through, or 0.
         shared_gate: A sigmoid of the input scales that MLP's output.
+        gated: Without a gate, an expert is `down(activation(up(x)))`, and so is the shared MLP.
+        clamp: `(limit, slope)`: an expert has `(up + 1) * gate * sigmoid(slope * gate)` in place
+            of its activation, with the gate at most `limit`, and `up` within that of 0.
+        bias: The router and the experts have biases.
+        weighs: Whether a score multiplies an expert's output or its input.
+        epsilon: Added to the sum that `normalize` divides by.
+        latent: The experts work in so many channels, between two projections. None is all.
+        dense_bias: Those projections and the shared MLP have biases.
     """
 
     num_experts: int
@@ -42,10 +50,17 @@ class Experts(Body):
     groups: tuple[int, int] | None = None
     shared_width: int = 0
     shared_gate: bool = False
+    gated: bool = True
+    clamp: tuple[float, float] | None = None
+    bias: bool = False
+    weighs: Literal["output", "input"] = "output"
+    epsilon: float = 1e-20
+    latent: int | None = None
+    dense_bias: bool = False
 
     splits: ClassVar = {  # by their inner width
-        "experts/gate_up_proj": (False, True, False),
-        "experts/down_proj": (False, False, True),
+        "experts/(gate_)?up_proj$": (False, True, False),
+        "experts/down_proj$": (False, False, True),
     }
 
     def __post_init__(self) -> None:
@@ -62,6 +77,19 @@ class Experts(Body):
             raise ValueError(
                 f"num_experts_per_tok ({self.top_k}) exceeds the {available} experts on offer."
             )
+        if self.clamp and not self.gated:
+            raise ValueError("clamp is for a gate, but gated is false.")
+
+    @property
+    def shared(self) -> FeedForward:
+        kind = GatedFeedForward if self.gated else FeedForward
+        return kind(self.shared_width, self.activation, self.dense_bias)
+
+    def stacks(self, width: int) -> dict[str, tuple[int, int, int]]:
+        """The shapes of the two, for experts whose input has that width."""
+        first, inner = ("gate_up_proj", 2 * self.width) if self.gated else ("up_proj", self.width)
+        count = self.num_experts
+        return {first: (count, inner, width), "down_proj": (count, width, self.width)}
 
     def weights(self, width: int) -> Iterator[Weight]:
         each = (self.num_experts,)
@@ -70,26 +98,32 @@ class Experts(Body):
             router.append(Weight("e_score_correction_bias", each, float32=True, learned=False))
         if self.learned_scales:
             router.append(Weight("per_expert_scale", each))
+        if self.bias:
+            router.append(Weight("bias", each))
         yield from under("gate", router, "routers")
-        shapes = {"gate_up_proj": (2 * self.width, width), "down_proj": (width, self.width)}
-        stacks = [
-            Weight(name, (*each, *shape), role="experts", chosen=self.top_k)
-            for name, shape in shapes.items()
-        ]
+        shapes, k = self.stacks(self.latent or width).items(), self.top_k
+        stacks = [Weight(name, shape, role="experts", chosen=k) for name, shape in shapes]
+        if self.bias:
+            stacks += [Weight(f"{name}_bias", shape[:2], chosen=k) for name, shape in shapes]
         yield from under("experts", stacks, "routed experts")
+        if self.latent:
+            yield from dense("to_latent", width, self.latent, self.dense_bias)
+            yield from dense("from_latent", self.latent, width, self.dense_bias)
         if self.shared_width:
-            shared = GatedFeedForward(self.shared_width).weights(width)
-            yield from under("shared_experts", shared, "shared experts")
+            yield from under("shared_experts", self.shared.weights(width), "shared experts")
         if self.shared_gate:
             yield Weight("shared_expert_gate.kernel", (width, 1), component="shared experts")
 
     def activations(self, width: int) -> int:
-        return self.top_k * (4 * self.width + 2 * width) + 4 * self.shared_width
+        each = (4 if self.gated else 2) * self.width + 2 * (self.latent or width)
+        return self.top_k * each + self.shared.activations(width)
 
     def describe(self, width: int) -> dict[str, str]:
         words = f"{self.top_k} of {self.num_experts} experts, {self.width / width:.3g}x each"
+        words += f", in a latent of {self.latent}" if self.latent else ""
         shared = f" + shared {self.shared_width / width:.3g}x" if self.shared_width else ""
-        return {"Activation": GATED_NAMES[self.activation], "MLP": words + shared}
+        name = "clamped SwiGLU" if self.clamp else activation_name(self.activation, self.gated)
+        return {"Activation": name, "MLP": words + shared}
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ class Latent(Body):
         super().__post_init__()
         if self.rope_dim % 2:
             raise ValueError(f"qk_rope_head_dim ({self.rope_dim}) must be even.")
+        self.rope.check(self.rope_dim)
 
     def weights(self, width: int) -> Iterator[Weight]:
         queries = self.num_heads * (self.content_dim + self.rope_dim)

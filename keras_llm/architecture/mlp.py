@@ -7,10 +7,20 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from keras_llm.architecture.base import BY_INPUT, BY_OUTPUT, Activation, Body
+from keras_llm.architecture.norm import Norm
 from keras_llm.architecture.weights import Weight, dense
 
-_PLAIN = {"silu": "SiLU", "gelu": "GELU", "gelu_tanh": "GELU", "relu": "ReLU"}
-GATED_NAMES = {"silu": "SwiGLU", "gelu": "GeGLU", "gelu_tanh": "GeGLU", "relu": "ReGLU"}
+_NAMES = {  # alone, and as a gate
+    "silu": ("SiLU", "SwiGLU"),
+    "gelu": ("GELU", "GeGLU"),
+    "gelu_tanh": ("GELU", "GeGLU"),
+    "relu": ("ReLU", "ReGLU"),
+    "relu2": ("squared ReLU", "squared ReGLU"),
+}
+
+
+def activation_name(activation: Activation, gated: bool) -> str:
+    return _NAMES[activation][gated]
 
 
 @dataclass(frozen=True)
@@ -19,7 +29,7 @@ class FeedForward(Body):
 
     Attributes:
         width: The width between the two layers.
-        activation: `"silu"`, `"gelu"` (exact), `"gelu_tanh"` or `"relu"`.
+        activation: `"silu"`, `"gelu"` (exact), `"gelu_tanh"`, `"relu"` or `"relu2"`, its square.
         bias: Every projection has a bias.
     """
 
@@ -40,12 +50,22 @@ class FeedForward(Body):
         return 2 * self.width
 
     def describe(self, width: int) -> dict[str, str]:
-        return {"Activation": _PLAIN[self.activation], "MLP": f"dense, {self.width / width:.3g}x"}
+        name = activation_name(self.activation, gated=False)
+        return {"Activation": name, "MLP": f"dense, {self.width / width:.3g}x"}
 
 
 @dataclass(frozen=True)
 class GatedFeedForward(FeedForward):
-    """An MLP whose activated gate multiplies a second projection: SwiGLU or GeGLU."""
+    """An MLP whose activated gate multiplies a second projection: SwiGLU or GeGLU.
+
+    Attributes:
+        width: The width between the two layers.
+        activation: As in `MLP`.
+        bias: Every projection has a bias.
+        sparsity: A token's gates are cut off where this share of a normal distribution would be.
+    """
+
+    sparsity: float = 0.0
 
     def weights(self, width: int) -> Iterator[Weight]:
         parts = {"gate_proj": self.width, "up_proj": self.width}
@@ -56,4 +76,25 @@ class GatedFeedForward(FeedForward):
         return 4 * self.width
 
     def describe(self, width: int) -> dict[str, str]:
-        return super().describe(width) | {"Activation": GATED_NAMES[self.activation]}
+        name = activation_name(self.activation, gated=True)
+        sparse = f", {self.sparsity:.0%} sparse" if self.sparsity else ""
+        return super().describe(width) | {"Activation": name + sparse}
+
+
+@dataclass(frozen=True)
+class Bypass(Body):
+    """Its input, plus a normalised projection of that through `rank` channels."""
+
+    rank: int
+    norm: Norm = Norm()
+
+    def weights(self, width: int) -> Iterator[Weight]:
+        yield from dense("linear_left", width, self.rank, adapted=False)
+        yield from dense("linear_right", self.rank, width, adapted=False)
+        yield from self.norm.weights("norm", width)
+
+    def activations(self, width: int) -> int:
+        return self.rank + width
+
+    def describe(self, width: int) -> dict[str, str]:
+        return {"MLP": f"bypass of rank {self.rank}"}

@@ -19,11 +19,13 @@ class Norm(Dials):
         scale: How the learned weight `w` acts: `"weight"` multiplies by `w`, `"one_plus_weight"`
             by `1 + w`, and `"none"` has no weight.
         kind: `"rms"`, or `"layer"`, which also subtracts the mean and adds a bias.
+        groups: So many equal parts of the axis are each normalised alone.
     """
 
     epsilon: float = 1e-6
     scale: Literal["weight", "one_plus_weight", "none"] = "weight"
     kind: Literal["rms", "layer"] = "rms"
+    groups: int = 1
 
     def weights(self, name: str, width: int) -> Iterator[Weight]:
         if self.scale != "none":

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from keras_llm.architecture.decoder import Architecture
 from keras_llm.architecture.weights import Weight, under
 
-_PER_LAYER = "per-layer embeddings"
+_PER_LAYER, _STREAMS = "per-layer embeddings", "streams"
 
 
 def count_parameters(architecture: Architecture) -> int:
@@ -27,8 +27,13 @@ def weights(a: Architecture) -> Iterator[Weight]:
         yield Weight("embed_positions.embeddings", (a.context, width), component="embeddings")
     if side:
         yield from under("per_layer", side.embedding_weights(width, len(a.blocks)), _PER_LAYER)
+    if a.streams:
+        for end in ("spread", "merge"):
+            yield from under(end, a.streams.projection_weights(width), _STREAMS)
     for index, block in enumerate(a.blocks):
         yield from under(f"layers.{index}", block.weights(width))
         if side:
             yield from under(f"layers.{index}.per_layer", side.gate_weights(width), _PER_LAYER)
+        if a.streams:
+            yield from under(f"layers.{index}.altup", a.streams.mixing_weights(width), _STREAMS)
     yield from a.norm.weights("norm", width)

@@ -16,7 +16,9 @@ class Rope(Dials):
         theta: The base of the frequencies.
         kind: Which frequencies are divided by `factor` to stretch the context: none
             (`"default"`), all (`"linear"`), or the slow ones (`"llama3"`, `"yarn"`).
-            `"proportional"` is linear, with `fraction` applied to the frequencies.
+            `"proportional"` is linear, with `fraction` applied to the frequencies. The other two
+            change once a text is longer than `original_context`: `"longrope"` to other divisors,
+            and `"dynamic"` to a base that grows with the length.
         factor: The stretch.
         fraction: The share of a head's channels that turn.
         interleaved: Pair neighbouring channels, instead of channel `i` with `i + d/2`.
@@ -25,10 +27,14 @@ class Rope(Dials):
         fast_turns: One that turns more often than this is kept. Those between are blended.
         truncate: Round YaRN's bounds outwards to whole pairs.
         amplitude: Multiplies the cosine and the sine.
+        short_factors: LongRoPE's divisor for each pair, in a text within `original_context`.
+        long_factors: Those in a longer text.
     """
 
     theta: float = 10_000.0
-    kind: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
+    kind: Literal["default", "linear", "llama3", "yarn", "proportional", "longrope", "dynamic"] = (
+        "default"
+    )
     factor: float = 1.0
     fraction: float = 1.0
     interleaved: bool = False
@@ -37,13 +43,45 @@ class Rope(Dials):
     fast_turns: float = 32.0
     truncate: bool = True
     amplitude: float = 1.0
+    short_factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("short_factors", "long_factors"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+
+    @property
+    def follows_length(self) -> bool:
+        return self.kind in ("longrope", "dynamic")
+
+    def regime(self, length: int) -> int:
+        """Equal for two lengths of a text if they give the same frequencies."""
+        if not self.follows_length or length <= self.original_context:
+            return 0
+        return length if self.kind == "dynamic" else 1
+
+    def check(self, head_dim: int) -> None:
+        pairs, odd = divmod(self.channels(head_dim), 2)
+        if odd:
+            raise ValueError(
+                f"RoPE needs an even number of channels, but head_dim ({head_dim}) gives it "
+                f"{self.channels(head_dim)}."
+            )
+        if self.kind == "longrope" and {len(self.short_factors), len(self.long_factors)} != {pairs}:
+            raise ValueError(
+                f"short_factor and long_factor need an entry for each of RoPE's {pairs} pairs of "
+                f"channels. They have {len(self.short_factors)} and {len(self.long_factors)}."
+            )
 
     def channels(self, head_dim: int) -> int:
         """How many leading channels of a head are paired up."""
         return head_dim if self.kind == "proportional" else int(head_dim * self.fraction)
 
     def describe(self) -> str:
-        kind = {"yarn": "YaRN", "llama3": "Llama 3"}.get(self.kind, self.kind)
+        kind = {"yarn": "YaRN", "llama3": "Llama 3", "longrope": "LongRoPE"}.get(
+            self.kind, self.kind
+        )
         stretch = f", {kind} scaling {self.factor:g}x" if self.factor != 1 else ""
         part = f", on {self.fraction:.0%} of a head" if self.fraction < 1 else ""
         return f"RoPE (base {self.theta:,.0f}{stretch}{part})"

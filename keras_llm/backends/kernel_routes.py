@@ -65,6 +65,7 @@ class KernelRoutes(ABC):
     ) -> Tensor | None:
         """`layers.unpacking.product`"""
         wanted = in_step.get() and tries("kernels") and not keras.distribution.distribution()
+        wanted = wanted and not format.values
         if not (kernel := wanted and self.device() == "gpu" and self.gpu_product()):
             return None
         if owners is not None:
@@ -85,15 +86,23 @@ class KernelRoutes(ABC):
         return call and self.call_kernels(call, x, kernel)
 
     def attend_to_filled(
-        self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor,
+        scale: float,
+        cap: float,
+        sinks: Tensor | None = None,
     ) -> Tensor | None:
         """`layers.attention.attend`. A `cap` of 0 is none."""
-        if not self._takes_floats(query, keys, values):
+        extra = [] if sinks is None else [sinks]
+        if not self._takes_floats(query, keys, values, *extra):
             return None
-        call = calls.attend((*query.shape,), (*keys.shape,), mask.shape[0], scale, cap)
+        call = calls.attend((*query.shape,), (*keys.shape,), mask.shape[0], scale, cap, bool(extra))
         if call and calls.in_tiles(query.shape[2]):
             mask = ops.swapaxes(mask, 1, 2)
-        return call and self.call_kernels(call, query, keys, values, mask)
+        return call and self.call_kernels(call, query, keys, values, mask, *extra)
 
     def normalize_rows(
         self, x: Tensor, weight: Tensor, offset: int, epsilon: float

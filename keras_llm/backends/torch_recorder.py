@@ -119,8 +119,10 @@ class _Recorder(TorchFunctionMode):
         if name == "__get__":  # a property, such as x.T
             return self.graph.call_function(getattr, (*args, function.__self__.__name__))
         if key not in self.earlier:
-            if getattr(torch.Tensor, name, None) is function:
-                self.earlier[key] = self.graph.call_method(name, tuple(args), kwargs)
+            # An operator's method, such as __pow__, may be named for the function that it wraps.
+            names = (name, f"__{name}__")
+            if method := next((n for n in names if getattr(torch.Tensor, n, 0) is function), None):
+                self.earlier[key] = self.graph.call_method(method, tuple(args), kwargs)
             else:
                 # One of ours has a wrapper only so that the recorder sees it.
                 if (function.__module__ or "").startswith("keras_llm."):

@@ -64,7 +64,7 @@ def merged(value: np.ndarray, links: Iterable[Link], adapter: Adapter) -> np.nda
         if pair.base is not None:
             link.view(value)[...] = pair.base
         if len(pair.a):
-            value[link.region] += pair.a.T @ pair.b.T * pair.scale
+            value[link.region] += pair.a.T @ link.in_our_order(pair.b, 0).T * pair.scale
     return value
 
 
@@ -94,7 +94,7 @@ def write_adapter(
 ) -> None:
     """`base` names the checkpoint that it is for. If that is `multimodal`, the names are longer."""
     names, tensors = config.family.tensors, {}
-    prefix = "model.language_model." if multimodal else names.prefix
+    prefix = names.wrapped_prefix if multimodal else names.module_prefix or names.prefix
     modules = [prefix + name.removesuffix(".weight") for name in adapter]
     for module, pair in zip(modules, adapter.values(), strict=True):
         tensors[f"base_model.model.{module}.lora_A.weight"] = np.ascontiguousarray(pair.a)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from keras_llm.architecture import Weight
+from keras_llm.checkpoints.mxfp4 import Mxfp4, join_pairs
 from keras_llm.checkpoints.source import Source
 from keras_llm.checkpoints.table import (
     HEAD,
@@ -32,7 +33,8 @@ from keras_llm.checkpoints.tensors import (
     find_tensors,
     fp8_block,
 )
-from keras_llm.families import ModelConfig, read_config
+from keras_llm.families import ModelConfig
+from keras_llm.packing import MXFP4, Packed, Part
 
 # RoPE tables follow from the config, and activations are never quantised here.
 _ALWAYS_SPARE = r".*rotary_emb\.inv_freq$|.*\.activation_scale$"
@@ -48,10 +50,12 @@ class Checkpoint:
     def __init__(self, source: Source, config: ModelConfig) -> None:
         self.name, self.config, self._block = source.name, config, fp8_block(config)
         found = find_tensors(source)
-        self._tensors = {PREFIX.sub("", name): tensor for name, tensor in found.items()}
+        head = config.family.tensors.head
+        self._tensors = {PREFIX.sub("", n).replace(head, HEAD): t for n, t in found.items()}
         if len(self._tensors) < len(found):
             twin = next(t.name for t in found.values() if t not in self._tensors.values())
             raise ValueError(f"{self.name} holds {twin} twice, under different prefixes.")
+        self._tensors = join_pairs(self._tensors)
         embedding = embedding_link(config.architecture, config.family.tensors, self._tensors).name
         if config.architecture.tied and embedding not in self._tensors:  # either name may hold it
             self._tensors = {n.replace(HEAD, embedding): t for n, t in self._tensors.items()}
@@ -63,7 +67,7 @@ class Checkpoint:
                 "embedding. They stay apart, as in transformers.",
                 stacklevel=2,
             )
-            self.config = read_config(config.fields | {"tie_word_embeddings": False})
+            self.config = config.untied()
             self._table = self._check()
         if skipped := sum(bool(OTHER_MODALITY.match(name)) for name in self._tensors):
             warnings.warn(
@@ -74,7 +78,7 @@ class Checkpoint:
 
     @property
     def dtypes(self) -> dict[str, str]:
-        """The dtype in which each weight is stored, by its path. FP8 counts as bfloat16."""
+        """The dtype in which each weight is stored, by its path. A narrower one is bfloat16."""
         names = {"F64": "float32", "F32": "float32", "F16": "float16"}
         return {
             weight.path: names.get(self._tensors[links[0].name].dtype, "bfloat16")
@@ -89,37 +93,62 @@ class Checkpoint:
             sizes[dtype] += math.prod(weight.shape)
         return sizes.most_common(1)[0][0]
 
+    @property
+    def packing(self) -> dict[str, tuple[Part, ...]]:
+        """Of the weights that stay as they are stored."""
+        kept = (w for w, links in self._table if isinstance(self._tensors[links[0].name], Mxfp4))
+        return {weight.path: (Part(MXFP4, weight.shape[1]),) for weight in kept}
+
+    def read_packed(self, link: Link, expert: int) -> Packed:
+        tensor = self._tensors[link.name]
+        assert isinstance(tensor, Mxfp4)
+        return tensor.read_packed(link, expert)
+
     def __iter__(self) -> Iterator[tuple[Weight, list[Link]]]:
         return iter(self._table)
 
     def read_into(self, links: list[Link], value: np.ndarray) -> None:
         """Fill a weight from its tensors."""
         for link in links:
+            view = link.view(value)
             if link.name + SCALE_SUFFIX in self._tensors:
-                link.view(value)[...] = self._read_tensor(link.name)
+                view[...] = self._read_tensor(link.name)
             else:
-                self._tensors[link.name].read_into(link.view(value))
+                self._tensors[link.name].read_into(view)
+            if link.order is not None:
+                view[...] = link.in_our_order(view, link.axis)
 
     def row_reader(self, weight: Weight, links: list[Link]) -> Callable[[int, int], np.ndarray]:
         """Gives the rows from `start` to `stop` of a weight's `matrix_shape`."""
         inputs = weight.matrix_shape[-1]
-        edges = [0, *itertools.accumulate(math.prod(link.shape) // inputs for link in links)]
+        matrices = [(link, at) for link in links for at in range(math.prod(link.shape[:-2]))]
+        heights = (math.prod(link.shape[-2:]) // inputs for link, _ in matrices)
+        edges = [0, *itertools.accumulate(heights)]
+        dequantized = functools.lru_cache(maxsize=1)(self._read_tensor)
 
         @functools.lru_cache(maxsize=1)
-        def whole(name: str, flipped: bool) -> np.ndarray:
-            tensor = self._read_tensor(name)
-            return tensor.T if flipped else tensor.reshape(-1, inputs)
+        def whole(index: int) -> np.ndarray:
+            link, at = matrices[index]
+            height, width = link.shape[-2:]
+            if link.name + SCALE_SUFFIX in self._tensors:
+                matrix = dequantized(link.name).reshape(-1, height, width)[at]
+            else:
+                matrix = self._tensors[link.name].read_rows(at * height, (at + 1) * height)
+            return link.in_our_order(
+                matrix if link.transposed == weight.transposed else matrix.T, 0
+            )
 
         def read(start: int, stop: int) -> np.ndarray:
             pieces = []
             for index in range(bisect.bisect(edges, start) - 1, bisect.bisect_left(edges, stop)):
-                link, first = links[index], edges[index]
-                rows = max(start, first) - first, min(stop, edges[index + 1]) - first
-                flipped = link.transposed != weight.transposed
-                if flipped or link.name + SCALE_SUFFIX in self._tensors:
-                    pieces.append(whole(link.name, flipped)[slice(*rows)])
-                else:
+                (link, at), (first, last) = matrices[index], edges[index : index + 2]
+                rows = max(start, first) - first, min(stop, last) - first
+                as_ours = link.transposed == weight.transposed and link.order is None
+                if as_ours and link.name + SCALE_SUFFIX not in self._tensors:
+                    rows = rows[0] + at * (last - first), rows[1] + at * (last - first)
                     pieces.append(self._tensors[link.name].read_rows(*rows))
+                else:
+                    pieces.append(whole(index)[slice(*rows)])
             return (
                 np.concatenate(pieces, dtype="float32", casting="unsafe")
                 if pieces[1:]
@@ -139,7 +168,7 @@ class Checkpoint:
     def is_bfloat16(self, links: list[Link]) -> bool:
         names = [link.name for link in links]
         scaled = any(name + SCALE_SUFFIX in self._tensors for name in names)
-        return not scaled and all(self._tensors[name].dtype == "BF16" for name in names)
+        return not scaled and {self._tensors[name].dtype for name in names} <= {"BF16", "MXFP4"}
 
     def _read_tensor(self, name: str) -> np.ndarray:
         tensor, scales = self._tensors[name], self._tensors.get(name + SCALE_SUFFIX)
@@ -182,12 +211,12 @@ class Checkpoint:
     def _check_tensor(self, link: Link) -> None:
         tensor = self._tensors.get(link.name)
         if tensor is None:
-            prefix = "" if link.name == HEAD else self.config.family.tensors.prefix
+            names = self.config.family.tensors
+            name = names.head if link.name == HEAD else names.prefix + link.name
             hint = " (tie_word_embeddings is false). keras_llm.Embedder needs no head"
             hint *= link.name == HEAD
             raise ValueError(
-                f"{self.name} is missing the tensor {prefix}{link.name}, which config.json calls "
-                f"for{hint}."
+                f"{self.name} is missing the tensor {name}, which config.json calls for{hint}."
             )
         if tensor.shape != link.shape:
             raise ValueError(
@@ -196,7 +225,7 @@ class Checkpoint:
             )
         scales = self._tensors.get(link.name + SCALE_SUFFIX)
         for stored in filter(None, (tensor, scales)):
-            if stored.dtype not in DTYPES:
+            if stored.dtype not in DTYPES and not (isinstance(stored, Mxfp4) and link.transposed):
                 raise ValueError(
                     f"{stored.name} in {stored.file} has the dtype {stored.dtype}, which is not "
                     "supported. Load an unquantised or FP8 checkpoint."

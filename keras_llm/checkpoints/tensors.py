@@ -42,7 +42,7 @@ class Stored:
 
     @property
     def _numpy_dtype(self) -> Any:
-        return (DTYPES | {"I32": np.int32, "I64": np.int64})[self.dtype]
+        return (DTYPES | {"U8": np.uint8, "I32": np.int32, "I64": np.int64})[self.dtype]
 
     def read(self) -> np.ndarray:
         # safetensors' own NumPy reader knows no float8.
@@ -67,12 +67,20 @@ class Stored:
                 band[...] = np.frombuffer(stored, self._numpy_dtype).reshape(band.shape)
 
 
-def fp8_block(config: ModelConfig) -> tuple[int, ...] | None:
-    """The rows and columns that share one FP8 scale. Every other quantisation is refused."""
+def _quantization(config: ModelConfig) -> dict[str, Any]:
     fields = Config(config.fields, {})
-    settings = fields.section("quantization_config") or fields.section("quantization")
-    method = str(settings.get("quant_method", "MLX"))
-    if settings and method != "fp8":
+    return fields.section("quantization_config") or fields.section("quantization")
+
+
+def quantization_method(config: ModelConfig) -> str | None:
+    settings = _quantization(config)
+    return str(settings.get("quant_method", "MLX")) if settings else None
+
+
+def fp8_block(config: ModelConfig) -> tuple[int, ...] | None:
+    """The rows and columns that share one FP8 scale. An unknown quantisation is refused."""
+    settings, method = _quantization(config), quantization_method(config)
+    if method and method not in ("fp8", "mxfp4"):
         raise ValueError(
             f"quantization_config says that this checkpoint is quantised with {method.upper()}, "
             "which is not supported. Load the original safetensors checkpoint, or its FP8 one; "

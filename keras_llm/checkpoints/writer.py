@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +11,11 @@ import safetensors
 from safetensors.numpy import save_file
 
 from keras_llm.architecture import Weight
-from keras_llm.checkpoints.table import HEAD, SCORE, weight_table
+from keras_llm.checkpoints import mxfp4
+from keras_llm.checkpoints.table import HEAD, SCORE, Link, weight_table
 from keras_llm.checkpoints.tensors import INDEX, SINGLE, shard_names
 from keras_llm.families import ModelConfig
+from keras_llm.packing import Packed
 from keras_llm.support.files import peek_json, write_json
 
 
@@ -38,10 +40,18 @@ def write_file(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, s
     path.chmod(usual)
 
 
+def _tensors_of(value: np.ndarray | Packed, links: list[Link]) -> Iterator[tuple[str, np.ndarray]]:
+    for link in links:
+        if isinstance(value, Packed):
+            yield from mxfp4.as_tensors(link, value).items()
+        else:
+            yield link.name, np.ascontiguousarray(link.in_their_order(link.view(value), link.axis))
+
+
 def write_tensors(
     folder: Path,
     config: ModelConfig,
-    read: Callable[[Weight], np.ndarray],
+    read: Callable[[Weight], np.ndarray | Packed],
     shard_bytes: int,
     score: np.ndarray | None = None,
 ) -> None:
@@ -56,13 +66,11 @@ def write_tensors(
         held.clear()
 
     for weight, links in weight_table(config.architecture, names):
-        value = read(weight)
-        for link in links:
-            tensor = np.ascontiguousarray(link.view(value))
+        for name, tensor in _tensors_of(read(weight), links):
             if held and size + tensor.nbytes > shard_bytes:
                 flush()
                 size = 0
-            held[link.name if link.name == HEAD else names.prefix + link.name] = tensor
+            held[names.head if name == HEAD else names.prefix + name] = tensor
             size, total = size + tensor.nbytes, total + tensor.nbytes
     flush()
 

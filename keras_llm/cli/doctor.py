@@ -80,7 +80,7 @@ def _lines(row: list[Finding]) -> list[str]:
     problems = [
         f"    {f.check}: {f.raised or f'{f.allowed:.0e} is allowed.'}" for f in row if not f.passed
     ]
-    return [f"{title:<12}  {'   '.join(map(cell, row))}", *problems]
+    return [f"{title:<16}  {'   '.join(map(cell, row))}", *problems]
 
 
 def _verdict(findings: list[Finding], faults: int, seconds: int) -> list[str]:

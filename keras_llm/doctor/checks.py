@@ -14,7 +14,8 @@ from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
 from keras_llm.families import read_config, tiny
-from keras_llm.generation.engine import Engine, Sequences
+from keras_llm.generation.engine import Engine
+from keras_llm.generation.sequences import Sequences
 from keras_llm.models import CausalLM, placement
 from keras_llm.models.causal_lm import class_for
 from keras_llm.models.decoder import decoder_of

@@ -73,6 +73,13 @@ def export_onnx(
         raise ValueError("This model is quantised. Export the original, with int8 if you like.")
     if web:
         page.check_model(decoder_of(model), int8)
+    if (architecture := decoder_of(model).architecture).ropes_that_follow_length:
+        warnings.warn(
+            f"This model's RoPE changes past {architecture.steady_context:,} tokens. Give the "
+            "graph a longer text in one call with an empty cache, and again when a reply crosses "
+            "that length. The chat page stays within it.",
+            stacklevel=2,
+        )
     with claimed(folder, inputs) as place, place.staged(_exported_files) as new:
         check_request(folder, web, libraries, overwrite)  # another export may have just ended
         graph.write_model(decoder_of(model), new, int8)
@@ -121,7 +128,7 @@ def _compare(model: CausalLM, file: Path, int8: bool) -> tuple[float, float]:
     from keras_llm.export.runtime import Session
 
     architecture = decoder_of(model).architecture
-    length = min(16, architecture.context)
+    length = min(16, architecture.steady_context)
     prompt, padding = (length + 1) // 2, length // 4
     ids = np.random.default_rng(0).integers(architecture.vocab_size, size=length, dtype="int32")
     expected = backend.to_numpy(model(ids[None]))[0].astype("float32")

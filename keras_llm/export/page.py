@@ -68,7 +68,7 @@ def write(decoder: Decoder, folder: Path, node_modules: Path | None) -> None:
             {"input": array.input, "output": array.output, "shape": array.shape(1, 0)}
             for array in cache_arrays(architecture)
         ],
-        "context": min(architecture.context, LONGEST_CONTEXT),
+        "context": min(architecture.steady_context, LONGEST_CONTEXT),
         "template": decoder.tokenizer.chat_template,
         "specialTokens": codec_of(decoder.tokenizer).named_tokens(),
         "controls": _controls(decoder),

@@ -10,21 +10,41 @@ from typing import Any
 from keras_llm.architecture import Architecture
 from keras_llm.families import (
     deepseek_v3,
+    exaone4,
     gemma,
     gemma2,
     gemma3,
+    gemma3n,
     gemma4,
+    gemma4_unified,
     generation_fields,
+    glm4,
+    glm4_moe,
+    glm4_moe_lite,
     gpt2,
+    gpt_neox,
+    gpt_oss,
+    granite,
+    granitemoehybrid,
+    hyperclovax,
+    lfm2,
+    lfm2_moe,
     llama,
+    llama4,
     ministral3,
     mistral,
     mixtral,
+    nemotron_h,
+    olmo2,
+    olmo3,
+    phi3,
     qwen2,
+    qwen2_moe,
     qwen3,
     qwen3_5,
     qwen3_5_moe,
     qwen3_moe,
+    qwen3_next,
     smollm3,
 )
 from keras_llm.families.family import Family, TensorNames
@@ -50,6 +70,26 @@ FAMILIES = {
         gemma3.FAMILY,
         gemma4.FAMILY,
         deepseek_v3.FAMILY,
+        phi3.FAMILY,
+        olmo2.FAMILY,
+        olmo3.FAMILY,
+        granite.FAMILY,
+        granitemoehybrid.FAMILY,
+        hyperclovax.FAMILY,
+        exaone4.FAMILY,
+        glm4.FAMILY,
+        glm4_moe.FAMILY,
+        glm4_moe_lite.FAMILY,
+        gpt_neox.FAMILY,
+        gpt_oss.FAMILY,
+        qwen2_moe.FAMILY,
+        qwen3_next.FAMILY,
+        lfm2.FAMILY,
+        lfm2_moe.FAMILY,
+        nemotron_h.FAMILY,
+        gemma3n.FAMILY,
+        gemma4_unified.FAMILY,
+        llama4.FAMILY,
     )
 }
 
@@ -59,6 +99,7 @@ _NOT_ARCHITECTURE = re.compile(
     r"|auto_map|(torch_)?dtype|quantization(_config)?|transformers\.js_config|is_llama_config"
     r"|use_cache|cache_implementation|return_dict|pretraining_tp|gradient_checkpointing"
     r"|tokenizer_class|task_specific_params|id2label|label2id|num_labels|problem_type|chunk_size_feed_forward"
+    r"|is_decoder|classifier_dropout|num_logits_to_keep"
     r"|router_aux_loss_coef|num_nextn_predict_layers|num_mtp_layers|transformers_weights"
     + "".join(f"|{name}" for name in generation_fields.ALL)
 )
@@ -89,6 +130,10 @@ class ModelConfig:
 
     def without_head(self) -> ModelConfig:
         return replace(self, architecture=replace(self.architecture, headless=True))
+
+    def untied(self) -> ModelConfig:
+        spellings = {"tie_word_embeddings", *self.fields.keys() & {"tie_embedding"}}
+        return read_config(self.fields | dict.fromkeys(spellings, False))
 
     def get(self, name: str) -> Any:
         return self.fields.get(name, self.family.defaults.get(name))

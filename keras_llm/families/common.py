@@ -15,12 +15,14 @@ from keras_llm.architecture import (
     Experts,
     GatedFeedForward,
     Norm,
+    Rope,
 )
-from keras_llm.architecture.block import pre_norm
-from keras_llm.families.rope import read_rope, rope_settings
+from keras_llm.architecture.block import in_turn
+from keras_llm.families.rope import FULL, SLIDING, read_rope, rope_settings
 from keras_llm.support.fields import MAX_CONTEXT, MAX_EXPERTS, Config
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+LINEAR = "linear_attention"
+_OLDER_TYPES = {"mamba": LINEAR, "attention": FULL}
 
 DEFAULTS = {
     "hidden_size": 4096,
@@ -42,6 +44,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
 }
 
 
@@ -71,8 +74,13 @@ def attention(config: Config, **dials: Any) -> Attention:
         "dropout": config.rate("attention_dropout"),
     }
     if "rope" not in dials:
-        dials["rope"] = read_rope(rope_settings(config))
+        dials["rope"] = rope(config)
     return Attention(**read | dials)
+
+
+def rope(config: Config, partial: bool = False, **dials: Any) -> Rope:
+    """`partial` says whether the family can turn only a part of each head."""
+    return replace(read_rope(rope_settings(config), partial=partial), **dials)
 
 
 def attention_bias(config: Config) -> dict[str, bool]:
@@ -92,6 +100,12 @@ def windows(config: Config, size: int | None, sliding: Iterable[bool]) -> list[i
     return [size if slides else None for slides in sliding]
 
 
+def layer_types(config: Config, name: str, *kinds: str) -> list[str] | None:
+    """Of a hybrid, whose config may have the older names."""
+    listed = config.per_layer(name, (*kinds, *(k for k, v in _OLDER_TYPES.items() if v in kinds)))
+    return listed and [_OLDER_TYPES.get(kind, kind) for kind in listed]
+
+
 def mlp(config: Config, **dials: Any) -> GatedFeedForward:
     if "activation" not in dials:
         dials["activation"] = activation(config)
@@ -99,11 +113,12 @@ def mlp(config: Config, **dials: Any) -> GatedFeedForward:
 
 
 def experts(config: Config, count: str, width: str, **dials: Any) -> Experts:
+    if "activation" not in dials:
+        dials["activation"] = activation(config)
     return Experts(
         num_experts=config.count(count, most=MAX_EXPERTS),
         top_k=config.count("num_experts_per_tok"),
         width=config.count(width),
-        activation=activation(config),
         **dials,
     )
 
@@ -114,22 +129,26 @@ def block(
     mlp: Body,
     before: Norm | None = None,
     after: Norm | None = None,
+    scale: float = 1.0,
     **dials: Any,
 ) -> Block:
     """Attention and then an MLP. The norm `before` each is the config's, unless one is given."""
-    return Block(pre_norm(attention, mlp, before or norm(config), after), **dials)
+    return Block(in_turn(attention, mlp, before or norm(config), after, scale), **dials)
 
 
-def decoder(config: Config, blocks: Iterable[Block], **dials: Any) -> Architecture:
-    # Our own field, for training from scratch. transformers has attention_dropout only.
-    dropout = config.rate("residual_dropout")
+def decoder(
+    config: Config, blocks: Iterable[Block], dropout: float = 0.0, **dials: Any
+) -> Architecture:
+    """`dropout` is the rate on the branches' outputs, where a family has a field for it."""
+    own = config.rate("residual_dropout")  # our field, for training from scratch
+    dropout, dials = dropout or own, {"embedding_dropout": own} | dials
     blocks = tuple(replace(block, dropout=dropout) for block in blocks)
     context = config.count("max_position_embeddings", most=MAX_CONTEXT)
     for body in (body for block in blocks for body in block.bodies):
         # Qwen's instructions turn YaRN on without raising max_position_embeddings.
-        rope = getattr(body, "rope", None)
-        if rope and rope.kind == "yarn":
-            context = min(max(context, int(rope.original_context * rope.factor)), MAX_CONTEXT)
+        turns = getattr(body, "rope", None)
+        if turns and turns.kind in ("yarn", "longrope", "dynamic"):
+            context = min(max(context, int(turns.original_context * turns.factor)), MAX_CONTEXT)
     if "norm" not in dials:
         dials["norm"] = norm(config)
     return Architecture(
@@ -137,7 +156,6 @@ def decoder(config: Config, blocks: Iterable[Block], **dials: Any) -> Architectu
         hidden_size=config.count("hidden_size"),
         context=context,
         blocks=blocks,
-        embedding_dropout=dropout,
         tied=config.flag("tie_word_embeddings"),
         initializer_range=config.number("initializer_range", zero=True),
         **dials,

@@ -1,9 +1,10 @@
 """DeepSeek-V3 and R1: latent attention, and sigmoid-routed experts in groups beside shared ones."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
+from typing import Any
 
-from keras_llm.architecture import Architecture, Latent
+from keras_llm.architecture import Architecture, Body, Experts, Latent
 from keras_llm.families import common
 from keras_llm.families.family import Family, TensorNames
 from keras_llm.families.rope import read_rope, rope_settings, yarn_magnitude
@@ -36,7 +37,7 @@ DEFAULTS = common.DEFAULTS | {
 }
 
 
-def _attention(config: Config) -> Latent:
+def attention(config: Config) -> Latent:
     heads = config.count("num_attention_heads")
     config.choice("num_key_value_heads", [heads, None])
     settings = rope_settings(config)
@@ -57,11 +58,14 @@ def _attention(config: Config) -> Latent:
     )
 
 
-def read(config: Config) -> Architecture:
+def experts(config: Config, **dials: Any) -> Experts:
     config.choice("scoring_func", ["sigmoid", None])
     config.choice("topk_method", ["noaux_tc", None])
     config.choice("moe_layer_freq", [1, None])
-    experts = common.experts(
+    if "shared_width" not in dials:
+        shared = config.count("n_shared_experts")
+        dials["shared_width"] = shared * config.count("moe_intermediate_size")
+    return common.experts(
         config,
         config.spelling("num_local_experts", "n_routed_experts"),
         "moe_intermediate_size",
@@ -69,14 +73,20 @@ def read(config: Config) -> Architecture:
         normalize=config.flag("norm_topk_prob"),
         scale=config.number("routed_scaling_factor"),
         groups=(config.count("topk_group"), config.count("n_group")),
-        shared_width=config.count("n_shared_experts") * config.count("moe_intermediate_size"),
+        **dials,
     )
-    attention, dense = _attention(config), config.count("first_k_dense_replace", least=0)
-    blocks = [
-        common.block(config, attention, common.mlp(config) if i < dense else experts)
-        for i in config.layers
-    ]
-    return common.decoder(config, blocks)
+
+
+def decoder(config: Config, attention: Body, sparse: Iterable[bool] | None = None) -> Architecture:
+    if sparse is None:
+        sparse = [i >= config.count("first_k_dense_replace", least=0) for i in config.layers]
+    routed = experts(config)
+    mlps = [routed if is_sparse else common.mlp(config) for is_sparse in sparse]
+    return common.decoder(config, [common.block(config, attention, mlp) for mlp in mlps])
+
+
+def read(config: Config) -> Architecture:
+    return decoder(config, attention(config))
 
 
 def _prediction_layers(architecture: Architecture, names: Collection[str]) -> list[str]:

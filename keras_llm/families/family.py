@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from keras_llm.architecture import Architecture
 from keras_llm.support.fields import Config
@@ -18,11 +20,17 @@ class TensorNames:
     """How a family's checkpoints depart from our attribute paths.
 
     Attributes:
-        renames: Regular expressions and their replacements, applied in order.
+        renames: Regular expressions and their replacements, applied in order. Parts of a fused
+            projection that come to have one name are one tensor.
         prefix: Precedes every name but the head's.
         conv1d: Kernels are stored as we hold them: `[in, out]`, with fused projections whole.
         stacked_experts: A layer's experts are written as two tensors, not three per expert.
         spare: Gives a pattern for tensors that a checkpoint may hold and the model never reads.
+        experts_by_input: Those stacks are `[experts, in, out]`.
+        orders: For a word in a tensor's name, which of our outputs each of the tensor's is.
+        head: The name of the output head.
+        module_prefix: What an adapter has for `prefix`, if transformers renames that on loading.
+        wrapped_prefix: What it has for that within a multimodal model.
     """
 
     renames: Mapping[str, str] = field(default_factory=lambda: PRE_NORM_NAMES)
@@ -30,6 +38,17 @@ class TensorNames:
     conv1d: bool = False
     stacked_experts: bool = False
     spare: Callable[[Architecture, Collection[str]], list[str]] = lambda architecture, names: []
+    experts_by_input: bool = False
+    orders: Callable[[Architecture], Mapping[str, np.ndarray]] = lambda architecture: {}
+    head: str = "lm_head.weight"
+    module_prefix: str | None = None
+    wrapped_prefix: str = "model.language_model."
+
+
+def dealt(widths: Iterable[int], groups: int) -> np.ndarray:
+    """For `orders`: our consecutive parts of these widths, stored as a share of each in turn."""
+    parts = np.split(np.arange(sum(widths := list(widths))), np.cumsum(widths)[:-1])
+    return np.hstack([part.reshape(groups, -1) for part in parts]).ravel()
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """Gemma 3: Gemma 2 with QK-Norm for the attention cap, and five local layers to a global one."""
 
-from keras_llm.architecture import Architecture, Rope
+from keras_llm.architecture import Architecture
 from keras_llm.families import common, gemma, gemma2
 from keras_llm.families.family import Family, TensorNames
-from keras_llm.families.rope import read_rope, rope_settings
+from keras_llm.families.rope import ropes_by_layer_type
 from keras_llm.support.fields import MAX_CONTEXT, Config
 
 DEFAULTS = gemma2.DEFAULTS | {
@@ -17,20 +17,8 @@ DEFAULTS = gemma2.DEFAULTS | {
 }
 
 
-def _ropes(config: Config) -> tuple[Rope, Rope]:
-    """The RoPE of the local layers, and that of the global ones, which alone is scaled."""
-    by_type = Config(config.section("rope_parameters"), {}, "rope_parameters.")
-    local, full = by_type.section(common.SLIDING), by_type.section(common.FULL)
-    if by_type.unread():
-        config.refuse("rope_parameters", f"keyed by {common.SLIDING} and {common.FULL}")
-    return (
-        read_rope(rope_settings(config, local, theta="rope_local_base_freq")),
-        read_rope(rope_settings(config, full | config.section("rope_scaling"))),
-    )
-
-
 def read(config: Config) -> Architecture:
-    local, full = _ropes(config)
+    local, full = ropes_by_layer_type(config, config.number("rope_local_base_freq"))
     period = config.count("sliding_window_pattern")
     size = config.count("sliding_window", most=MAX_CONTEXT)
     norm = gemma.norm(config)

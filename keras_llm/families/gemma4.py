@@ -7,7 +7,7 @@ from keras_llm import architecture as dials
 from keras_llm.families import common, gemma
 from keras_llm.families.common import FULL, SLIDING
 from keras_llm.families.family import Family, TensorNames
-from keras_llm.families.rope import KINDS, read_rope, rope_settings
+from keras_llm.families.rope import KINDS, rope_of_layer_type
 from keras_llm.support.fields import MAX_CONTEXT, MAX_EXPERTS, Config
 
 DEFAULTS = gemma.DEFAULTS | {
@@ -69,13 +69,13 @@ def _attention(config: Config, index: int, kind: str) -> dials.Attention:
     ropes = Config(config.section("rope_parameters") or ROPES, {}, "rope_parameters.")
     if not ropes.section(kind):
         ropes.refuse(kind, "an object")
-    settings = rope_settings(config, ropes.section(kind), name=f"rope_parameters.{kind}")
+    name, kinds = f"rope_parameters.{kind}", (*KINDS, "proportional")
     sizes = _head_sizes(config, index, kind)
     return common.attention(
         config,
         head_dim=sizes.count("head_dim"),
         num_kv_heads=sizes.count("num_key_value_heads"),
-        rope=read_rope(settings, kinds=(*KINDS, "proportional")),
+        rope=rope_of_layer_type(config, ropes.section(kind), name, kinds),
         window=config.count("sliding_window", most=MAX_CONTEXT) if kind == SLIDING else None,
         scale=1.0,
         qk_norm=common.norm(config),
@@ -101,42 +101,47 @@ def _mlp(config: Config, borrows: bool) -> dials.FeedForward | dials.DenseAndExp
     return dials.DenseAndExperts(dense, experts, common.norm(config))
 
 
-def _per_layer_inputs(config: Config) -> dials.PerLayerInputs | None:
+def per_layer_inputs(config: Config, least_rows: int = 1) -> dials.PerLayerInputs | None:
     if config.get("hidden_size_per_layer_input") in (0, None):
         return None
     return dials.PerLayerInputs(
-        config.count("vocab_size_per_layer_input", least=config.count("vocab_size")),
+        config.count("vocab_size_per_layer_input", least=least_rows),
         config.count("hidden_size_per_layer_input"),
         common.activation(config, "hidden_activation"),
         common.norm(config),
     )
 
 
-def read(config: Config) -> dials.Architecture:
-    pattern = [SLIDING if (index + 1) % 6 else FULL for index in config.layers]
-    kinds = config.per_layer("layer_types", (FULL, SLIDING)) or pattern
-    kinds[-1] = FULL  # as transformers forces it
+def lenders(config: Config, kinds: list[str]) -> list[int | None]:
+    """For each layer, the one whose keys and values it borrows."""
     own = len(kinds) - config.count("num_kv_shared_layers", least=0, most=len(kinds) - 1)
     last_of_kind = {kind: index for index, kind in enumerate(kinds[:own])}
     if set(last_of_kind) != set(kinds):
         config.refuse("num_kv_shared_layers", "small enough to leave a cache of each layer type")
+    return [None if index < own else last_of_kind[kind] for index, kind in enumerate(kinds)]
+
+
+def read(config: Config) -> dials.Architecture:
+    pattern = [SLIDING if (index + 1) % 6 else FULL for index in config.layers]
+    kinds = config.per_layer("layer_types", (FULL, SLIDING)) or pattern
+    kinds[-1] = FULL  # as transformers forces it
     blocks = []
-    for index, kind in enumerate(kinds):
-        attention, borrows = _attention(config, index, kind), index >= own
+    for index, lender in enumerate(lenders(config, kinds)):
+        attention, borrows = _attention(config, index, kinds[index]), lender is not None
         block = common.block(
             config,
             replace(attention, values="borrowed") if borrows else attention,
             _mlp(config, borrows),
             after=common.norm(config),
             output_scalar=True,
-            borrows_from=last_of_kind[kind] if borrows else None,
+            borrows_from=lender,
         )
         blocks.append(block)
     return gemma.decoder(
         config,
         blocks,
         norm=common.norm(config),
-        per_layer_inputs=_per_layer_inputs(config),
+        per_layer_inputs=per_layer_inputs(config, config.count("vocab_size")),
         logit_soft_cap=config.optional_number("final_logit_softcapping"),
     )
 

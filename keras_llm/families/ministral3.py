@@ -3,7 +3,7 @@
 from keras_llm.architecture import Architecture
 from keras_llm.families import common, mistral
 from keras_llm.families.family import Family
-from keras_llm.families.rope import read_rope, rope_settings
+from keras_llm.families.rope import given_rope, read_rope, rope_settings
 from keras_llm.support.fields import Config
 
 DEFAULTS = mistral.DEFAULTS | {
@@ -27,8 +27,7 @@ ROPE = {
 
 
 def read(config: Config) -> Architecture:
-    given = config.section("rope_scaling") or config.section("rope_parameters")
-    settings = rope_settings(config, given or ROPE)
+    settings = rope_settings(config, given_rope(config) or ROPE)
     growth = settings.number("llama_4_scaling_beta", zero=True)
     attention = common.attention(
         config, rope=read_rope(settings), query_growth=growth, window=common.window(config)

@@ -44,6 +44,11 @@ gemma-3-1b          gemma3_text      262144  1152  6912  26   4   1 256  32768 t
 gemma-3-27b         gemma3_text      262208  5376 21504  62  32  16 128 131072 true   1e6
 gemma-4-e2b         gemma4_text      262144  1536  6144  35   8   1 256 131072 true     -
 deepseek-v3         deepseek_v3      129280  7168 18432  61 128 128   - 163840 false  1e4
+gpt-oss-20b         gpt_oss          201088  2880  2880  24  64   8  64 131072 false  1.5e5
+gpt-oss-120b        gpt_oss          201088  2880  2880  36  64   8  64 131072 false  1.5e5
+lfm2-350m           lfm2              65536  1024  6656  16  16   8   - 128000 true   1e6
+granite-4.0-h-350m  granitemoehybrid 100352   768  2048  32  12   4   -  32768 true     -
+granite-4.0-h-tiny  granitemoehybrid 100352  1536   512  40  12   4   - 131072 true     -
 gpt2                gpt2              50257     -     -   -   -   -   -      - true     -
 """
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192}
@@ -72,6 +77,30 @@ _MORE: dict[str, dict[str, Any]] = {
         "num_kv_shared_layers": 20,
         "use_double_wide_mlp": True,
         "final_logit_softcapping": 30.0,
+    },
+    "gpt-oss-20b": {"num_local_experts": 32},
+    "lfm2-350m": {"full_attn_idxs": [2, 5, 8, 10, 12, 14]},
+    "granite-4.0-h": {
+        "mamba_n_heads": 48,
+        "mamba_d_state": 128,
+        "embedding_multiplier": 12,
+        "rms_norm_eps": 1e-5,
+    },
+    "granite-4.0-h-350m": {
+        "layer_types": ["attention" if i in (10, 13, 17, 27) else "mamba" for i in range(32)],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 2048,
+        "attention_multiplier": 1 / 64,
+        "residual_multiplier": 0.246,
+        "logits_scaling": 3,
+    },
+    "granite-4.0-h-tiny": {
+        "layer_types": ["attention" if i % 10 == 5 else "mamba" for i in range(40)],
+        "num_local_experts": 64,
+        "num_experts_per_tok": 6,
+        "attention_multiplier": 1 / 128,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 6,
     },
     "gpt2": {"n_embd": 768, "n_layer": 12, "n_head": 12},
     "deepseek": {"rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},

@@ -1,12 +1,12 @@
 """Qwen3.5: Gated DeltaNet in three layers of four, gated attention in the fourth."""
 
-from keras_llm.architecture import Architecture, DeltaNet, Experts, FeedForward
-from keras_llm.families import common
-from keras_llm.families.family import PRE_NORM_NAMES, Family, TensorNames
-from keras_llm.families.rope import read_rope, rope_settings
-from keras_llm.support.fields import Config
+from collections.abc import Iterable
 
-LINEAR = "linear_attention"
+from keras_llm.architecture import Architecture, Body, DeltaNet
+from keras_llm.families import common
+from keras_llm.families.common import LINEAR
+from keras_llm.families.family import PRE_NORM_NAMES, Family, TensorNames
+from keras_llm.support.fields import Config
 
 DEFAULTS = common.DEFAULTS | {
     "vocab_size": 248_320,
@@ -36,12 +36,11 @@ TENSORS = TensorNames(
 )
 
 
-def hybrid(config: Config, mlp: FeedForward | Experts) -> Architecture:
+def hybrid(config: Config, mlps: Iterable[Body]) -> Architecture:
     config.choice("attn_output_gate", [True])
-    config.choice("mlp_only_layers", [[], None])
     config.choice("mamba_ssm_dtype", ["float32", None])
     norm = common.norm(config, scale="one_plus_weight")
-    rope = read_rope(rope_settings(config), partial=True)
+    rope = common.rope(config, partial=True)
     full = common.attention(
         config, rope=rope, qk_norm=norm, output_gate=True, **common.attention_bias(config)
     )
@@ -58,12 +57,16 @@ def hybrid(config: Config, mlp: FeedForward | Experts) -> Architecture:
         LINEAR if (index + 1) % config.count("full_attention_interval") else common.FULL
         for index in config.layers
     ]
-    blocks = [common.block(config, linear if kind == LINEAR else full, mlp, norm) for kind in types]
+    mixers = [linear if kind == LINEAR else full for kind in types]
+    blocks = [
+        common.block(config, mixer, mlp, norm) for mixer, mlp in zip(mixers, mlps, strict=True)
+    ]
     return common.decoder(config, blocks, norm=norm)
 
 
 def read(config: Config) -> Architecture:
-    return hybrid(config, common.mlp(config))
+    config.choice("mlp_only_layers", [[], None])
+    return hybrid(config, [common.mlp(config) for _ in config.layers])
 
 
 FAMILY = Family(

@@ -18,11 +18,12 @@ DEFAULTS = qwen3_5.DEFAULTS | {
 
 
 def read(config: Config) -> Architecture:
+    config.choice("mlp_only_layers", [[], None])
     shared = config.count("shared_expert_intermediate_size")
     experts = common.experts(
         config, "num_experts", "moe_intermediate_size", shared_width=shared, shared_gate=True
     )
-    return qwen3_5.hybrid(config, experts)
+    return qwen3_5.hybrid(config, [experts for _ in config.layers])
 
 
 FAMILY = Family(

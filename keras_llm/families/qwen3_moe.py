@@ -1,6 +1,8 @@
 """Qwen3-MoE: Qwen3 with many small routed experts."""
 
-from keras_llm.architecture import Architecture
+from typing import Any
+
+from keras_llm.architecture import Architecture, Body
 from keras_llm.families import common, qwen2, qwen3
 from keras_llm.families.family import Family
 from keras_llm.support.fields import Config
@@ -17,25 +19,18 @@ DEFAULTS = qwen2.DEFAULTS | {
 }
 
 
-def read(config: Config) -> Architecture:
-    dense_layers = config.get("mlp_only_layers") or []
-    if not isinstance(dense_layers, list) or not all(isinstance(i, int) for i in dense_layers):
-        config.refuse("mlp_only_layers", "a list of layer indices")
-    step = config.count("decoder_sparse_step")
+def mlps(config: Config, **dials: Any) -> list[Body]:
+    dense, step = config.indices("mlp_only_layers"), config.count("decoder_sparse_step")
     count = config.spelling("num_local_experts", "num_experts")
     experts = common.experts(
-        config, count, "moe_intermediate_size", normalize=config.flag("norm_topk_prob")
+        config, count, "moe_intermediate_size", normalize=config.flag("norm_topk_prob"), **dials
     )
+    return [common.mlp(config) if i in dense or (i + 1) % step else experts for i in config.layers]
+
+
+def read(config: Config) -> Architecture:
     attention = qwen3.attention(config, qwen2.window(config))  # max_window_layers has no say here
-    blocks = [
-        common.block(
-            config,
-            attention,
-            common.mlp(config) if i in dense_layers or (i + 1) % step else experts,
-        )
-        for i in config.layers
-    ]
-    return common.decoder(config, blocks)
+    return common.decoder(config, [common.block(config, attention, mlp) for mlp in mlps(config)])
 
 
 FAMILY = Family("Qwen3MoE", "qwen3_moe", "Qwen3MoeForCausalLM", DEFAULTS, read)

@@ -40,6 +40,28 @@ GEMMA4: dict[str, Any] = {
     "vocab_size_per_layer_input": 96,
     "final_logit_softcapping": 4.0,
 }
+LATENT: dict[str, Any] = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 12,
+    "kv_lora_rank": 10,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 5,
+}
+GROUPED_EXPERTS: dict[str, Any] = {
+    "n_routed_experts": 9,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 8,
+}
+MULTIPLIERS: dict[str, Any] = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.6,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.6,
+}
 
 _CHANGES: dict[str, dict[str, Any]] = {
     "llama": {
@@ -94,25 +116,101 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "top_k_experts": 2,
         "moe_intermediate_size": 8,
     },
-    "deepseek_v3": {
-        "num_key_value_heads": 4,
-        "q_lora_rank": 12,
-        "kv_lora_rank": 10,
-        "qk_nope_head_dim": 6,
-        "qk_rope_head_dim": 8,
-        "v_head_dim": 5,
+    "deepseek_v3": LATENT
+    | GROUPED_EXPERTS
+    | {
         "first_k_dense_replace": 1,
-        "n_routed_experts": 9,
-        "n_group": 3,
-        "topk_group": 2,
-        "num_experts_per_tok": 3,
-        "n_shared_experts": 2,
-        "moe_intermediate_size": 8,
         "rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
     },
+    "phi3": {
+        "head_dim": 4,
+        "sliding_window": 4,
+        "original_max_position_embeddings": 64,
+        "rope_scaling": {"type": "longrope", "short_factor": [1.5, 2], "long_factor": [4, 9]},
+    },
+    "olmo2": {"attention_bias": True, "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
+    "olmo3": {"layer_types": [SLIDING, FULL], "sliding_window": 4, "rope_scaling": YARN},
+    "granite": MULTIPLIERS | {"tie_word_embeddings": True, "mlp_bias": True},
+    "granitemoehybrid": MULTIPLIERS
+    | {
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 4,
+        "intermediate_size": 8,
+        "shared_intermediate_size": 12,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 6,
+        "mamba_proj_bias": True,
+    },
+    "hyperclovax": MULTIPLIERS,
+    "exaone4": {"sliding_window": 4, "sliding_window_pattern": 2},
+    "glm4": {},
+    "glm4_moe": GROUPED_EXPERTS | {"use_qk_norm": True, "attention_bias": True},
+    "glm4_moe_lite": LATENT | GROUPED_EXPERTS | {"n_group": 1, "topk_group": 1},
+    "gpt_oss": {
+        "sliding_window": 4,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 8,
+        "swiglu_limit": 1.3,
+    },
+    "qwen2_moe": QWEN_WINDOW | EXPERTS | {"shared_expert_intermediate_size": 12},
+    "qwen3_next": DELTA | EXPERTS | {"shared_expert_intermediate_size": 12, "mlp_only_layers": [1]},
+    "lfm2": {"full_attn_idxs": [1], "block_multiple_of": 12, "conv_bias": True, "norm_eps": 1e-3},
+    "lfm2_moe": EXPERTS | {"layer_types": [FULL, "conv"], "num_dense_layers": 1, "norm_eps": 1e-3},
+    "nemotron_h": GROUPED_EXPERTS
+    | {
+        "num_hidden_layers": 4,
+        "hybrid_override_pattern": "M-*E",
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 6,
+        "ssm_state_size": 5,
+        "n_groups": 2,
+        "moe_latent_size": 12,
+        "moe_shared_expert_intermediate_size": 20,
+        "mlp_bias": True,
+    },
+    "gemma3n": {
+        "model_type": "gemma3n_text",
+        "num_hidden_layers": 3,
+        "layer_types": [SLIDING, FULL, SLIDING],
+        "sliding_window": 4,
+        "num_kv_shared_layers": 1,
+        "intermediate_size": [24, 16, 20],
+        "activation_sparsity_pattern": [0.7, 0.0, 0.0],
+        "vocab_size_per_layer_input": 80,
+        "hidden_size_per_layer_input": 4,
+        "laurel_rank": 6,
+    },
+    "gemma4_unified": {
+        "model_type": "gemma4_unified_text",
+        "layer_types": [SLIDING, FULL],
+        "sliding_window": 4,
+        "global_head_dim": 16,
+    },
+    "llama4": {
+        "model_type": "llama4_text",
+        "no_rope_layer_interval": 2,
+        "attention_chunk_size": 4,
+        "floor_scale": 6,
+        "attn_scale": 0.5,
+        "interleave_moe_layer_step": 2,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 8,
+        "intermediate_size_mlp": 24,
+        "rope_scaling": LLAMA3 | {"low_freq_factor": 1.0, "high_freq_factor": 1.0},
+    },
+    "gpt_neox": {"rotary_pct": 0.5, "rotary_emb_base": 100},
+}
+_NOT_A_FIELD = {
+    "gpt_neox": ("head_dim", "num_key_value_heads", "rms_norm_eps"),
+    **dict.fromkeys(("lfm2", "lfm2_moe", "nemotron_h"), ("rms_norm_eps",)),
 }
 CONFIGS: dict[str, dict[str, Any]] = {
-    name: {"model_type": name} | BASE | changes for name, changes in _CHANGES.items()
+    name: {"model_type": name}
+    | {field: value for field, value in BASE.items() if field not in _NOT_A_FIELD.get(name, ())}
+    | changes
+    for name, changes in _CHANGES.items()
 }
 CONFIGS["gpt2"] = {
     "model_type": "gpt2",
@@ -131,5 +229,10 @@ WIDE: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 
 
 
 def wide(name: str) -> dict[str, Any]:
-    own: dict[str, Any] = {"gpt2": {"n_embd": 64}, "deepseek_v3": WIDE | {"head_dim": 8}}
+    own: dict[str, Any] = {
+        "gpt2": {"n_embd": 64},
+        "gpt_neox": {"hidden_size": 64},
+        "phi3": WIDE | {"head_dim": 16, "rope_scaling": None},
+        **{latent: WIDE | {"head_dim": 8} for latent in ("deepseek_v3", "glm4_moe_lite")},
+    }
     return CONFIGS[name] | own.get(name, WIDE)

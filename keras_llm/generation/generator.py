@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from keras_llm.architecture import Architecture
 from keras_llm.backends import backend
-from keras_llm.generation.engine import Engine, Sequences
+from keras_llm.generation.engine import Engine
 from keras_llm.generation.loop import generate_tokens
 from keras_llm.generation.options import Options
 from keras_llm.generation.reuse import Conversation
+from keras_llm.generation.sequences import Sequences
 from keras_llm.text.streaming import TextStream
 
 

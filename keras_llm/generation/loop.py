@@ -11,9 +11,9 @@ from keras import ops
 
 from keras_llm.architecture import Architecture
 from keras_llm.backends import backend
-from keras_llm.generation.engine import Sequences
 from keras_llm.generation.options import Options
 from keras_llm.generation.sampling import INVALID
+from keras_llm.generation.sequences import Sequences
 
 
 def check_length(prompt: Sequence[int], context: int) -> None:
@@ -37,7 +37,7 @@ def generate_tokens(
 
     `is_finished(row)` is asked after each, so that the consumer can end a row.
     """
-    vocab_size, context = architecture.vocab_size, architecture.context
+    vocab_size, context = architecture.vocab_size, architecture.longest_text
     limit = min(options.max_length or context, context)
     budgets = [min(options.max_new_tokens, limit - len(prompt)) for prompt in prompts]
     active = np.array([budget > 0 for budget in budgets])

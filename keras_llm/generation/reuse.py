@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_llm.backends import Tensor, backend
-from keras_llm.generation.engine import SHORTEST_CHUNK, Engine, Sequences, resized
+from keras_llm.backends import Tensor
+from keras_llm.generation.engine import Engine
+from keras_llm.generation.sequences import SHORTEST_CHUNK, Sequences, resized
 
 
 class Conversation(Sequences):
@@ -21,8 +22,7 @@ class Conversation(Sequences):
     def __init__(self, engine: Engine, fingerprint: object) -> None:
         super().__init__(engine, batch=1)
         self.fingerprint = fingerprint
-        self.tokens: list[int] = []
-        self._decoded: list[Tensor] = []  # not read until the next turn, so that no step waits
+        self._last_prompt = 0  # its length
         self._overwritten = [
             (layer, name)
             for layer, block in enumerate(engine.decoder.architecture.blocks)
@@ -34,25 +34,23 @@ class Conversation(Sequences):
 
     def prefill(self, rows: Sequence[Sequence[int]]) -> Tensor:
         (prompt,) = rows
-        self.tokens += [int(backend.to_numpy(tokens)[0]) for tokens in self._decoded]
-        self._decoded.clear()
-        pairs = enumerate(zip(self.tokens, prompt[:-1], strict=False))
-        shared = next((i for i, (a, b) in pairs if a != b), min(len(self.tokens), len(prompt) - 1))
+        held = self.tokens(0)
+        pairs = enumerate(zip(held, prompt[:-1], strict=False))
+        shared = next((i for i, (a, b) in pairs if a != b), min(len(held), len(prompt) - 1))
+        lengths = self._last_prompt, len(held), len(prompt)
+        if any(len({rope.regime(length) for length in lengths}) > 1 for rope in self.ropes):
+            shared = 0  # the keys were turned at other frequencies
         kept = self._go_back(shared)
         if self._overwritten and (bookmark := len(prompt) - SHORTEST_CHUNK) > kept:
-            super().prefill([prompt[kept:bookmark]])
+            self.read_chunks([prompt[kept:bookmark]], to_come=SHORTEST_CHUNK)
             kept = bookmark
         if self._overwritten and kept:
             self._bookmark, self._copies = kept, self._fitted(self._current())
-        self.tokens = list(prompt)
-        return super().prefill([prompt[kept:]])
-
-    def decode(self, tokens: Tensor, active: np.ndarray) -> Tensor:
-        self._decoded.append(tokens)
-        return super().decode(tokens, active)
+        self._last_prompt = len(prompt)
+        return self.read_chunks([prompt[kept:]])
 
     def _go_back(self, shared: int) -> int:
-        if self._overwritten and shared < len(self.tokens):
+        if self._overwritten and shared < self.lengths[0]:
             shared = self._bookmark if self._bookmark <= shared else 0
             for (layer, name), array in self._fitted(self._copies).items():
                 self.state[layer][name] = array

@@ -4,9 +4,11 @@ from keras_llm.architecture import Branch, Norm, Rope
 from keras_llm.layers.attention import GroupedQueryAttention
 from keras_llm.layers.base import DialledLayer
 from keras_llm.layers.block import DecoderBlock
+from keras_llm.layers.convolution import GatedConvolution
 from keras_llm.layers.delta_net import GatedDeltaNet
 from keras_llm.layers.experts import MixtureOfExperts
 from keras_llm.layers.latent_attention import LatentAttention
+from keras_llm.layers.mamba import Mamba2
 from keras_llm.layers.mlp import MLP, GatedMLP
 from keras_llm.layers.norm import LayerNorm, RMSNorm
 from keras_llm.layers.rotary import RotaryEmbedding
@@ -16,11 +18,13 @@ __all__ = [
     "Branch",
     "DecoderBlock",
     "DialledLayer",
+    "GatedConvolution",
     "GatedDeltaNet",
     "GatedMLP",
     "GroupedQueryAttention",
     "LatentAttention",
     "LayerNorm",
+    "Mamba2",
     "MixtureOfExperts",
     "Norm",
     "RMSNorm",

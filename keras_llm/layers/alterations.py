@@ -12,7 +12,7 @@ import keras
 from keras_llm.backends import backend
 from keras_llm.layers.lora import LowRank
 from keras_llm.layers.packed import PackedMatrix, pack_weight
-from keras_llm.packing import FORMATS, Part
+from keras_llm.packing import BY_NAME, Part
 
 Alterations = dict[str, dict[str, Any]]  # by the attributes that lead to a layer
 
@@ -67,7 +67,7 @@ def restore(root: keras.Layer, described: Alterations) -> None:
     with quick_collections():
         for found, layer, parent in altered:
             if "packed" in found:
-                parts = [Part(FORMATS[name], outputs) for name, outputs in found["packed"][0]]
+                parts = [Part(BY_NAME[name], outputs) for name, outputs in found["packed"][0]]
                 pack_weight(
                     parent, layer.name.removeprefix("packed_"), parts, (*found["packed"][1],)
                 )

@@ -28,11 +28,15 @@ from keras_llm.layers.rotary import RotaryEmbedding
 Memory = tuple[Tensor, Tensor, Tensor]
 
 
-def causal_mask(positions: Tensor, key_positions: Tensor, window: int | None = None) -> Tensor:
+def causal_mask(
+    positions: Tensor, key_positions: Tensor, window: int | None = None, chunked: bool = False
+) -> Tensor:
     """[B or 1, T, S]: whether each query may see each key."""
     queries, keys = positions[:, :, None], key_positions[:, None, :]
     if window is None:
         return keys <= queries
+    if chunked:
+        return (keys <= queries) & (keys >= queries // window * window)
     return (keys <= queries) & (keys > queries - window) & (keys >= 0)
 
 
@@ -44,11 +48,15 @@ def attend(
     scale: float,
     soft_cap: float | None = None,
     dropout: keras.Layer | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """`softmax(query keysᵀ * scale) values`, for query [B, heads, T, D] and fewer key heads."""
+    """`softmax(query keysᵀ * scale) values`, for query [B, heads, T, D] and fewer key heads.
+
+    Each of `sinks` [heads] is one more score in its head's softmax.
+    """
     if not (dropout or probes.is_recording("attention")):
-        y = backend.attend_to_filled(query, keys, values, mask, scale, soft_cap or 0.0)
-        if y is None and not soft_cap:
+        y = backend.attend_to_filled(query, keys, values, mask, scale, soft_cap or 0.0, sinks)
+        if y is None and not soft_cap and sinks is None:
             y = backend.fused_attention(query, keys, values, mask, scale)
         if y is not None:
             return y
@@ -65,7 +73,11 @@ def attend(
     if soft_cap:
         scores = soft_cap * ops.tanh(scores / soft_cap)
     scores = ops.where(mask[:, None], ops.reshape(scores, (batch, heads, length, slots)), -1e30)
-    weights = ops.cast(ops.softmax(scores, axis=-1), values.dtype)
+    weights = ops.softmax(scores, axis=-1)
+    if sinks is not None:  # a sink takes its share, and the keys divide the rest as before
+        total = ops.logsumexp(scores, axis=-1, keepdims=True)
+        weights = weights * ops.sigmoid(total - ops.cast(sinks, "float32")[:, None, None])
+    weights = ops.cast(weights, values.dtype)
     probes.record("attention", weights)
     weights = ops.reshape(maybe(dropout, weights, training=True), (flat, rows, slots))
     return ops.reshape(ops.einsum("nts,nsd->ntd", weights, values), (batch, heads, length, width))
@@ -84,14 +96,16 @@ class GroupedQueryAttention(DialledLayer[Attention]):
         d, width = self.dials, input_shape[-1]
         own_keys = d.values != "borrowed"
         self.qkv_proj = self.dense("qkv_proj", width, sum(d.projections.values()), d.qkv_bias)
-        self.q_norm = add_norm(self, "q_norm", d.qk_norm, d.head_dim)
-        self.k_norm = add_norm(self, "k_norm", d.qk_norm if own_keys else None, d.head_dim)
+        self.q_norm = add_norm(self, "q_norm", d.qk_norm, d.normalized_width(d.num_heads))
+        key_norm, key_width = d.qk_norm if own_keys else None, d.normalized_width(d.num_kv_heads)
+        self.k_norm = add_norm(self, "k_norm", key_norm, key_width)
         self.v_norm = add_norm(self, "v_norm", d.value_norm if own_keys else None, d.head_dim)
         self.rope = d.rope and built(
             RotaryEmbedding(**vars(d.rope), **self.options("rope")), d.head_dim
         )
         self.weight_dropout = self.dropout(d.dropout)
         self.o_proj = self.dense("o_proj", d.num_heads * d.head_dim, width, d.output_bias)
+        self.sinks = self.add_weight((d.num_heads,), "zeros", name="sinks") if d.sinks else None
 
     def call(
         self,
@@ -101,6 +115,7 @@ class GroupedQueryAttention(DialledLayer[Attention]):
         memory: Memory | None = None,
         return_memory: bool = False,
         training: bool | None = None,
+        lengths: Tensor | None = None,
     ) -> Any:
         """`memory` is what another layer returned with `return_memory`, for `values="borrowed"`."""
         d, positions = self.dials, positions_or_default(positions, x)
@@ -108,27 +123,51 @@ class GroupedQueryAttention(DialledLayer[Attention]):
         query = to_heads(query, d.num_heads)
         if d.output_gate:
             query, gate = split(query, [d.head_dim, d.head_dim])
-        query = maybe(self.rope, maybe(self.q_norm, query), positions=positions)
-        if d.query_growth and d.rope:
-            epochs = ops.cast(positions // d.rope.original_context, "float32")[:, None, :, None]
-            query = query * ops.cast(1 + d.query_growth * ops.log1p(epochs), query.dtype)
+        query = self._turned(query, self.q_norm, positions, lengths)
+        if d.query_growth:
+            query = query * ops.cast(self._growth(positions), query.dtype)
 
-        memory = memory or self._remember(keys_and_values, positions, cache)
+        memory = memory or self._remember(keys_and_values, positions, lengths, cache)
         keys, values, key_positions = memory
-        mask = causal_mask(positions, key_positions, d.window)
+        mask = causal_mask(positions, key_positions, d.window, d.chunked)
         dropout = self.weight_dropout if training else None
-        y = attend(query, keys, values, mask, d.scale or d.head_dim**-0.5, d.soft_cap, dropout)
+        scale = d.scale or d.head_dim**-0.5
+        sinks = ops.convert_to_tensor(self.sinks) if d.sinks else None
+        y = attend(query, keys, values, mask, scale, d.soft_cap, dropout, sinks)
         if d.output_gate:
             y = y * ops.sigmoid(gate)
         y = self.o_proj(from_heads(y))
         return (y, memory) if return_memory else y
 
-    def _remember(self, projected: list[Tensor], positions: Tensor, cache: Cache | None) -> Memory:
+    def _turned(
+        self, x: Tensor, norm: keras.Layer | None, positions: Tensor, lengths: Tensor | None
+    ) -> Tensor:
+        if norm and self.dials.norm_across_heads:
+            x = to_heads(norm(from_heads(x)), x.shape[1])
+        else:
+            x = maybe(norm, x)
+        return maybe(self.rope, x, positions=positions, lengths=lengths)
+
+    def _growth(self, positions: Tensor) -> Tensor:
+        d, epochs = self.dials, 0 * positions
+        if d.rope:
+            epochs = positions // d.rope.original_context
+        elif d.growth_period:
+            epochs = (positions + 1) // d.growth_period
+        return 1 + d.query_growth * ops.log1p(ops.cast(epochs, "float32"))[:, None, :, None]
+
+    def _remember(
+        self,
+        projected: list[Tensor],
+        positions: Tensor,
+        lengths: Tensor | None,
+        cache: Cache | None,
+    ) -> Memory:
         if not projected:
             raise ValueError(f'{self.name} has values="borrowed", so it needs `memory`.')
         # With values="keys" there is one projection, which serves as both.
         keys, values = (to_heads(projected[i], self.dials.num_kv_heads) for i in (0, -1))
-        keys = maybe(self.rope, maybe(self.k_norm, keys), positions=positions)
+        keys = self._turned(keys, self.k_norm, positions, lengths)
         values = maybe(self.v_norm, values)
         if cache is not None:
             keys, positions = cache.extend("keys", keys, self.dials.window)

@@ -24,6 +24,7 @@ register = keras.saving.register_keras_serializable(package="keras_llm")
 ACTIVATIONS = {
     "silu": ops.silu,
     "relu": ops.relu,
+    "relu2": lambda x: ops.square(ops.relu(x)),
     "gelu": functools.partial(ops.gelu, approximate=False),
     "gelu_tanh": functools.partial(ops.gelu, approximate=True),
 }

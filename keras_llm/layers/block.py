@@ -10,15 +10,16 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_llm.architecture import Branch, Norm, PerLayerInputs
+from keras_llm.architecture import Branch, Norm, PerLayerInputs, Streams
 from keras_llm.architecture.base import decode, encode
-from keras_llm.architecture.block import ATTENTION, check_stages, pre_norm
+from keras_llm.architecture.block import ATTENTION, check_stages, in_turn
 from keras_llm.backends import Tensor
 from keras_llm.layers.attention import Memory
 from keras_llm.layers.base import Layer, built, maybe, register
 from keras_llm.layers.cache import Cache
 from keras_llm.layers.embeddings import PerLayerGate
 from keras_llm.layers.norm import add_norm
+from keras_llm.layers.streams import StreamMixer
 
 
 @register
@@ -36,6 +37,7 @@ class DecoderBlock(Layer):
         output_scalar: Multiply the block's output by a stored, untrained number.
         dropout: The rate on the branches' outputs, in training.
         stages: In place of the first four, lists of `Branch`es. Those in a list read one input.
+        streams: The input holds several residual streams, of which the stages read one.
     """
 
     def __init__(
@@ -49,19 +51,20 @@ class DecoderBlock(Layer):
         dropout: float = 0.0,
         *,
         stages: Sequence[Sequence[Branch]] | None = None,
+        streams: Streams | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if [attention, mlp].count(None) != (0 if stages is None else 2):
             raise TypeError("Give DecoderBlock an attention and an mlp, or else stages.")
         if stages is None:
-            stages = pre_norm(attention, mlp, norm, norm if output_norms else None)
+            stages = in_turn(attention, mlp, norm, norm if output_norms else None)
         check_stages(stages := tuple(map(tuple, stages)))
         # Files know a layer by the first attribute that reaches it, so the branches hold none.
         self.stages = tuple(tuple(replace(b, body=None) for b in stage) for stage in stages)
         self.norm, self.output_norms = stages[0][0].before, bool(stages[0][0].after)
         self.per_layer_inputs, self.output_scalar = per_layer_inputs, output_scalar
-        self.dropout_rate = dropout
+        self.dropout_rate, self.streams = dropout, streams
         for branch in chain(*stages):
             if hasattr(self, branch.name):
                 raise ValueError(f"A block has an attribute {branch.name}. Rename that branch.")
@@ -70,7 +73,7 @@ class DecoderBlock(Layer):
                 branch.body.trainable = False
 
     def build(self, input_shape: tuple[int, ...]) -> None:
-        width = input_shape[-1]
+        width = input_shape[-1] // (self.streams.count if self.streams else 1)
         for branch in chain(*self.stages):
             (before, dials_before), (after, dials_after) = branch.norms.items()
             setattr(self, before, add_norm(self, before, dials_before, width))
@@ -82,6 +85,8 @@ class DecoderBlock(Layer):
             self.per_layer = built(gate, width)
         if self.output_scalar:
             self.layer_scalar = self.add_weight((1,), "ones", trainable=False, name="layer_scalar")
+        if self.streams:
+            self.altup = built(StreamMixer(**vars(self.streams), **self.options("altup")), width)
 
     def call(
         self,
@@ -92,7 +97,12 @@ class DecoderBlock(Layer):
         memory: Memory | None = None,
         return_memory: bool = False,
         training: bool | None = None,
+        lengths: Tensor | None = None,
     ) -> Any:
+        if self.streams:
+            predicted = self.altup.predict(x, training)
+            x = predicted[self.streams.active]
+
         for stage in self.stages:
             stream, inputs = x, dict[Any, Tensor]()
             for branch in stage:
@@ -101,7 +111,10 @@ class DecoderBlock(Layer):
                 body, given = getattr(self, branch.name), dict[str, Any]()
                 if branch.name == ATTENTION:
                     given = {"memory": memory, "return_memory": return_memory or None}
-                if given or getattr(getattr(body, "dials", None), "mixes_tokens", False):
+                dials = getattr(body, "dials", None)
+                if getattr(getattr(dials, "rope", None), "follows_length", False):
+                    given["lengths"] = lengths
+                if given or getattr(dials, "mixes_tokens", False):
                     own = cache and cache.within(branch.cache_prefix)
                     given |= {"positions": positions, "cache": own}
                 # A user's own layer need not know the arguments that are not in use.
@@ -110,12 +123,21 @@ class DecoderBlock(Layer):
                     y, memory = y
                 y = maybe(self.output_dropout, maybe(after, y), training=training)
                 x = x + (y if branch.scale == 1 else y * branch.scale)
+                x = x if branch.stream_scale == 1 else x * branch.stream_scale
 
-        if self.per_layer_inputs:
+        if self.streams:
+            x = self._joined(self.altup.correct(predicted, x, training), per_layer_input)
+        elif self.per_layer_inputs:
             x = x + self.per_layer(x, per_layer_input)
         if self.output_scalar:
             x = ops.multiply(x, self.layer_scalar)
         return (x, memory) if return_memory else x
+
+    def _joined(self, streams: list[Tensor], per_layer_input: Tensor | None) -> Tensor:
+        if self.per_layer_inputs:  # every stream but the first gains it
+            gain = self.per_layer(self.altup.for_the_gate(streams), per_layer_input)
+            streams = [streams[0], *(stream + gain for stream in streams[1:])]
+        return ops.concatenate(streams, axis=-1)
 
     def compute_output_spec(self, x: Tensor, return_memory: bool = False, **_: Any) -> Any:
         if return_memory:
@@ -135,12 +157,13 @@ class DecoderBlock(Layer):
             "per_layer_inputs": encode(self.per_layer_inputs),
             "output_scalar": self.output_scalar,
             "dropout": self.dropout_rate,
+            "streams": encode(self.streams),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         load, fields = keras.layers.deserialize, dict(config)
-        for name in config.keys() & {"norm", "per_layer_inputs"}:
+        for name in config.keys() & {"norm", "per_layer_inputs", "streams"}:
             fields[name] = decode(config[name])
         for name in config.keys() & {"attention", "mlp"}:  # as the first release saved it
             fields[name] = load(config[name])

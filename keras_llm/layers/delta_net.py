@@ -6,7 +6,7 @@ import numpy as np
 from keras import initializers, ops
 
 from keras_llm.architecture import DeltaNet
-from keras_llm.architecture.delta_net import CHUNK
+from keras_llm.architecture.convolution import CHUNK
 from keras_llm.backends import Tensor, backend
 from keras_llm.layers.base import (
     ACTIVATIONS,
@@ -18,6 +18,8 @@ from keras_llm.layers.base import (
     to_heads,
 )
 from keras_llm.layers.cache import Cache
+from keras_llm.layers.chunks import decay_between, from_chunks, to_chunks, transposed
+from keras_llm.layers.convolution import add_taps, convolve
 from keras_llm.layers.norm import make_norm
 
 # In what follows, q and k are [B, H, T, K], v is [B, H, T, V], beta and log_decay are
@@ -30,38 +32,29 @@ def delta_step(
     """The rule, for one token: fade the state, then move what it holds for `k` towards `v`."""
     state = state * ops.exp(log_decay)
     correction = beta * (v - k @ state)
-    state = state + _transposed(k) * correction
+    state = state + transposed(k) * correction
     return state, q @ state
 
 
 def delta_chunks(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     """The same rule for many tokens: matrix products within a chunk, a loop only across chunks."""
-    batch, heads, length, _ = ops.shape(inputs[0])
-
-    def chunked(x: Tensor) -> Tensor:  # -> [chunks, B, H, CHUNK, width]
-        padded = ops.pad(x, [(0, 0), (0, 0), (0, -length % CHUNK), (0, 0)])
-        return ops.moveaxis(ops.reshape(padded, (batch, heads, -1, CHUNK, x.shape[-1])), 2, 0)
-
-    q, k, v, beta, log_decay = map(chunked, inputs)
+    q, k, v, beta, log_decay = map(to_chunks, inputs)
     faded = ops.cumsum(log_decay, axis=-2)  # since the start of the chunk
-    total = faded[..., -1:, :]
-    causal = backend.constant(np.tri(CHUNK, dtype=bool))
-    between = ops.exp(ops.where(causal, faded - _transposed(faded), -1e30))
+    total, between = faded[..., -1:, :], decay_between(faded)
 
     # A token's correction depends on the earlier ones in its chunk: a triangular system, whose
     # solution is `own - carried @ state` for whatever state the chunk starts from.
-    inverse = _inverse_of_unit_lower(beta * k @ _transposed(k) * between)
+    inverse = _inverse_of_unit_lower(beta * k @ transposed(k) * between)
     own, carried = inverse @ (beta * v), inverse @ (beta * k * ops.exp(faded))
 
     def advance(state: Tensor, chunk: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         own, carried, keys_at_end, decay = chunk
         return state * decay + keys_at_end @ (own - carried @ state), state
 
-    keys_at_end = _transposed(k * ops.exp(total - faded))
+    keys_at_end = transposed(k * ops.exp(total - faded))
     state, starts = backend.scan(advance, state, [own, carried, keys_at_end, ops.exp(total)])
-    y = q * ops.exp(faded) @ starts + (q @ _transposed(k) * between) @ (own - carried @ starts)
-    y = ops.reshape(ops.moveaxis(y, 0, 2), (batch, heads, -1, v.shape[-1]))
-    return state, y[:, :, :length]
+    y = q * ops.exp(faded) @ starts + (q @ transposed(k) * between) @ (own - carried @ starts)
+    return state, from_chunks(y, like=inputs[2])
 
 
 def _inverse_of_unit_lower(matrix: Tensor) -> Tensor:
@@ -72,10 +65,6 @@ def _inverse_of_unit_lower(matrix: Tensor) -> Tensor:
         joins_two_blocks = backend.constant((row > column) & ((row ^ column) >> level == 1))
         inverse = inverse - inverse @ ops.where(joins_two_blocks, matrix, 0.0) @ inverse
     return inverse
-
-
-def _transposed(x: Tensor) -> Tensor:
-    return ops.swapaxes(x, -1, -2)
 
 
 def _unit(x: Tensor) -> Tensor:
@@ -90,9 +79,9 @@ class GatedDeltaNet(DialledLayer[DeltaNet]):
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         d, width = self.dials, input_shape[-1]
-        heads, taps = (d.num_value_heads,), (d.conv_channels, 1, d.conv_width)
+        heads = (d.num_value_heads,)
         self.in_proj = self.dense("in_proj", width, sum(d.projections.values()))
-        self.conv1d = self.add_weight(taps, self.initializer(), name="conv1d")
+        add_taps(self, d.conv_channels, d.conv_width)
         self.dt_bias = self.add_weight(heads, "ones", name="dt_bias")
         self.A_log = self.add_weight(heads, initializers.RandomUniform(-2.0, 2.8), name="A_log")
         self.norm = built(make_norm(d.norm, **self.options("norm")), d.value_dim)
@@ -104,7 +93,8 @@ class GatedDeltaNet(DialledLayer[DeltaNet]):
         d = self.dials
         qkv, gate, write, forget = split(self.in_proj(x), list(d.projections.values()))
         keys_width, values_width = d.num_key_heads * d.key_dim, d.num_value_heads * d.value_dim
-        q, k, v = split(self._convolve(qkv, cache), [keys_width, keys_width, values_width])
+        qkv = ACTIVATIONS[d.activation](convolve(self, qkv, cache))
+        q, k, v = split(qkv, [keys_width, keys_width, values_width])
         # On Torch, ops.repeat would wait for the device to learn its result's size.
         owners = ops.arange(d.num_value_heads, dtype="int32") * d.num_key_heads // d.num_value_heads
         q, k = (ops.take(_unit(to_heads(t, d.num_key_heads)), owners, axis=1) for t in (q, k))
@@ -130,11 +120,3 @@ class GatedDeltaNet(DialledLayer[DeltaNet]):
         if cache is not None:
             cache.put("state", state)
         return self.out_proj(from_heads(self.norm(y) * ops.silu(gate)))
-
-    def _convolve(self, x: Tensor, cache: Cache | None) -> Tensor:
-        """Each channel mixes its last few values. The result is float32."""
-        past, length = self.dials.conv_width - 1, ops.shape(x)[1]
-        x = ops.pad(x, [(0, 0), (past, 0), (0, 0)]) if cache is None else cache.slide("recent", x)
-        x, taps = ops.cast(x, "float32"), ops.cast(self.conv1d, "float32")
-        mixed = sum(x[:, tap : tap + length] * taps[:, 0, tap] for tap in range(past + 1))
-        return ACTIVATIONS[self.dials.activation](mixed)

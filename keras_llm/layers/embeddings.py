@@ -67,9 +67,11 @@ class TokenEmbedding(Layer):
 class OutputHead(Layer):
     """Gives logits through a kernel of its own or, if it is tied, from an embedding's `scores`."""
 
-    def __init__(self, vocab_size: int, tied: bool, soft_cap: float | None, **kwargs: Any) -> None:
+    def __init__(
+        self, vocab_size: int, tied: bool, soft_cap: float | None, scale: float = 1.0, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        self.vocab_size, self.tied, self.soft_cap = vocab_size, tied, soft_cap
+        self.vocab_size, self.tied, self.soft_cap, self.scale = vocab_size, tied, soft_cap, scale
         self.project: Callable[[Tensor], Tensor] | None = None
 
     def build(self, input_shape: tuple[int, ...]) -> None:
@@ -81,6 +83,7 @@ class OutputHead(Layer):
             if self.project is None:
                 raise ValueError(f"{self.name} is tied, so it needs the embedding's `scores`.")
             scores = self.project(x)
+        scores = scores if self.scale == 1 else scores * self.scale
         return self.soft_cap * ops.tanh(scores / self.soft_cap) if self.soft_cap else scores
 
     def compute_output_spec(self, x: Tensor, scores: Tensor | None = None) -> keras.KerasTensor:
@@ -91,7 +94,7 @@ class OutputHead(Layer):
 
     def get_config(self) -> dict[str, Any]:
         own = {"vocab_size": self.vocab_size, "tied": self.tied, "soft_cap": self.soft_cap}
-        return super().get_config() | own
+        return super().get_config() | own | {"scale": self.scale}
 
 
 @register
@@ -136,6 +139,7 @@ class PerLayerEmbedding(DialledLayer[PerLayerInputs]):
 
     def call(self, x: Tensor, token_ids: Tensor) -> list[Tensor]:
         shape = (*ops.shape(x)[:2], self.blocks, self.dials.width)
+        token_ids = ops.where(token_ids < self.dials.vocab_size, token_ids, 0)
         looked_up = ops.reshape(self.embed_tokens_per_layer(token_ids), shape)
         projected = ops.reshape(
             self.per_layer_model_projection(x) * int(x.shape[-1]) ** -0.5, shape

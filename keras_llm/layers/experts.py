@@ -7,8 +7,8 @@ from keras import ops
 from keras_llm.architecture import DenseAndExperts, Experts
 from keras_llm.backends import Tensor, backend
 from keras_llm.layers import probes
-from keras_llm.layers.base import DialledLayer, built, register
-from keras_llm.layers.mlp import GatedMLP, gated
+from keras_llm.layers.base import ACTIVATIONS, DialledLayer, built, maybe, register, split
+from keras_llm.layers.mlp import MLP, GatedMLP, gated
 from keras_llm.layers.norm import make_norm
 from keras_llm.layers.packed import PackedMatrix
 
@@ -27,20 +27,22 @@ class Router(DialledLayer[Experts]):
             )
         if self.dials.learned_scales:
             self.per_expert_scale = self.add_weight(each, "ones", name="per_expert_scale")
+        if self.dials.bias:
+            self.bias = self.add_weight(each, "zeros", name="bias")
 
     def call(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """[N, width] -> the experts [N, top_k] and their weights [N, top_k]"""
         d = self.dials
         logits = ops.matmul(ops.cast(x, "float32"), ops.cast(self.kernel, "float32"))
+        logits = logits + ops.cast(self.bias, "float32") if d.bias else logits
         scores = ops.softmax(logits) if d.scoring == "softmax" else ops.sigmoid(logits)
-        _, chosen = ops.top_k(
-            self._in_best_groups(scores, *d.groups) if d.groups else scores, d.top_k
-        )
-        chosen = ops.cast(chosen, "int32")
+        # Large logits differ where their sigmoids have all rounded to 1.
+        ranked = self._in_best_groups(scores, *d.groups) if d.groups else logits
+        chosen = ops.cast(ops.top_k(ranked, d.top_k)[1], "int32")
         probes.record("routing", (scores, chosen))
         weights = ops.take_along_axis(scores, chosen, axis=-1)
         if d.normalize:
-            weights = weights / (ops.sum(weights, axis=-1, keepdims=True) + 1e-20)
+            weights = weights / (ops.sum(weights, axis=-1, keepdims=True) + d.epsilon)
         if d.learned_scales:
             weights = weights * ops.take(ops.cast(self.per_expert_scale, "float32"), chosen)
         return chosen, weights * d.scale
@@ -48,6 +50,8 @@ class Router(DialledLayer[Experts]):
     def _in_best_groups(self, scores: Tensor, kept: int, total: int) -> Tensor:
         """Biased scores, with -inf outside the groups whose two best experts score highest."""
         biased = scores + ops.convert_to_tensor(self.e_score_correction_bias)
+        if kept == total:
+            return biased
         grouped = ops.reshape(biased, (-1, total, self.dials.num_experts // total))
         _, best = ops.top_k(ops.sum(ops.top_k(grouped, 2)[0], axis=-1), kept)
         is_kept = ops.any(ops.equal(best[:, None], ops.arange(total)[:, None]), axis=-1)
@@ -56,40 +60,59 @@ class Router(DialledLayer[Experts]):
 
 
 class ExpertStack(DialledLayer[Experts]):
-    """Every expert's gated MLP, as two stacks of `[out, in]` kernels."""
+    """Every expert's MLP, as two stacks of `[out, in]` kernels."""
 
     dials_class = Experts
 
     def build(self, input_shape: tuple[int, ...]) -> None:
-        count, inner, width = self.dials.num_experts, self.dials.width, input_shape[-1]
-        up, down = (count, 2 * inner, width), (count, width, inner)
-        self.gate_up_proj = self.add_weight(up, self.initializer(), name="gate_up_proj")
-        self.down_proj = self.add_weight(down, self.initializer(), name="down_proj")
-        self.packed_gate_up_proj = PackedMatrix("packed_gate_up_proj")
-        self.packed_down_proj = PackedMatrix("packed_down_proj")
+        for name, shape in self.dials.stacks(input_shape[-1]).items():
+            setattr(self, name, self.add_weight(shape, self.initializer(), name=name))
+            setattr(self, f"packed_{name}", PackedMatrix(f"packed_{name}"))
+            if self.dials.bias:
+                bias = self.add_weight(shape[:2], "zeros", name=f"{name}_bias")
+                setattr(self, bias.name, bias)
 
     def _multiply(self, name: str, rows: Tensor, experts: Tensor) -> Tensor:
         # No token chooses an expert twice.
         most = rows.shape[0] // self.dials.top_k if isinstance(rows.shape[0], int) else None
         if (packed := getattr(self, f"packed_{name}")).parts:
-            return packed.multiply(rows, experts, most)
-        return backend.grouped_matmul(rows, getattr(self, name), experts, most)
+            y = packed.multiply(rows, experts, most)
+        else:
+            y = backend.grouped_matmul(rows, getattr(self, name), experts, most)
+        if self.dials.bias:
+            return y + ops.take(ops.convert_to_tensor(getattr(self, f"{name}_bias")), experts, 0)
+        return y
 
-    def call(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """[N, width] and [N, top_k] -> [N, top_k, width]. Only chosen experts do any work."""
+    def _activated(self, rows: Tensor, experts: Tensor) -> Tensor:
+        d = self.dials
+        if not d.gated:
+            return ACTIVATIONS[d.activation](self._multiply("up_proj", rows, experts))
+        rows = self._multiply("gate_up_proj", rows, experts)
+        if not d.clamp:
+            return gated(rows, d.activation)
+        (gate, up), (limit, slope) = split(rows, [d.width, d.width]), d.clamp
+        gate = ops.minimum(gate, limit)
+        return (ops.clip(up, -limit, limit) + 1) * gate * ops.sigmoid(slope * gate)
+
+    def call(self, x: Tensor, chosen: Tensor, weights: Tensor | None = None) -> Tensor:
+        """[N, width] and [N, top_k] -> [N, top_k, width]. Only chosen experts do any work.
+
+        `weights` [N, top_k] multiply their inputs.
+        """
         chosen = ops.reshape(chosen, (-1,))
         by_expert = ops.argsort(chosen)
         experts = ops.take(chosen, by_expert)
         rows = ops.take(x, by_expert // self.dials.top_k, axis=0)
-        rows = gated(self._multiply("gate_up_proj", rows, experts), self.dials.activation)
-        rows = self._multiply("down_proj", rows, experts)
+        if weights is not None:
+            rows = rows * ops.take(ops.reshape(weights, (-1, 1)), by_expert, axis=0)
+        rows = self._multiply("down_proj", self._activated(rows, experts), experts)
         by_token = ops.take(rows, ops.argsort(by_expert), axis=0)
         return ops.reshape(by_token, (-1, self.dials.top_k, x.shape[-1]))
 
 
 @register
 class MixtureOfExperts(DialledLayer[Experts]):
-    """A weighted sum of the few gated MLPs that a router picks. No token is ever dropped.
+    """A weighted sum of the few MLPs that a router picks. No token is ever dropped.
 
     `MixtureOfExperts(num_experts=8, top_k=2, width=512)(x)`
     """
@@ -99,9 +122,14 @@ class MixtureOfExperts(DialledLayer[Experts]):
     def build(self, input_shape: tuple[int, ...]) -> None:
         d, width = self.dials, input_shape[-1]
         self.gate = built(Router(**vars(d), **self.options("gate")), width)
-        self.experts = built(ExpertStack(**vars(d), **self.options("experts")), width)
+        self.experts = built(ExpertStack(**vars(d), **self.options("experts")), d.latent or width)
+        self.to_latent = self.from_latent = None
+        if d.latent:
+            self.to_latent = self.dense("to_latent", width, d.latent, d.dense_bias)
+            self.from_latent = self.dense("from_latent", d.latent, width, d.dense_bias)
         if d.shared_width:
-            shared = GatedMLP(d.shared_width, d.activation, **self.options("shared_experts"))
+            kind = GatedMLP if d.gated else MLP
+            shared = kind(**vars(d.shared), **self.options("shared_experts"))
             self.shared_experts = built(shared, width)
         if d.shared_gate:
             self.shared_expert_gate = self.dense("shared_expert_gate", width, 1)
@@ -111,10 +139,13 @@ class MixtureOfExperts(DialledLayer[Experts]):
         chosen, weights = self.gate(
             ops.reshape(x if router_input is None else router_input, tokens)
         )
-        outputs = ops.cast(self.experts(ops.reshape(x, tokens), chosen), "float32")
-        y = ops.reshape(
-            ops.cast(ops.sum(outputs * weights[..., None], axis=1), x.dtype), ops.shape(x)
-        )
+        rows = maybe(self.to_latent, ops.reshape(x, tokens))
+        if self.dials.weighs == "input":
+            outputs = self.experts(rows, chosen, ops.cast(weights, rows.dtype))
+        else:
+            outputs = ops.cast(self.experts(rows, chosen), "float32") * weights[..., None]
+        y = maybe(self.from_latent, ops.cast(ops.sum(outputs, axis=1), x.dtype))
+        y = ops.reshape(y, ops.shape(x))
         if not self.dials.shared_width:
             return y
         share = ops.sigmoid(self.shared_expert_gate(x)) if self.dials.shared_gate else 1

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from keras import ops
 
 from keras_llm.architecture import Latent
@@ -59,6 +61,7 @@ class LatentAttention(DialledLayer[Latent]):
         positions: Tensor | None = None,
         cache: Cache | None = None,
         training: bool | None = None,
+        lengths: Tensor | None = None,
     ) -> Tensor:
         d, positions = self.dials, positions_or_default(positions, x)
         up = ops.reshape(self.kv_b_proj.kernel, (d.kv_rank, d.num_heads, -1))
@@ -69,10 +72,11 @@ class LatentAttention(DialledLayer[Latent]):
         )
         content, turned = split(to_heads(query, d.num_heads), [d.content_dim, d.rope_dim])
         content = ops.einsum("bhtd,rhd->bhtr", content, to_key)
-        query = ops.concatenate([content, self.rope(turned, positions=positions)], axis=-1)
+        turn = functools.partial(self.rope, positions=positions, lengths=lengths)
+        query = ops.concatenate([content, turn(turned)], axis=-1)
 
         latent, turned = split(self.kv_a_proj_with_mqa(x), [d.kv_rank, d.rope_dim])
-        parts = [self.kv_a_layernorm(latent), self.rope(turned, positions=positions)]
+        parts = [self.kv_a_layernorm(latent), turn(turned)]
         latents = ops.concatenate(parts, axis=-1)[:, None]  # [B, 1, T, kv_rank + rope_dim]
         key_positions = positions
         if cache is not None:

@@ -34,20 +34,29 @@ class RMSNorm(DialledLayer[Norm]):
             self.weight = self.add_weight(input_shape[-1:], initializer, name="weight")
 
     def call(self, x: Tensor) -> Tensor:
-        if self.dials.scale != "none":
+        if self.dials.scale != "none" and self.dials.groups == 1:
             weight, offset = ops.convert_to_tensor(self.weight), int(self.dials.scale != "weight")
             if (y := backend.normalize_rows(x, weight, offset, self.dials.epsilon)) is not None:
                 return y
-        if backend.fused_rms_norm and self.dials.scale == "weight":
-            return backend.fused_rms_norm(x, self.weight, self.dials.epsilon)
+            if backend.fused_rms_norm and not offset:
+                return backend.fused_rms_norm(x, self.weight, self.dials.epsilon)
         return ops.cast(self.normalize(ops.cast(x, "float32")), self.compute_dtype)
 
     def normalize(self, x: Tensor) -> Tensor:
-        x = x * ops.rsqrt(ops.mean(x * x, axis=-1, keepdims=True) + self.dials.epsilon)
+        x = x * ops.rsqrt(self.mean(x * x) + self.dials.epsilon)
         if self.dials.scale == "none":
             return x
         weight = ops.cast(self.weight, "float32")
         return x * (1 + weight if self.dials.scale == "one_plus_weight" else weight)
+
+    def mean(self, x: Tensor) -> Tensor:
+        """For each channel, that of its group."""
+        if self.dials.groups == 1:
+            return ops.mean(x, axis=-1, keepdims=True)
+        parts = ops.reshape(x, (-1, x.shape[-1] // self.dials.groups))
+        return ops.reshape(
+            ops.mean(parts, axis=-1, keepdims=True) * ops.ones_like(parts), ops.shape(x)
+        )
 
 
 @register
@@ -65,7 +74,7 @@ class LayerNorm(RMSNorm):
 
     def call(self, x: Tensor) -> Tensor:
         x = ops.cast(x, "float32")
-        x = self.normalize(x - ops.mean(x, axis=-1, keepdims=True))
+        x = self.normalize(x - self.mean(x))
         return ops.cast(x + ops.cast(self.bias, "float32"), self.compute_dtype)
 
 

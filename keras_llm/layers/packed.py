@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -16,7 +15,7 @@ from keras_llm.backends import Tensor, backend
 from keras_llm.backends.native import panels
 from keras_llm.backends.native.layout import PANEL
 from keras_llm.layers import unpacking
-from keras_llm.packing import GROUP, Part
+from keras_llm.packing import GROUP, Packed, Part
 
 DAMAGED = "{} has values that are NaN, infinite or too large for {}. The weights are damaged."
 OTHER_PACKING = (
@@ -71,6 +70,18 @@ class PackedMatrix(keras.layers.Layer):
                 backend.assign(variable, array)
             first += part.outputs
 
+    def fill_stack(self, read: Callable[[int], Packed]) -> None:
+        """Take each matrix of a stack that is in this format already."""
+        ((_, (codes, scaled)),) = self._variables_by_part()
+        scales = np.empty(scaled.shape, scaled.dtype)
+
+        def write(stack: np.ndarray) -> None:
+            for index in range(len(stack)):
+                stack[index], scales[index] = panels.to_panels(read(index))
+
+        backend.fill(codes, write)
+        backend.assign(scaled, scales)
+
     def _pack_part(
         self,
         read: panels.ReadRows,
@@ -111,29 +122,33 @@ class PackedMatrix(keras.layers.Layer):
         weights = unpacking.look_up(part.format)(ops.cast(ids, "int32"), *arrays)
         return ops.cast(weights[..., : self.inputs] if self.inputs % GROUP else weights, dtype)
 
-    def _plain(self) -> Iterator[list[np.ndarray]]:
+    def plain(self) -> Iterator[Packed]:
+        """The rows of each part."""
         for part, arrays in self._each():
-            yield [panels.from_panels(backend.to_numpy(array), part.outputs) for array in arrays]
+            yield panels.from_panels(list(map(backend.to_numpy, arrays)), part.outputs)
 
     def to_numpy(self) -> np.ndarray:
         """The weights, in float32."""
-        pairs = zip(self.parts, self._plain(), strict=True)
-        parts = [packing.unpack(packing.Packed(*a), part.format, self.inputs) for part, a in pairs]
+        pairs = zip(self.parts, self.plain(), strict=True)
+        parts = [packing.unpack(rows, part.format, self.inputs) for part, rows in pairs]
         return np.concatenate(parts, axis=-2) if parts[1:] else parts[0]
 
     def save_own_variables(self, store: Any) -> None:
-        if self.parts:
-            for variable, rows in zip(self.weights, itertools.chain(*self._plain()), strict=True):
-                store[variable.name] = rows
+        arrays = (array for rows in self.plain() for array in rows.arrays)
+        for variable, array in zip(self.weights, arrays, strict=True):
+            store[variable.name] = array
 
     def load_own_variables(self, store: Any) -> None:
         if set(store.keys()) != {variable.name for variable in self.weights}:
             raise ValueError(OTHER_PACKING)
-        for variable in self.weights:
-            laid_out = panels.to_panels(store[variable.name])
-            if laid_out.shape != variable.shape:
-                raise ValueError(f"The file's {variable.path} belongs to a model of other sizes.")
-            backend.fill(variable, functools.partial(np.copyto, src=laid_out))
+        for _, variables in self._variables_by_part():
+            arrays = panels.to_panels(Packed(*(store[variable.name] for variable in variables)))
+            for variable, laid_out in zip(variables, arrays, strict=True):
+                if laid_out.shape != variable.shape:
+                    raise ValueError(
+                        f"The file's {variable.path} belongs to a model of other sizes."
+                    )
+                backend.fill(variable, functools.partial(np.copyto, src=laid_out))
 
 
 def pack_weight(

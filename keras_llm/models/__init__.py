@@ -84,3 +84,103 @@ class Gemma4(CausalLM):
 @register
 class DeepSeekV3(CausalLM):
     """DeepSeek-V3 and R1."""
+
+
+@register
+class Phi3(CausalLM):
+    """Phi-3 and Phi-4."""
+
+
+@register
+class Olmo2(CausalLM):
+    """OLMo 2."""
+
+
+@register
+class Olmo3(CausalLM):
+    """Olmo 3."""
+
+
+@register
+class Granite(CausalLM):
+    """Granite 3's dense models."""
+
+
+@register
+class GraniteMoEHybrid(CausalLM):
+    """Granite 4, with or without Mamba-2 and experts."""
+
+
+@register
+class HyperCLOVAX(CausalLM):
+    """HyperCLOVA X."""
+
+
+@register
+class Exaone4(CausalLM):
+    """EXAONE 4."""
+
+
+@register
+class GLM4(CausalLM):
+    """GLM-4's dense models."""
+
+
+@register
+class GLM4MoE(CausalLM):
+    """GLM-4.5 to 4.7."""
+
+
+@register
+class GLM4MoELite(CausalLM):
+    """GLM-4.7-Flash."""
+
+
+@register
+class GPTNeoX(CausalLM):
+    """GPT-NeoX and Pythia."""
+
+
+@register
+class GPTOSS(CausalLM):
+    """gpt-oss."""
+
+
+@register
+class Qwen2MoE(CausalLM):
+    """Qwen1.5-MoE and Qwen2-MoE."""
+
+
+@register
+class Qwen3Next(CausalLM):
+    """Qwen3-Next."""
+
+
+@register
+class LFM2(CausalLM):
+    """LFM2's dense models."""
+
+
+@register
+class LFM2MoE(CausalLM):
+    """LFM2's mixtures of experts."""
+
+
+@register
+class NemotronH(CausalLM):
+    """Nemotron-H and Nemotron 3."""
+
+
+@register
+class Gemma3n(CausalLM):
+    """Gemma 3n's text model."""
+
+
+@register
+class Gemma4Unified(CausalLM):
+    """Gemma 4 Unified's text model."""
+
+
+@register
+class Llama4(CausalLM):
+    """Llama 4's text model."""

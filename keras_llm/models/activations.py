@@ -20,9 +20,9 @@ class Activations:
     Attributes:
         token_ids: `[T]`.
         hidden_states: `[blocks + 1, T, width]`: the residual stream as it enters the first block,
-            and as it leaves each. The final norm is not applied.
+            and as it leaves each. The final norm is not applied. Several streams lie side by side.
         attention: By block, `[heads, T, T]`: row t is how token t divides its attention. Blocks
-            with linear attention have no entry.
+            without softmax attention have no entry.
         experts: By block, `[T, top_k]`: the experts chosen. Dense blocks have no entry.
         logits: `[T, vocab]`.
     """

@@ -25,7 +25,9 @@ class Backbone(DecoderGraph, keras.Model):
 
     def __init__(self, decoder: Decoder, name: str | None = None) -> None:
         ids, mask = (keras.Input((None,), dtype="int32", name=key) for key in (IDS, MASK))
-        hidden = decoder.norm(decoder.hidden(TokensFirst(name="tokens_first")([ids, mask])))
+        lengths = keras.ops.sum(keras.ops.cast(keras.ops.not_equal(mask, 0), "int32"), axis=1)
+        hidden = decoder.hidden(TokensFirst(name="tokens_first")([ids, mask]), lengths=lengths)
+        hidden = decoder.normalized(hidden)
         hidden = TokensBack(dtype=decoder.policy.name, name="tokens_back")([hidden, mask])
         super().__init__(inputs={IDS: ids, MASK: mask}, outputs=hidden, name=name or "backbone")
         self._view(decoder)

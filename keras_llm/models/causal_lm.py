@@ -164,6 +164,7 @@ class CausalLM(Generating, DecoderGraph, keras.Model):
                 and one that is in the way is an error.
             dtype: That of the tensors. By default it is the model's, or the source checkpoint's
                 if the model was loaded with `dtype="auto"` and its weights still fit that exactly.
+                Experts in MXFP4 stay so, unless a dtype is given.
             max_shard_size: The most gigabytes in one file, unless a single tensor is larger.
         """
         saving.save_pretrained(self._decoder, Path(folder).expanduser(), dtype, max_shard_size)

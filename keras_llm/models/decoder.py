@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
-from keras_llm.families import ModelConfig, read_config
+from keras_llm.families import ModelConfig
 from keras_llm.generation import options
 from keras_llm.layers.base import built
 from keras_llm.models import placement
@@ -57,7 +57,7 @@ class Decoder(Network):
     def untie(self) -> None:
         """Give the head a matrix of its own. A graph that has the old head is then out of date."""
         table = self.value(next(weights(self.architecture)))
-        self.config = read_config(self.config.fields | {"tie_word_embeddings": False})
+        self.config = self.config.untied()
         self.architecture = self.config.architecture
         with zero_weights(), self.beside():
             self.lm_head = built(self.make_head(), self.architecture.hidden_size)

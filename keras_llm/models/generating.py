@@ -121,7 +121,7 @@ class Generating:
         architecture = self._decoder.architecture
         rows = [check_ids(p, architecture.vocab_size, f"Prompt {i}") for i, p in enumerate(prompts)]
         for row in rows:
-            check_length(row, architecture.context)
+            check_length(row, architecture.longest_text)
             if options:
                 options.check_room(row)
         return rows

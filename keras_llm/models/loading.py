@@ -18,7 +18,7 @@ import numpy as np
 from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
-from keras_llm.checkpoints import adapters
+from keras_llm.checkpoints import adapters, mxfp4
 from keras_llm.checkpoints.reader import Checkpoint
 from keras_llm.checkpoints.source import Source, warn_of_revision
 from keras_llm.checkpoints.table import SCORE, Link
@@ -150,7 +150,7 @@ def take_generation_config(decoder: Decoder, adapter: Source) -> None:
 
 
 def _is_bfloat16(decoder: Decoder) -> bool:
-    matrices = (weight for weight in weights(decoder.architecture) if weight.role)
+    matrices = (w for w in weights(decoder.architecture) if w.role and not decoder.packed(w))
     plain = not quantizing.mode_of(decoder) and not lora.in_use(decoder)
     return plain and all(fits(decoder.value(weight), "bfloat16") for weight in matrices)
 
@@ -166,7 +166,9 @@ def _from_source(
     config = prepare(source.config())
     if source.on_hub:  # before a download that would be in vain
         narrowest = choose_dtype(dtype, config, "bfloat16", {"bfloat16"})
-        check_memory(config, narrowest, _packing_for(config, quantize))
+        check_memory(
+            config, narrowest, _packing_for(config, quantize) | mxfp4.declared_packing(config)
+        )
     tokenizer = source.tokenizer()
     source.fetch(["generation_config.json"])
     generation_config = read_optional_json(source.folder / "generation_config.json")
@@ -200,12 +202,15 @@ def _from_checkpoint(checkpoint: Checkpoint, dtype: Any, quantize: Any) -> Decod
     chosen = choose_dtype(dtype, checkpoint.config, checkpoint.dtype, flexible)
     if quantize == "bf16" and dtype == "auto":
         chosen = "float32"
-    with zero_weights(_packing_for(checkpoint.config, quantize)):
+    as_stored = checkpoint.packing
+    with zero_weights(_packing_for(checkpoint.config, quantize) | as_stored):
         decoder = Decoder(checkpoint.config, chosen)
 
     def fill(entry: tuple[Weight, list[Link]]) -> None:
         weight, links = entry
-        if matrix := decoder.packed(weight):
+        if (matrix := decoder.packed(weight)) and weight.path in as_stored:
+            matrix.fill_stack(partial(checkpoint.read_packed, links[0]))
+        elif matrix:
             matrix.fill(checkpoint.row_reader(weight, links))
         else:
             backend.fill(decoder.weight(weight.path), partial(checkpoint.read_into, links))
@@ -253,15 +258,18 @@ def _from_keras_file(prepare: Prepare, path: Path, dtype: Any, load_weights: boo
         return Loaded(old, saved=saved)
     if quantized:
         raise ValueError(f"{path} is quantised, so its dtype cannot be changed to {dtype}.")
-    with zero_weights():
+    with zero_weights(old.packing()):
         decoder = Decoder(old.config, chosen)
     decoder.tokenizer, decoder.generation_config = old.tokenizer, old.generation_config
     decoder.frozen_for_lora = old.frozen_for_lora
     for before, after in zip(old.top_layers().values(), decoder.top_layers().values(), strict=True):
-        alterations.restore(after, alterations.describe(before))
+        alterations.restore(after, alterations.describe(before, storage=False))
         for value, variable in zip(before.weights, after.weights, strict=True):
             backend.assign(variable, np.array(backend.to_numpy(value)))
     if dtype == "auto":
-        stored = {w.path: old.weight(w.path).dtype for w in weights(old.architecture)}
+        stored = {
+            w.path: old.policy.variable_dtype if old.packed(w) else old.weight(w.path).dtype
+            for w in weights(old.architecture)
+        }
         decoder.provenance.stored_dtypes = stored | old.provenance.stored_dtypes
     return Loaded(decoder, saved=saved)

@@ -86,8 +86,10 @@ def _part(link: Link) -> str:
 
 
 def snapshot(decoder: Decoder) -> Adapter:
+    links = {link.name: link for weight, own in _table(decoder) if weight.adapted for link in own}
+    value = backend.to_numpy
     return {
-        name: Pair(backend.to_numpy(a).T, backend.to_numpy(b).T, adapter.scale)
+        name: Pair(value(a).T, links[name].in_their_order(value(b).T, 0), adapter.scale)
         for adapter in in_use(decoder)
         for _, name, a, b in adapter.pairs()
     }

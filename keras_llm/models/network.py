@@ -32,8 +32,10 @@ from keras_llm.layers.embeddings import (
     TokenEmbedding,
 )
 from keras_llm.layers.experts import DenseAndSparseMLP
+from keras_llm.layers.mlp import LowRankBypass
 from keras_llm.layers.norm import make_norm
 from keras_llm.layers.packed import PackedMatrix, pack_weight
+from keras_llm.layers.streams import StreamProjections
 from keras_llm.packing import Part
 from keras_llm.sizing.packed import Packing
 
@@ -43,10 +45,13 @@ LAYER_FOR: dict[type, Any] = {
         layers.GroupedQueryAttention,
         layers.LatentAttention,
         layers.GatedDeltaNet,
+        layers.GatedConvolution,
+        layers.Mamba2,
         layers.MLP,
         layers.GatedMLP,
         layers.MixtureOfExperts,
         DenseAndSparseMLP,
+        LowRankBypass,
     )
 }
 _about_to_load: ContextVar[Packing | None] = ContextVar("about_to_load", default=None)
@@ -89,7 +94,7 @@ class Network:
         self.embed_tokens = TokenEmbedding(
             a.vocab_size, a.hidden_size, a.embedding_scale, **options("embed_tokens")
         )
-        self.embed_positions = self.per_layer = None
+        self.embed_positions = self.per_layer = self.spread = self.merge = None
         if a.learned_positions:
             self.embed_positions = LearnedPositions(a.context, **options("embed_positions"))
         self.embed_dropout = make_dropout(a.embedding_dropout, dtype=dtype, name="embed_dropout")
@@ -97,12 +102,16 @@ class Network:
             self.per_layer = PerLayerEmbedding(
                 len(a.blocks), **vars(a.per_layer_inputs), **options("per_layer")
             )
+        if a.streams:
+            self.spread = StreamProjections(False, **vars(a.streams), **options("spread"))
+            self.merge = StreamProjections(True, **vars(a.streams), **options("merge"))
         self.layers = [
             layers.DecoderBlock(
                 stages=[[made(branch) for branch in stage] for stage in block.stages],
                 per_layer_inputs=a.per_layer_inputs,
                 output_scalar=block.output_scalar,
                 dropout=block.dropout,
+                streams=a.streams,
                 **options(f"block_{index}"),
             )
             for index, block in enumerate(a.blocks)
@@ -112,7 +121,7 @@ class Network:
 
         table, packing = list(weights(a)), coming_packing()
         for path, layer in self.top_layers().items():
-            built(layer, a.hidden_size)
+            built(layer, a.stream_width if path.startswith(("layers", "merge")) else a.hidden_size)
             # Layer by layer, because on an accelerator even blank floats take their memory.
             if own := [w for w in table if w.path in packing and w.path.startswith(f"{path}.")]:
                 for weight in own:
@@ -129,7 +138,8 @@ class Network:
 
     def make_head(self) -> OutputHead:
         a = self.architecture
-        head = OutputHead(a.vocab_size, a.tied, a.logit_soft_cap, **self._options("lm_head"))
+        options = self._options("lm_head")
+        head = OutputHead(a.vocab_size, a.tied, a.logit_soft_cap, a.logit_scale, **options)
         if a.tied:  # for those who call it with hidden states alone. No graph relies on this.
             head.project = functools.partial(self.embed_tokens.__call__, reverse=True)
         return head
@@ -137,7 +147,8 @@ class Network:
     def top_layers(self) -> dict[str, keras.Layer]:
         """Those with weights, by path."""
         blocks = [f"layers.{index}" for index in range(len(self.layers))]
-        paths = ("embed_tokens", "embed_positions", "per_layer", *blocks, "norm", "lm_head")
+        first = ("embed_tokens", "embed_positions", "per_layer", "spread")
+        paths = (*first, *blocks, "merge", "norm", "lm_head")
         return {path: layer for path in paths if (layer := self.weight(path)) is not None}
 
     def weight(self, path: str) -> keras.Variable:
@@ -173,16 +184,19 @@ class Network:
         positions: Tensor | None = None,
         caches: Sequence[Cache] | None = None,
         run: Callable[..., Any] = operator.call,
+        lengths: Tensor | None = None,
     ) -> Iterator[Tensor]:
         """Yield the residual stream [B, T, width] as it enters the blocks and as it leaves each.
 
-        `run(block, x, **inputs)` calls each block.
+        `run(block, x, **inputs)` calls each block. `lengths` [B] are those of the whole texts, if
+        they may not end with the last of these tokens.
         """
         x = maybe(self.embed_positions, self.embed_tokens(token_ids), positions=positions)
         x = maybe(self.embed_dropout, x)
         per_layer_inputs = self.per_layer and self.per_layer(x, token_ids)
-        yield x
+        yield (x := maybe(self.spread, x))
 
+        given = {"lengths": lengths} if self.architecture.ropes_that_follow_length else {}
         sources = [block.borrows_from for block in self.architecture.blocks]
         memories: dict[int | None, Any] = {}
         for index, layer in enumerate(self.layers):
@@ -194,6 +208,7 @@ class Network:
                 per_layer_input=per_layer_inputs and per_layer_inputs[index],
                 memory=memories.get(sources[index]),
                 return_memory=index in sources,
+                **given,
             )
             if index in sources:
                 x, memories[index] = x
@@ -203,8 +218,12 @@ class Network:
         """The end of `walk`."""
         return deque(self.walk(token_ids, *args, **kwargs), maxlen=1).pop()
 
+    def normalized(self, hidden: Tensor) -> Tensor:
+        """What the head reads."""
+        return self.norm(maybe(self.merge, hidden))
+
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(self.norm(hidden))
+        return self.head(self.normalized(hidden))
 
     def head(self, x: Tensor) -> Tensor:
         assert self.lm_head

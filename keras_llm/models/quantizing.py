@@ -19,7 +19,7 @@ from keras_llm.layers.alterations import quick_collections
 from keras_llm.layers.linear import Linear, Table
 from keras_llm.layers.packed import DAMAGED
 from keras_llm.models.decoder import Decoder
-from keras_llm.packing import FORMATS, Part
+from keras_llm.packing import BY_NAME, FORMATS, Part
 from keras_llm.packing.rounding import largest_weight
 from keras_llm.sizing.packed import Packing, choose_packing
 
@@ -57,7 +57,7 @@ def _pack(decoder: Decoder, name: str) -> None:
     """In place, a matrix at a time."""
     refuse_twice(decoder, name)
     packing = choose_packing(decoder.architecture, name)
-    matrices = [weight for weight in weights(decoder.architecture) if weight.path in packing]
+    matrices = [w for w in weights(decoder.architecture) if w.role and not decoder.packed(w)]
     for weight in matrices:  # first, so that a refusal leaves the model as it was
         scaled = [part.format for part in packing[weight.path] if part.format.scale_dtype]
         peak = ops.max(ops.abs(ops.cast(decoder.weight(weight.path), "float32")))
@@ -82,8 +82,12 @@ def refuse_twice(decoder: Decoder, mode: str | None) -> None:
 
 
 def mode_of(decoder: Decoder) -> str | None:
-    """What the decoder was quantised as, if anything. Some matrices may be wider than that."""
-    if formats := [part.format for parts in decoder.packing().values() for part in parts]:
+    """What the decoder was quantised as, if anything. Some matrices may be wider than that.
+
+    A format that came with the checkpoint does not count, since nothing was rounded here.
+    """
+    every = [part.format for parts in decoder.packing().values() for part in parts]
+    if formats := [format for format in every if format.name in FORMATS]:
         return min(formats, key=lambda format: format.bits).name
     layers = map(decoder.weight, describe_quantization(decoder))
     return next((layer.quantization_mode for layer in layers), None)
@@ -98,7 +102,7 @@ def describe_packing(decoder: Decoder) -> dict[str, Any]:
 
 def read_packing(description: dict[str, Any]) -> Packing:
     return {
-        path: tuple(Part(FORMATS[name], outputs) for name, outputs in parts)
+        path: tuple(Part(BY_NAME[name], outputs) for name, outputs in parts)
         for path, parts in description.items()
     }
 

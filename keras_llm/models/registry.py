@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
 import keras
@@ -20,15 +21,18 @@ def register_family(family: Family, layers: Sequence[type[DialledLayer]] = ()) -
     """Make a `model_type` load, save, generate, train and be inspected. Gives its class.
 
     Args:
-        family: Its name, its defaults and how its config is read. Registering it again replaces it.
+        family: Its name, its defaults and how its config is read. It replaces any earlier one
+            of its `model_type`.
         layers: The layer for each kind of dials that keras_llm does not have.
     """
     if not isinstance(family, Family) or not family.name.isidentifier():
         raise TypeError("Give a keras_llm.families.Family, whose name can be that of a class.")
     known = keras.saving.get_registered_object(f"keras_llm>{family.name}")
-    if family.model_type in _OWN_TYPES or (known and known.__module__ != __name__):
-        taken = family.model_type if family.model_type in _OWN_TYPES else family.name
-        raise ValueError(f"keras_llm has {taken} already. Choose another name.")
+    if known and not issubclass(known, CausalLM):
+        raise ValueError(f"keras_llm has {family.name} already. Choose another name.")
+    # No error: a program that adds a family must still run once a release has that family too.
+    if family.model_type in _OWN_TYPES:
+        warnings.warn(f"This replaces keras_llm's own {family.model_type}.", stacklevel=2)
     for layer in layers:
         dials = getattr(layer, "dials_class", None)
         if not (isinstance(dials, type) and issubclass(dials, Body)) or dials in _OWN_DIALS:

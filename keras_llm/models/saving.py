@@ -13,9 +13,11 @@ from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
 from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.writer import checkpoint_files, write_tensors
+from keras_llm.layers.packed import PackedMatrix
 from keras_llm.models import lora
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.quantizing import describe_quantization
+from keras_llm.packing import MXFP4, Packed
 from keras_llm.support.files import write_json
 from keras_llm.support.outputs import Inputs, claimed, staged
 from keras_llm.text.tokenizer import codec_of, is_as_we_save, tokenizer_files
@@ -88,11 +90,15 @@ def write_pretrained(
     value_of, table = lora.Merged(decoder), list(weights(config.architecture))
     dtypes = dict(decoder.provenance.stored_dtypes)
     as_stored = not dtype and dtypes and (not head or fits(head.score, dtypes[table[0].path]))
-    if not as_stored or not all(fits(value_of(w), dtypes[w.path]) for w in table):
+    kept = {} if dtype else _in_mxfp4(decoder)
+    floats = (weight for weight in table if weight.path not in kept)
+    if not as_stored or not all(fits(value_of(w), dtypes[w.path]) for w in floats):
         own = dtype or decoder.policy.variable_dtype
         dtypes = {w.path: "float32" if w.float32 else own for w in table}
 
-    def read(weight: Weight) -> np.ndarray:
+    def read(weight: Weight) -> np.ndarray | Packed:
+        if weight.path in kept:
+            return next(kept[weight.path].plain())
         value = value_of(weight)
         with np.errstate(over="ignore"):
             narrowed = value.astype(dtypes[weight.path], copy=False)
@@ -107,17 +113,26 @@ def write_pretrained(
     main = dtypes[table[0].path]
     score = head.score.astype(main) if head else None
     write_tensors(folder, config, read, int(max_shard_size * 1e9), score)
-    write_description(decoder, folder, main, head)
+    more = dict(head.fields) if head else {}
+    if kept:
+        declared = config.get("quantization_config") or {}
+        more["quantization_config"] = declared | {"quant_method": MXFP4.name}
+    write_description(decoder, folder, main, **more)
 
 
-def write_description(decoder: Decoder, folder: Path, dtype: str, head: Head | None = None) -> None:
-    """Every file but the weights."""
+def _in_mxfp4(decoder: Decoder) -> dict[str, PackedMatrix]:
+    packed = {weight.path: decoder.packed(weight) for weight in weights(decoder.architecture)}
+    return {path: one for path, one in packed.items() if one and one.parts[0].format == MXFP4}
+
+
+def write_description(decoder: Decoder, folder: Path, dtype: str, /, **more: Any) -> None:
+    """Every file but the weights. config.json gains `more` fields."""
     config = decoder.config
     fields = {name: value for name, value in config.fields.items() if name not in _STALE_FIELDS}
     if (config.get("pad_token_id") or 0) >= config.architecture.vocab_size:
         fields["pad_token_id"] = None  # a family's default, which a small vocabulary may lack
     fields |= {"architectures": [config.family.transformers_class], "dtype": dtype}
-    write_json(folder / "config.json", fields | (head.fields if head else {}))
+    write_json(folder / "config.json", fields | more)
     write_text_settings(decoder, folder)
 
 

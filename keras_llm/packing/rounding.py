@@ -11,6 +11,7 @@ from keras_llm.packing.formats import GROUP, Format
 
 # For a format's bits: the codes to which a group's largest weight is tried.
 PEAK_CODES = {8: (127.0, 126.0, 125.0), 4: (-8.0, -7.0, -7.5, -8.5)}
+POWERS_OF_TWO = np.ldexp(np.float32(1), np.arange(256) - 128)  # the scales that are one byte
 
 
 class Packed(NamedTuple):
@@ -80,5 +81,8 @@ def unpack(packed: Packed, format: Format, inputs: int) -> np.ndarray:
     codes = packed.codes.reshape(*packed.scales.shape, -1)
     if format.bits == 4:
         codes = np.concatenate([codes & 15, codes >> 4], axis=-1)
-    values = (codes.view("int8") - format.offset) * packed.scales[..., None].astype("float32")
+    if format.values:
+        values = np.array(format.values, "int8")[codes] * POWERS_OF_TWO[packed.scales][..., None]
+    else:
+        values = (codes.view("int8") - format.offset) * packed.scales[..., None].astype("float32")
     return values.reshape(*packed.scales.shape[:-1], -1)[..., :inputs]

@@ -90,7 +90,7 @@ class Inspection(Displayed):
         return self.batch_size * counts.cache_bytes(self._architecture, tokens, self.kv_dtype)
 
     def _training(self) -> dict[str, dict[str, int]]:
-        step = (self._architecture, self.context, self.batch_size, self.dtype)
+        step = (self._config, self.context, self.batch_size, self.dtype)
         memories = {name: training_memory(*step, *recipe) for name, recipe in _RECIPES.items()}
         return {name: asdict(m) | {"total": m.total} for name, m in memories.items()}
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from keras_llm.architecture import (
-    Architecture,
-    Block,
-    Norm,
-)
-from keras_llm.architecture.parameters import count_parameters, weights
+from keras_llm.architecture import Block, Norm
+from keras_llm.architecture.parameters import count_parameters
+from keras_llm.checkpoints.table import weight_table
+from keras_llm.families import ModelConfig
 from keras_llm.sizing.counts import stored_bytes
 from keras_llm.sizing.units import size_of
 
@@ -32,17 +30,16 @@ class TrainingMemory:
         return sum(vars(self).values())
 
 
-def lora_parameters(architecture: Architecture, rank: int) -> int:
+def lora_parameters(config: ModelConfig, rank: int) -> int:
+    """There is an adapter for each of a checkpoint's tensors."""
+    table = weight_table(config.architecture, config.family.tensors)
     return sum(
-        rank * (weight.shape[0] + width)
-        for weight in weights(architecture)
-        if weight.adapted
-        for width in weight.parts.values() or weight.shape[1:]
+        rank * sum(link.shape) for weight, links in table if weight.adapted for link in links
     )
 
 
 def training_memory(
-    architecture: Architecture,
+    config: ModelConfig,
     length: int,
     batch_size: int,
     dtype: str,
@@ -50,19 +47,23 @@ def training_memory(
     lora_rank: int | None = None,
 ) -> TrainingMemory:
     """With AdamW. What is trained is float32; activations and frozen weights are `dtype`."""
+    architecture = config.architecture
     compute = "float32" if dtype == "float32" else "bfloat16"
     trained, frozen_bytes = count_parameters(architecture), 0
     if lora_rank:
-        trained = lora_parameters(architecture, lora_rank)
+        trained = lora_parameters(config, lora_rank)
         frozen_bytes = stored_bytes(architecture, dtype)
     tokens, width, blocks = batch_size * length, architecture.hidden_size, architecture.blocks
-    kept = [size_of(tokens * _kept_per_token(block, width), compute) for block in blocks]
+    streams = 2 * (architecture.stream_width - width)  # as they are predicted, and corrected
+    kept = [size_of(tokens * (_kept_per_token(b, width) + streams), compute) for b in blocks]
     scores = [4 * tokens * sum(body.scores(length) for body in block.bodies) for block in blocks]
     # The logits, their gradient, and its transpose if the head is trained.
     loss = (2 if lora_rank else 3) * 4 * min(tokens * architecture.vocab_size, LOGITS_AT_ONCE)
     activations, attention = sum(kept) + loss, 2 * sum(scores)  # before and after the softmax
     if remat:  # each block's input, and the inside of the loss or of one block at a time
-        activations = size_of(tokens * len(blocks) * width, compute) + max(*kept, loss)
+        activations = size_of(tokens * len(blocks) * architecture.stream_width, compute) + max(
+            *kept, loss
+        )
         attention = 2 * max(scores)
     return TrainingMemory(
         weights=4 * trained + frozen_bytes,

@@ -89,10 +89,22 @@ class Config:
             return None
         if not isinstance(values, list | tuple) or len(values) != layers:
             self.refuse(name, f"a list with an entry for each of num_hidden_layers ({layers})")
-        for index, value in enumerate(values):
-            entry = f"{name}[{index}]"
-            Config({entry: value}, {}, self.prefix).choice(entry, options)
-        return list(values)
+        return [each.choice(key, options) for key, each in self.entries(name)]
+
+    def numbers(self, name: str, *, zero: bool = False) -> tuple[float, ...]:
+        return tuple(each.number(key, zero=zero) for key, each in self.entries(name))
+
+    def indices(self, name: str) -> set[int]:
+        """Of layers. Null is none."""
+        listed = () if self.get(name) is None else self.entries(name)
+        return {each.count(key, least=0) for key, each in listed}
+
+    def entries(self, name: str) -> list[tuple[str, Config]]:
+        """Each entry of a list: its name, and a config in which to check it."""
+        if not isinstance(values := self.get(name), list | tuple):
+            self.refuse(name, "a list")
+        named = {f"{name}[{index}]": value for index, value in enumerate(values)}
+        return [(key, Config({key: value}, {}, self.prefix)) for key, value in named.items()]
 
     def spelling(self, *names: str) -> str:
         """The first of several names for one field that the config uses, else the last."""

@@ -81,7 +81,9 @@ def _declared_class(settings: dict[str, Any], config: dict[str, Any]) -> str:
     model_type = str(config.get("model_type"))
     implied = next((kind for start, kind in _IMPLIED.items() if model_type.startswith(start)), "")
     named = settings.get("tokenizer_class") or config.get("tokenizer_class") or implied
-    return str(named).removesuffix("Fast")
+    named = str(named).removesuffix("Fast")
+    # Qwen3.5's checkpoints name the older class, and transformers overrules them.
+    return implied if (named, implied) == ("Qwen2Tokenizer", "Qwen3_5Tokenizer") else named
 
 
 def _from_json(path: Path) -> Any:

@@ -36,7 +36,10 @@ class Objective(keras.Model):
             return layer(x, **inputs, training=training)
 
         with probes.recording("routing") as routings:
-            hidden = decoder.norm(decoder.hidden(tokens[:, :-1], run=run))
+            lengths = ops.sum(batch["real"], axis=1)
+            hidden = decoder.normalized(decoder.hidden(tokens[:, :-1], run=run, lengths=lengths))
+        if (scale := decoder.architecture.logit_scale) != 1:
+            hidden = hidden * scale
         tied = decoder.architecture.tied
         head = decoder.weight("embed_tokens.table.embeddings" if tied else "lm_head.project.kernel")
         trains = (1 + head.trainable) if training else 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -207,6 +208,12 @@ def _check_trainable(model: CausalLM, lora: bool) -> None:
         raise ValueError("This model has adapters. Train them with fit, or call merge_lora first.")
     if not lora and not model.trainable_weights:
         raise ValueError("Every layer of this model is frozen. Thaw some, or give a lora_rank.")
+    if not lora and decoder_of(model).packing():
+        warnings.warn(
+            "The experts are in MXFP4, so they stay as they are. To train them too, start from a "
+            'copy made by save_pretrained(folder, dtype="bfloat16").',
+            stacklevel=3,
+        )
     if model.variable_dtype != "float32" and not lora:
         raise ValueError(
             f"Small updates would vanish in {model.variable_dtype} weights. Load the model with "

@@ -21,6 +21,7 @@ from keras_llm.backends.native.layout import (
     WIDEST_HEAD,
     WIDEST_TILE,
     input_bytes,
+    rounds_inputs,
 )
 from keras_llm.backends.native.runtime import KERNELS, runtime, thread_count
 from keras_llm.packing import Format, Part
@@ -93,9 +94,9 @@ def multiply(parts: tuple[Part, ...], lead: tuple[int, ...], groups: int, stacke
     results, stages = [((*lead, sum(widths) * PANEL), "float32")], []
     codes = 1
     for index, ((format, _), panels) in enumerate(zip(parts, widths, strict=True)):
-        x, scales = 0, codes
-        if format.scale_dtype:
-            x, scales, count = y + len(results), codes + 1, rows * groups
+        x, scales = 0, codes + bool(format.scale_dtype)
+        if rounds_inputs(format):
+            x, count = y + len(results), rows * groups
             results.append(((count * input_bytes(format),), "uint8"))
             kernel = f"products.round_inputs.{format.name}"
             stages.append(Stage(kernel, _ceil(count, _ROUNDED), (0, x), (count, _ROUNDED)))
@@ -144,18 +145,24 @@ def in_tiles(length: int) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def attend(
-    query: tuple[int, ...], keys: tuple[int, ...], masks: int, scale: float, cap: float
+    query: tuple[int, ...], keys: tuple[int, ...], masks: int, scale: float, cap: float, sinks: bool
 ) -> Call | None:
-    """(query, keys, values, mask) -> the query's shape. `masks` is the mask's batch size."""
+    """(query, keys, values, mask, any sinks) -> the query's shape. The mask has `masks` rows."""
     (batch, heads, length, width), (_, kv_heads, slots, _) = query, keys
     if width % PANEL or width > WIDEST_HEAD or slots % STRIP or length * slots >= 2**31:
         return None
-    y, group = (query, "float32"), heads // kv_heads
-    sizes = (length, slots, width, length * slots if masks > 1 else 0, *_bits(scale, cap))
+    y, group, last = (query, "float32"), heads // kv_heads, 3 + sinks  # the last operand
+    sizes: tuple[int, ...] = (
+        length,
+        slots,
+        width,
+        length * slots if masks > 1 else 0,
+        *_bits(scale, cap),
+    )
     if in_tiles(length):
         tasks = batch * heads * length // QUERIES
-        stage = Stage("attention.attend_in_tiles", tasks, (0, 1, 2, 3, 4), (heads, group, *sizes))
-        return Call((stage,), (y,))
+        buffers, sizes = (0, 1, 2, 3, last, last + 1), (heads, group, *sizes, sinks)
+        return Call((Stage("attention.attend_in_tiles", tasks, buffers, sizes),), (y,))
     if length > QUERIES:
         return None
     flat, rows, segments = batch * kv_heads, group * length, _ceil(slots, SEGMENT)
@@ -164,14 +171,14 @@ def attend(
         Stage(
             "attention.attend_to_segment",
             flat * segments,
-            (0, 1, 2, 3, 5),
+            (0, 1, 2, 3, last + 2),
             (kv_heads, rows, *sizes),
         ),
         Stage(
             "attention.join_segments",
             _ceil(flat, share),
-            (5, 4),
-            (flat, rows, segments, width, share),
+            (last + 2, last, last + 1),
+            (flat, rows, segments, width, share, length, heads * sinks),
         ),
     )
     return Call(stages, (y, ((flat * segments * rows * (SEGMENT + width + NOTES),), "float32")))

@@ -10,7 +10,7 @@ import numba
 
 from keras_llm.backends.native.layout import ENTRY
 from keras_llm.backends.native.target import target
-from keras_llm.packing import FORMATS
+from keras_llm.packing import BY_NAME
 
 
 def compile_kernel(name: str) -> bytes:
@@ -20,7 +20,7 @@ def compile_kernel(name: str) -> bytes:
         importlib.import_module(f"{__package__}.kernels.{module_name}"), function_name
     )
     if format:
-        function = function(FORMATS[format[0]])
+        function = function(BY_NAME[format[0]])
     signature = inspect.signature(function)
     result = numba.int64 if signature.return_annotation == "int" else numba.void
     arguments = [numba.int64] * len(signature.parameters)

@@ -35,9 +35,14 @@ ENTRY = "keras_llm_entry"
 POOL_SYMBOL = "keras_llm_pool"
 
 
+def rounds_inputs(format: Format) -> bool:
+    """What a checkpoint brings is multiplied in floats, so that its results stay exact."""
+    return bool(format.scale_dtype) and not format.values
+
+
 def input_bytes(format: Format) -> int:
     """Of a group of inputs, as `format` multiplies them. Integers come with a scale and a sum.
 
     Rounding the inputs to twice the codes' bits adds next to nothing to the codes' own error.
     """
-    return GROUP * 2 * format.bits // 8 + (8 if format.scale_dtype else 0)
+    return GROUP * 2 * format.bits // 8 + 8 if rounds_inputs(format) else GROUP * 4

@@ -10,7 +10,7 @@ import numpy as np
 from keras_llm import packing
 from keras_llm.backends.native import calls
 from keras_llm.backends.native.layout import PANEL, WORD
-from keras_llm.packing import GROUP, Format, Part
+from keras_llm.packing import GROUP, Format, Packed, Part
 from keras_llm.packing.formats import groups_in
 
 ReadRows = Callable[[int, int], np.ndarray]  # (start, stop) -> [stop - start, inputs]
@@ -28,32 +28,41 @@ def panel_arrays(part: Part, inputs: int) -> dict[str, tuple[tuple[int, int], st
     return arrays
 
 
-def run_length(dtype: str) -> int:
-    """How many of a row's numbers lie together in a panel: one scale, or a word of codes."""
-    return 1 if dtype == "float16" else WORD // np.dtype(dtype).itemsize
+def to_panels(packed: Packed) -> list[np.ndarray]:
+    """[..., outputs, n] -> [..., panels, 16 n], for the codes and any scales."""
+    return list(map(_to_panels, packed.arrays, _run_bytes(packed.arrays)))
 
 
-def _runs(array: np.ndarray) -> np.ndarray:
-    size = array.itemsize * run_length(array.dtype.name)
+def from_panels(arrays: list[np.ndarray], outputs: int) -> Packed:
+    return Packed(
+        *(rows[..., :outputs, :] for rows in map(_from_panels, arrays, _run_bytes(arrays)))
+    )
+
+
+def _run_bytes(arrays: list[np.ndarray]) -> tuple[int, int]:
+    """What lies together of a row: a word of codes, or one scale."""
+    return WORD, arrays[-1].itemsize
+
+
+def _runs(array: np.ndarray, size: int) -> np.ndarray:
     return np.ascontiguousarray(array).view(f"uint{8 * size}")
 
 
-def to_panels(rows: np.ndarray) -> np.ndarray:
-    """[..., outputs, n] -> [..., panels, 16 n]"""
+def _to_panels(rows: np.ndarray, run: int) -> np.ndarray:
     *stack, outputs, _ = rows.shape
-    runs = np.pad(_runs(rows), [*[(0, 0)] * len(stack), (0, -outputs % PANEL), (0, 0)])
+    runs = np.pad(_runs(rows, run), [*[(0, 0)] * len(stack), (0, -outputs % PANEL), (0, 0)])
     panels = runs.reshape(*stack, -1, PANEL, runs.shape[-1]).swapaxes(-1, -2)
     return np.ascontiguousarray(panels).reshape(*panels.shape[:-2], -1).view(rows.dtype)
 
 
-def from_panels(panels: np.ndarray, outputs: int) -> np.ndarray:
-    rows = _runs(panels).reshape(*panels.shape[:-1], -1, PANEL).swapaxes(-1, -2)
+def _from_panels(panels: np.ndarray, run: int) -> np.ndarray:
+    rows = _runs(panels, run).reshape(*panels.shape[:-1], -1, PANEL).swapaxes(-1, -2)
     rows = np.ascontiguousarray(rows).reshape(*panels.shape[:-2], -1, rows.shape[-1])
-    return rows.view(panels.dtype)[..., :outputs, :]
+    return rows.view(panels.dtype)
 
 
 def pack_band(band: np.ndarray, format: Format, arrays: list[np.ndarray]) -> None:
-    """Fill `arrays` with `to_panels` of each array of `packing.pack(band, format)`."""
+    """Fill `arrays` with `to_panels(packing.pack(band, format))`."""
     if band.dtype != ml_dtypes.bfloat16:
         band = band.astype("float32" if format.scale_dtype else ml_dtypes.bfloat16, copy=False)
     if band.shape[0] % PANEL or band.shape[1] % GROUP:
@@ -69,8 +78,8 @@ def pack_rows(
     """Pack the rows from `first` on into `arrays`, which are as `panel_arrays` says."""
     if part.outputs * inputs < _WORTH_A_KERNEL:
         packed = packing.pack(read(first, first + part.outputs), part.format)
-        for array, rows in zip(arrays, packed.arrays, strict=True):
-            array[...] = to_panels(rows)
+        for array, laid_out in zip(arrays, to_panels(packed), strict=True):
+            array[...] = laid_out
         return
     step = max(1, _BAND // (PANEL * inputs))
     for panel in range(0, len(arrays[0]), step):

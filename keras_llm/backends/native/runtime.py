@@ -17,7 +17,7 @@ from keras_llm.backends.native.layout import POOL_SYMBOL, Pool
 
 # A plan names a kernel by its place here, so that it means the same in every process.
 KERNELS = (
-    *(f"products.multiply.{name}" for name in ("bf16", "q8", "q4")),
+    *(f"products.multiply.{name}" for name in ("bf16", "q8", "q4", "mxfp4")),
     *(f"products.round_inputs.{name}" for name in ("q8", "q4")),
     *(f"packer.pack.{name}" for name in ("bf16", "q8", "q4")),
     *("floats.by_inputs", "floats.by_outputs", "floats.add_bands"),

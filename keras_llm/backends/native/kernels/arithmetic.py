@@ -31,6 +31,7 @@ _WORDS, _SHORTS = ir.VectorType(I32, LANES), ir.VectorType(I16, 2 * LANES)
 _VNNI = f"x86.avx512.{{}}.{32 * LANES}"
 _PAIRS_OF_BYTES = {8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}
 _PAIRS_OF_SHORTS = {8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+_SHUFFLE = {8: "x86.avx2.pshuf.b", 16: "x86.avx512.pshuf.b.512"}
 _SDOT = "aarch64.neon.sdot.v4i32.v16i8"
 
 
@@ -91,6 +92,30 @@ class NibbleSum(ByteSum):
         if self.total.element == I32:
             return self.total
         return _add_pairs(constant(0, I32), self.total, self.total.like(1))
+
+
+def look_up(table: Sequence[int], nibbles: Value) -> Value:
+    """Each byte, from 0 to 15, becomes that entry."""
+    entries = Value(nibbles.ir.type(list(table) * (nibbles.lanes // len(table))))
+    if LANES in _SHUFFLE:
+        return instruction(_SHUFFLE[LANES], nibbles.ir.type, entries, nibbles)
+    if target().is_arm:
+        return instruction("aarch64.neon.tbl1.v16i8", nibbles.ir.type, entries, nibbles)
+    found = nibbles.like(table[0])
+    for index in range(1, len(table)):
+        found = where(nibbles.equals(index), nibbles.like(table[index]), found)
+    return found
+
+
+def raised(words: Value, byte: int) -> Value:
+    """One signed byte of each word, times `2 ** 24`, which takes one shuffle."""
+    lanes = [i - 3 + byte if i % 4 == 3 else words.lanes for i in range(words.lanes)]
+    return words.pick(lanes, words.like(0)).view(I32).to(F32)
+
+
+def from_exponent(exponents: Value) -> Value:
+    """`2 ** (e - 127)` for each unsigned byte but 0, which gives 0."""
+    return ((exponents.to(I32) & 255) << 23).view(F32)
 
 
 def from_float16(bits: Value) -> Value:

@@ -2,6 +2,7 @@
 
 Queries are [B, heads, T, D], and keys and values [B, kv_heads, S, D]. `scale` and `cap` come as
 the bits of floats, and a cap of 0 is none. A mask is shared by the batch if its `mask_step` is 0.
+A `sink` is the address of a head's sink, or 0 for none.
 """
 
 from __future__ import annotations
@@ -45,6 +46,14 @@ def _logits(products: Value, mask: Value, scale: Value, cap: Value) -> Value:
     with when(cap > 0):
         scores.value = tanh(scores.value / cap) * cap
     return where(load(mask, I8, products.lanes) > 0, scores.value, HIDDEN)
+
+
+def _opening(sink: Value, lanes: int) -> tuple[Cell, Cell]:
+    """A softmax's peak and total before any key."""
+    peak, total = Cell(constant(HIDDEN, F32, lanes)), Cell(constant(0, F32, lanes))
+    with when(sink > 0):
+        peak.value, total.value = load(sink, F32, 1).spread(lanes), constant(1, F32, lanes)
+    return peak, total
 
 
 # A few queries. A task is a segment of one key head's slots, which is read once for all its
@@ -141,11 +150,12 @@ def attend_to_segment(
 
 
 @vectorised
-def _join(record: Value, y: Value, segments: Value, step: Value, width: Value) -> None:
-    notes, peak = record + 4 * (width + (SEGMENT + NOTES - 2)), Cell(constant(HIDDEN))
+def _join(record: Value, sink: Value, y: Value, segments: Value, step: Value, width: Value) -> None:
+    notes, (peak, total) = record + 4 * (width + (SEGMENT + NOTES - 2)), _opening(sink, LANES)
+    opening = peak.value
     for segment in loop(0, segments):
         peak.value = maximum(peak.value, load(notes + segment * step, F32, 1))
-    total = Cell(constant(0))
+    total.value *= exp(opening - peak.value)
     clear(y, width)
     for segment in loop(0, segments):
         share = exp(load(notes + segment * step, F32, 1).spread() - peak.value)
@@ -158,13 +168,25 @@ def _join(record: Value, y: Value, segments: Value, step: Value, width: Value) -
 
 
 def join_segments(
-    task: int, records: int, y: int, heads: int, rows: int, segments: int, width: int, share: int
+    task: int,
+    records: int,
+    sinks: int,
+    y: int,
+    heads: int,
+    rows: int,
+    segments: int,
+    width: int,
+    share: int,
+    length: int,
+    sink_count: int,
 ) -> None:
     size = 4 * (SEGMENT + width + NOTES)
     for head in range(task * share, min((task + 1) * share, heads)):
         for row in range(rows):
             record = records + (head * segments * rows + row) * size
-            _join(record, y + 4 * (head * rows + row) * width, segments, rows * size, width)
+            query = head * rows + row
+            sink = sinks + 4 * (query // length % sink_count) if sink_count else 0
+            _join(record, sink, y + 4 * query * width, segments, rows * size, width)
 
 
 # Many queries. Each has a lane, so the softmax, which is FlashAttention's running one (Dao et al.,
@@ -190,6 +212,7 @@ def _attend_with_tile(
     keys: Value,
     values: Value,
     mask: Value,
+    sink: Value,
     y: Value,
     length: Value,
     width: Value,
@@ -203,7 +226,7 @@ def _attend_with_tile(
         for d in loop(0, width):
             store(turned + d * size + 4 * query, load(queries + query * row + 4 * d, F32, 1))
     clear(mixed, width * _TILE)
-    peak, total = Cell(constant(HIDDEN, F32, _TILE)), Cell(constant(0, F32, _TILE))
+    peak, total = _opening(sink, _TILE)
     for first in loop(0, count, _KEYS):
         here, earlier = minimum(count - first, _KEYS), peak.value
         for key in loop(0, here, _AT_ONCE):
@@ -242,6 +265,7 @@ def attend_in_tiles(
     keys: int,
     values: int,
     mask: int,
+    sinks: int,
     y: int,
     heads: int,
     group: int,
@@ -251,6 +275,7 @@ def attend_in_tiles(
     mask_step: int,
     scale: int,
     cap: int,
+    has_sinks: int,
 ) -> None:
     """`mask` is [S, T], and `group` query heads share a key head."""
     head, block = divmod(task, length // QUERIES)
@@ -268,6 +293,7 @@ def attend_in_tiles(
             keys + start,
             values + start,
             own + first * length,
+            sinks + 4 * (head % heads) if has_sinks else 0,
             y + at,
             length,
             width,

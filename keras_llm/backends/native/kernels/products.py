@@ -94,6 +94,30 @@ def _add_floats(totals: list[list[Cell]], rows: list[Value], columns: list[Value
                     cell.value = multiply_add(weight, x, cell.value)
 
 
+def _add_looked_up(
+    format: Format,
+    totals: list[list[Cell]],
+    rows: list[Value],
+    columns: list[Value],
+    scales: list[Value],
+) -> None:
+    """Each nibble names one of `format.values`, and each scale is an exponent."""
+    rows, sums = list(map(in_order, rows)), [[Cell(constant(0)) for _ in columns] for _ in rows]
+    for word in loop(0, format.code_bytes // WORD):
+        for index, column in enumerate(columns):
+            halves = arithmetic.NibbleSum.split(load(column + LINE * word, I8, 4 * LANES))
+            values = [arithmetic.look_up(format.values, half) for half in halves]
+            for half, byte in itertools.product(range(2), range(WORD)):
+                weight = arithmetic.raised(values[half], byte)
+                for row, cells in zip(rows, sums, strict=True):
+                    x = load(row + 4 * WORD * word + 4 * (byte + half * GROUP // 2), F32, 1)
+                    cells[index].value = multiply_add(weight, x, cells[index].value)
+    factors = [arithmetic.from_exponent(load(address, I8)) * 2.0**-25 for address in scales]
+    for cells, own in zip(totals, sums, strict=True):
+        for cell, whole, factor in zip(cells, own, factors, strict=True):
+            cell.value = multiply_add(whole.value, factor, cell.value)
+
+
 def _integer_sums(format: Format, rows: list[Value], columns: list[Value]) -> list[list[Value]]:
     """One group's products, exactly."""
     kind = arithmetic.ByteSum if format.bits == 8 else arithmetic.NibbleSum
@@ -115,7 +139,7 @@ def _integer_sums(format: Format, rows: list[Value], columns: list[Value]) -> li
 
 def multiply(format: Format) -> Kernel:
     size, tiles = input_bytes(format), _tiles(format)
-    code_step, scale_step = PANEL * format.code_bytes, PANEL * 2
+    code_step, scale_step = PANEL * format.code_bytes, PANEL * format.scale_bytes
     tallest, lanes = max(tiles), range(0, PANEL, LANES)
 
     def tile(
@@ -133,12 +157,14 @@ def multiply(format: Format) -> Kernel:
             if not format.scale_dtype:
                 _add_floats(totals, here, columns)
                 continue
-            sums = _integer_sums(format, here, columns)
-            of_codes = [
-                arithmetic.from_float16(load(scales + block * scale_step + 2 * i, I16))
-                for block in blocks
-                for i in lanes
+            places = [
+                scales + b * scale_step + format.scale_bytes * i for b in blocks for i in lanes
             ]
+            if format.values:
+                _add_looked_up(format, totals, here, columns, places)
+                continue
+            sums = _integer_sums(format, here, columns)
+            of_codes = [arithmetic.from_float16(load(place, I16)) for place in places]
             for row, cells, each in zip(here, totals, sums, strict=True):
                 of_inputs = load(row + (size - 8), F32, 1)
                 for cell, whole, scale in zip(cells, each, of_codes, strict=True):
