@@ -156,7 +156,9 @@ def test_verify_finds_a_planted_bug_live(command, monkeypatch):
 
     mask = attention.causal_mask  # only block 1 has a window
     monkeypatch.setattr(
-        attention, "causal_mask", lambda q, k, window: mask(q, k, window and window + 1)
+        attention,
+        "causal_mask",
+        lambda q, k, window, *rest: mask(q, k, window and window + 1, *rest),
     )
     code, out, _ = command("verify", checkpoint("qwen2"))
     assert code == 1 and "first at block 1" in out

@@ -24,6 +24,8 @@ MAKERS = {
     ),
     "LatentAttention": lambda: layers.LatentAttention(2, 6, 4, 4, 5),
     "GatedDeltaNet": lambda: layers.GatedDeltaNet(1, 2, 4, 4),
+    "GatedConvolution": lambda: layers.GatedConvolution(16),
+    "Mamba2": lambda: layers.Mamba2(4, 8, state_dim=4, num_groups=2),
     "MLP": lambda: layers.MLP(8, "gelu", bias=True),
     "GatedMLP": lambda: layers.GatedMLP(8),
     "MixtureOfExperts": lambda: layers.MixtureOfExperts(6, 2, 8, groups=(1, 2), shared_width=4),

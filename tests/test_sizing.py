@@ -190,7 +190,7 @@ def test_excerpts_and_mistyped_fields(tmp_path):
     "wrap",
     [
         lambda text: text | {"quantization_config": {"quant_method": "awq"}},
-        lambda text: text | {"rope_scaling": {"type": "dynamic", "factor": 2}},
+        lambda text: text | {"rope_scaling": {"type": "axial", "factor": 2}},
         lambda text: {"model_type": "llava", "text_config": text, "vision_config": {}},
         lambda text: {
             "model_type": "qwen3_vl",

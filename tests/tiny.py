@@ -60,7 +60,7 @@ def judge(folder, dtype="float32"):
     import transformers
 
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    config = json.loads((Path(folder) / "config.json").read_text())
+    config, _ = transformers.PreTrainedConfig.get_config_dict(folder)
     if config["model_type"] == "gemma" and config.get("hidden_act") == "gelu":
         options["hidden_act"] = "gelu_pytorch_tanh"  # which older versions do not take "gelu" for
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options).eval()

@@ -1,6 +1,7 @@
 """Granite: Llama with multipliers on its embeddings, scores, branches and logits."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from keras_llm.architecture import Architecture, Attention, Body, Norm
@@ -14,8 +15,9 @@ DEFAULTS = llama.DEFAULTS | dict.fromkeys(
 
 
 def attention(config: Config, **dials: Any) -> Attention:
+    usual = common.attention(config, **common.attention_bias(config), **dials)
     scale = config.optional_number("attention_multiplier")
-    return common.attention(config, scale=scale, **common.attention_bias(config), **dials)
+    return usual if scale == usual.head_dim**-0.5 else replace(usual, scale=scale)
 
 
 def decoder(
