@@ -23,12 +23,14 @@ from typing import Any
 BACKENDS = ("jax", "torch", "tensorflow")
 LAYERS = (
     "DecoderBlock",
+    "GatedConvolution",
     "GatedDeltaNet",
     "GatedMLP",
     "GroupedQueryAttention",
     "LatentAttention",
     "LayerNorm",
     "MLP",
+    "Mamba2",
     "MixtureOfExperts",
     "RMSNorm",
     "RotaryEmbedding",
