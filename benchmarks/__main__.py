@@ -6,7 +6,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import generation, gpu, packed, report, resources, training
+from benchmarks import applications, generation, gpu, packed, report, resources, training
 from benchmarks.models import PUBLISHED
 from benchmarks.worker import BACKENDS
 
@@ -16,6 +16,10 @@ PARTS = {
     "speed": generation.speed,
     "experts": generation.experts,
     "hybrid": generation.hybrid,
+    "many": applications.many,
+    "prefix": applications.prefix,
+    "drafts": applications.drafts,
+    "constraint": applications.constraint,
     "start": resources.start,
     "memory": resources.memory,
     "chat": resources.chat,

@@ -72,7 +72,8 @@ def compile_step(gpu: str, model: Any, rows: int, length: int, slots: int = 1024
         token = in_step.set(True)
         try:
             with keras.StatelessScope(list(zip(engine.variables, values, strict=True))):
-                return engine._step(state, *inputs)
+                state, hidden = engine._chunk(state, *inputs)
+                return state, engine.decoder.logits(hidden[:, -1])
         finally:
             in_step.reset(token)
 

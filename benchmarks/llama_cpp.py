@@ -8,6 +8,8 @@ import re
 import shutil
 import statistics
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,10 @@ _THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else
 
 def can_run(family: str) -> bool:
     return bool(shutil.which("llama-bench")) and family in ("Llama", "Qwen3")
+
+
+def can_serve() -> bool:
+    return bool(shutil.which("llama-server"))
 
 
 def built_for(worker: Any) -> str:
@@ -77,6 +83,34 @@ class LlamaCpp:
         said = self._program("bench", *sizes, *warm, "-fa", attention, "-r", rounds, "-o", "json")
         return [ns / 1e9 for ns in json.loads(re.findall(r'"samples_ns": (\[.*?\])', said)[0])]
 
+    def many(self, prompts: list[list[int]], replies: list[int], slots: int) -> float:
+        return min(self._served(prompts, replies, slots, kind) for kind in ("on", "off"))
+
+    def _served(self, prompts: list[list[int]], replies: list[int], slots: int, fa: str) -> float:
+        import httpx
+
+        socket = self.file.with_name("server.sock")
+        socket.unlink(missing_ok=True)
+        command = ["llama-server", "-m", self.file, "-t", _THREADS, "-fa", fa, "--host", socket]
+        command += ["-np", slots, "-c", 512 * slots, "--threads-http", slots + 2, "--cache-ram", 0]
+        server = subprocess.Popen([*map(str, command)], stderr=subprocess.DEVNULL)
+        transport = httpx.HTTPTransport(uds=str(socket), retries=8)
+        client = httpx.Client(transport=transport, base_url="http://localhost", timeout=None)
+
+        def complete(prompt: list[int], new: int) -> None:
+            body = {"prompt": prompt, "n_predict": new, "temperature": 0, "ignore_eos": True}
+            assert client.post("/completion", json=body).json()["tokens_predicted"] == new
+
+        try:
+            while not client.get("/health").is_success:
+                time.sleep(0.1)
+            with ThreadPoolExecutor(slots) as pool:
+                started = time.perf_counter()
+                list(pool.map(complete, prompts, replies))
+            return time.perf_counter() - started
+        finally:
+            server.kill()
+
     def weight_bytes(self) -> int:
         import gguf
 
@@ -88,7 +122,7 @@ class LlamaCpp:
 
 
 def _write_gguf(folder: Path, path: Path) -> None:
-    """The weights in bfloat16, with no vocabulary: every prompt comes as token ids."""
+    """The weights in bfloat16. Every prompt comes as token ids, so the tokens are only numbers."""
     import gguf
     import torch
     from safetensors.torch import load_file
@@ -108,7 +142,10 @@ def _write_gguf(folder: Path, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
     writer.add_rope_freq_base(config.get("rope_theta", 1e4))
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([str(token) for token in range(config["vocab_size"])])
+    writer.add_token_merges(["1 0"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], layers)
     for file in folder.glob("*.safetensors"):
         for name, tensor in load_file(file).items():

@@ -17,13 +17,15 @@ from benchmarks.worker import Contestant, perplexity
 from keras_llm.backends import backend
 from keras_llm.backends.devices import SWITCH
 from keras_llm.families import read_config
-from keras_llm.generation.loop import generate_tokens
+from keras_llm.generation.rows import Request
 from keras_llm.generation.sequences import Sequences, slots_for
 from keras_llm.models.network import zero_weights
 from keras_llm.sizing.packed import choose_packing
 from keras_llm.training.batches import Batches
 from keras_llm.training.run import compiled_objective
 from keras_llm.training.settings import read_settings
+
+_GREEDY = {"temperature": 0, "stop_token_ids": []}
 
 
 def _size(shape: tuple[int, ...], dtype: str) -> int:
@@ -46,22 +48,9 @@ class _Rows(list):
     """Stands for a corpus."""
 
 
-class _Primed(Sequences):
-    """Reads its prompts once. Every round then decodes from their end."""
-
-    prompts = None
-
-    def prefill(self, rows: Any) -> Any:
-        if self.prompts is None:
-            self.prompts, self.start = rows, (super().prefill(rows), self.lengths)
-        logits, self.lengths = self.start
-        return logits
-
-
 class Ours(Contestant):
     def load(self, folder: str, dtype: str, quantize: str | None = None) -> None:
         self.model = keras_llm.from_pretrained(folder, dtype, quantize=quantize)
-        self._primed: _Primed | None = None
 
     def make(self, fields: dict[str, Any], dtype: str, format: str | None, routes: str) -> None:
         """With random weights that are drawn on the device, so that no file has to be written."""
@@ -71,21 +60,54 @@ class Ours(Contestant):
             self.model = keras_llm.CausalLM._class_for(config)(**fields, dtype=dtype)
         for weight in self.model.weights:
             weight.assign(_random_like(weight))
-        self._primed = None
 
     def device(self) -> dict[str, Any]:
         return vars(backend.describe_device())
 
     def generate(self, prompts: list[list[int]], new: int, sample: bool) -> tuple[float, float]:
         """Seconds to the first token, and for each later one. It is `generate_ids`' own loop."""
-        given = {"temperature": 0.8, "top_k": 50, "top_p": 0.9} if sample else {"temperature": 0}
-        options = self.model._decoder.generation_options(given | {"stop_token_ids": []}, new)
+        given = _GREEDY | ({"temperature": 0.8, "top_k": 50, "top_p": 0.9} if sample else {})
+        if new == 1:  # or it would find the prompt in its cache
+            self.model._current_generator().scheduler._start_over()
+        started, times = time.perf_counter(), [[] for _ in prompts]
+        for index, _, event in self.model._call(prompts, given, new).events():
+            times[index] += [time.perf_counter()] if event else []
+        # While all the rows are in the batch.
+        first, last = max(row[0] for row in times), min(row[-1] for row in times)
+        steady = [moment for moment in times[-1] if first <= moment <= last]
+        return first - started, (steady[-1] - steady[0]) / max(len(steady) - 1, 1)
+
+    def many(self, prompts: list[list[int]], replies: list[int], slots: int) -> float:
+        """Seconds. Each row has a limit of its own, as it would from a thread of its own."""
+        resolve, given = self.model._decoder.generation_options, _GREEDY | {"batch_size": slots}
+        requests = [Request(p, resolve(given, n)) for p, n in zip(prompts, replies, strict=True)]
+        started, events = time.perf_counter(), self.model._current_generator().run(requests, slots)
+        assert sum(bool(event) for *_, event in events) == sum(replies)
+        return time.perf_counter() - started
+
+    def many_in_fixed_batches(
+        self, prompts: list[list[int]], replies: list[int], slots: int
+    ) -> float:
+        """The same steps, with each batch run until its last row ends."""
         started = time.perf_counter()
-        if new == 1 or not self._primed or self._primed.prompts != prompts:
-            self._primed = _Primed(self.model._current_generator().engine, len(prompts))
-        tokens = generate_tokens(self._primed, prompts, options, self.model._decoder.architecture)
-        times = [time.perf_counter() for row, _ in tokens if row == 0]
-        return times[0] - started, (times[-1] - times[0]) / max(new - 1, 1)
+        for at in range(0, len(prompts), slots):
+            cache = Sequences(self.model._current_generator().engine, slots)
+            logits, lengths = cache.prefill(prompts[at : at + slots]), replies[at : at + slots]
+            for made in range(1, max(lengths)):
+                tokens = backend.to_numpy(logits).argmax(-1).astype("int32")
+                logits = cache.decode(tokens, made < np.array(lengths))
+        return time.perf_counter() - started
+
+    def load_draft(self, folder: str, quantize: str) -> None:
+        self.draft = keras_llm.from_pretrained(folder, quantize=quantize)
+
+    def reply(self, question: str, new: int, options: dict[str, Any]) -> tuple[int, float]:
+        """The tokens after the first, and the seconds that they took."""
+        options |= {"draft": self.draft} if options.get("draft") == "model" else {}
+        messages, options["max_new_tokens"] = [{"role": "user", "content": question}], new
+        pieces = self.model._text_call([messages], options, chat=True).pieces()
+        times = [time.perf_counter() for _, _, event, _ in pieces if event]
+        return len(times) - 1, times[-1] - times[0]
 
     def divergence(self, reference: str) -> float:
         """In a compiled step, as when generating: a plain call would not use the kernels."""

@@ -65,6 +65,12 @@ class Transformers(Contestant):
         assert len(made) == new
         return made[0] - started, (made[-1] - made[0]) / max(new - 1, 1)
 
+    def many(self, prompts: list[list[int]], replies: list[int], slots: int) -> float:
+        started = time.perf_counter()
+        for at in range(0, len(prompts), slots):
+            self.generate(prompts[at : at + slots], max(replies[at : at + slots]), sample=False)
+        return time.perf_counter() - started
+
     def write_reference(self, folder: str, text: str, file: str, rows: int) -> None:
         import torch
         import transformers

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -132,6 +133,41 @@ def stepped_logits(model, ids, prompt):
     for tokens in ids[:, prompt:].T:
         logits.append(backend.to_numpy(rows.decode(tokens.copy(), np.ones(len(ids), bool))))
     return np.stack(logits, axis=1)
+
+
+def scheduled(model, prompts, **options):
+    """Each row's new tokens, and the log-probabilities [new, vocab] they were chosen from."""
+    size = model._decoder.architecture.vocab_size
+    call = dataclasses.replace(model._call(prompts, options, 1), logprobs=size)
+    rows = {index: row for index, row, _ in call.events()}
+    return [
+        (rows[i].new, np.array([[event.top[t] for t in range(size)] for event in rows[i].events]))
+        for i in range(len(rows))
+    ]
+
+
+@contextlib.contextmanager
+def steps_taken(model=None):
+    """For each step in here, of any model or of one, how many tokens each row read."""
+    from keras_llm.generation.sequences import Sequences
+
+    def noting(method):
+        def noted(self, *arguments):
+            before, result = self.lengths, method(self, *arguments)
+            if model is None or self.engine is model._generator.engine:
+                steps.append((self.lengths - before).tolist())
+            return result
+
+        return noted
+
+    steps, methods = [], {name: noting(getattr(Sequences, name)) for name in ("read", "decode")}
+    with mock.patch.multiple(Sequences, **methods):
+        yield steps
+
+
+def log_softmax(logits):
+    logits = np.asarray(logits, "float64")
+    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
 
 
 def in_a_step(function, *arrays, variables=()):

@@ -186,7 +186,7 @@ def test_every_step_lowers_without_the_host(name, device, dtype):
             sequences.reserve(32)
             engine, zeros = sequences.engine, np.zeros(2, "int32")
             exported(device, engine.read_token, sequences.state, zeros, zeros, zeros)
-            exported(device, engine.read_token, sequences.state, random_ids(2, 32), zeros, zeros)
+            exported(device, engine._chunk, sequences.state, random_ids(2, 32), zeros, zeros)
         objective = compiled_objective(blank_model(name, f"mixed_{dtype}"), SETTINGS)
         groups = objective.trainable_variables, objective.non_trainable_variables
         groups += objective.optimizer.variables, objective.metrics_variables
@@ -197,9 +197,11 @@ def test_every_step_lowers_without_the_host(name, device, dtype):
 @pytest.mark.only_on("jax")
 @pytest.mark.parametrize("device", [H100, TPU])
 def test_sampling_lowers_without_the_host(device):
-    inputs = np.zeros((2, 96), bool), *(np.zeros(s, "float32") for s in ((2, 96), 5, 2))
+    logits, settings = np.zeros((2, 96), "float32"), np.zeros((2, 6), "float32")
+    inputs = [], logits, settings, logits, logits > 0, logits
     with pretending(device):
         exported(device, functools.partial(sampling.choose, candidates=64), *inputs)
+        exported(device, functools.partial(sampling.describe, count=8), [], logits, np.arange(2))
 
 
 @pytest.mark.only_on("jax", "torch")
@@ -252,12 +254,16 @@ def test_torchs_steps_read_no_value_and_copy_nothing_from_the_host(name):
             engine = blank_model(name, "bfloat16", format)._current_generator().engine
             (sequences := Sequences(engine, 2)).reserve(32)
             rows, state = ops.zeros(2, "int32"), sequences.state
-            for ids in (ops.zeros((2, 32), "int32"), rows):
+            for step, ids in (
+                (engine.read_chunk, ops.zeros((2, 32), "int32")),
+                (engine.read_token, rows),
+            ):
                 for _ in range(2):
-                    state, logits = engine.read_token(state, ids, rows, rows)
+                    state, _ = step(state, ids, rows, rows)
                 with operations() as replayed:
-                    state, logits = engine.read_token(state, ids, rows, rows)
-                assert logits.shape == (2, 96) and all(x.is_meta for x in tensors_in(replayed))
+                    state, result = step(state, ids, rows, rows)
+                assert all(x.is_meta for x in tensors_in(replayed))
+            assert result.shape == (2, 96)
         objective = compiled_objective(blank_model(name, "mixed_bfloat16"), SETTINGS)
         batch = keras.tree.map_structure(ops.convert_to_tensor, BATCH)
         # Keras would replace each meta tensor by an empty one, and so cut off its gradient.

@@ -90,6 +90,13 @@ def test_float16_scores_do_not_overflow():
     assert_close(y, x, 0)
 
 
+def test_a_step_tells_apart_inputs_that_were_the_same_at_first():
+    step, ones = backend.compile(lambda state, a, b: (state, a - b), []), ops.ones(3)
+    for _ in range(2):
+        step([], ones, ones)
+    assert_close(backend.to_numpy(step([], 5 * ones, ones)[1]), [4, 4, 4], 0)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_filled_variable_keeps_its_values_and_can_be_trained(dtype):
     variable, values = (

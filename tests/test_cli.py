@@ -56,6 +56,24 @@ def test_generate(command, folder):
     assert keras.config.backend() in err
 
 
+@pytest.mark.only_on("torch")
+def test_constraints_penalties_and_drafts(command, folder, tmp_path):
+    def said(*flags):
+        code, out, err = command("generate", folder, "ab", *flags)
+        assert code == 0, err
+        return out.removesuffix("\n")
+
+    schema = '{"enum": [[1, 2]]}'
+    (file := tmp_path / "나의 schema.json").write_text(schema + "\r\n", encoding="utf-8-sig")
+    assert said("--json-schema", schema) == said("--json-schema", file) == "[1, 2]"
+    assert said("--choices", "x,y", "--choices", "z") in ("x,y", "z")
+    assert said("--regex", "[0-9]{4}").isdigit()
+    assert said(*BRIEF, "--draft", "ngram") == said(*BRIEF, "--draft", folder) == said(*BRIEF)
+    options = {"frequency_penalty": 0.5, "logit_bias": {2: 9, 7: 4}, "min_new_tokens": 5}
+    flags = "--frequency-penalty 0.5 --logit-bias 2=9 --logit-bias 7=4 --min-new-tokens 5"
+    assert said(*flags.split()) == shared_model("llama").generate("ab", **options)
+
+
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("file", "dtype", "flags", "used"),

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import keras_llm
-from helpers import assert_close, logits_of, random_ids, tensors_of
+from helpers import assert_close, log_softmax, logits_of, random_ids, scheduled, tensors_of
 from keras_llm.backends import backend
 from keras_llm.families.tiny import CONFIGS
 from keras_llm.generation.sequences import Sequences
@@ -36,9 +36,6 @@ def theirs_by_steps(model, tokens, prompt, kind):
     """The logits at the prompt's end, and after each later token."""
     if kind is None:
         return theirs_alone(model, tokens)[prompt - 1 :]
-    if kind == "longrope":  # each text as if it were read afresh
-        ends = range(prompt, len(tokens) + 1)
-        return np.stack([theirs_alone(model, tokens[:end])[-1] for end in ends])
     theirs_alone(model, tokens[:1])
     ids, logits, cache = torch.tensor(tokens[None]).long(), [], {}
     for part in (ids[:, :prompt], *ids[:, prompt:].split(1, dim=1)):
@@ -46,6 +43,26 @@ def theirs_by_steps(model, tokens, prompt, kind):
         cache = {name: value for name, value in output.items() if re.match("past_key|cache", name)}
         logits.append(output.logits[0, -1])
     return np.stack(logits)
+
+
+def check_steps(model, theirs, rows, prompts):
+    ropes = model._decoder.architecture.ropes_that_follow_length
+    kind, steps = ropes[0].kind if ropes else None, len(rows[0]) - prompts[0]
+    starts = [row[:length] for row, length in zip(rows, prompts, strict=True)]
+    if kind == "longrope":  # the scheduler reads a text again when it crosses the length
+        made = scheduled(model, starts, max_new_tokens=steps + 1, stop_token_ids=[])
+        for start, (new, logprobs) in zip(starts, made, strict=True):
+            texts = [np.array([*start, *new[:count]]) for count in range(len(new))]
+            assert_close(
+                logprobs, log_softmax([theirs_alone(theirs, t)[-1].numpy() for t in texts])
+            )
+        return
+    expected = [theirs_by_steps(theirs, *each, kind) for each in zip(rows, prompts, strict=True)]
+    sequences = Sequences(model._current_generator().engine, 2)
+    logits = [sequences.prefill(starts)]
+    for tokens in np.stack([row[-steps:] for row in rows], axis=1):
+        logits.append(sequences.decode(tokens, prompts > 0))
+    assert_close(np.stack(list(map(backend.to_numpy, logits)), axis=1), np.stack(expected))
 
 
 @pytest.mark.parametrize("seed", SEEDS, ids=lambda seed: f"{NAMES[seed % len(NAMES)]}-{seed}")
@@ -65,22 +82,15 @@ def test_a_random_config(seed, tmp_path):
     prompts, steps = np.array([rng.choice([1, 10, 15]), rng.choice([34, 38, 70])]), 4
     ids, lengths = random_ids(2, prompts[1] + steps, seed=seed), prompts + steps
     rows = [row[:length] for row, length in zip(ids, lengths, strict=True)]
-    ropes = model._decoder.architecture.ropes_that_follow_length
-    kind = ropes[0].kind if ropes else None
     with torch.no_grad():
         alone = [theirs_alone(theirs, row) for row in rows]
-        stepped = [theirs_by_steps(theirs, *each, kind) for each in zip(rows, prompts, strict=True)]
+        check_steps(model, theirs, rows, prompts)
 
     assert_close(logits_of(model, ids[1:])[0], alone[1])
     pad = lengths[1] - lengths[0]
     mask = np.arange(lengths[1]) >= np.array([[pad], [0]])
     padded = {"token_ids": np.stack([np.roll(ids[0], pad), ids[1]]), "padding_mask": mask}
     assert_close(model.predict_on_batch(padded)[mask], np.concatenate(alone))
-
-    sequences = Sequences(model._current_generator().engine, 2)
-    logits = [sequences.prefill([row[:n] for row, n in zip(rows, prompts, strict=True)])]
-    logits += [sequences.decode(ids[[0, 1], prompts + i], prompts > 0) for i in range(steps)]
-    assert_close(np.stack(list(map(backend.to_numpy, logits)), axis=1), np.stack(stepped))
 
     model.save_pretrained(tmp_path / "ours")
     exported, original = (tensors_of(tmp_path / each) for each in ("ours", "theirs"))

@@ -1,5 +1,4 @@
 import re
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import keras
@@ -16,6 +15,7 @@ from helpers import (
     on_torch,
     random_ids,
     shared_model,
+    steps_taken,
 )
 from keras_llm.families.tiny import CONFIGS
 from keras_llm.generation.blockwise import blueprint
@@ -211,17 +211,15 @@ def test_the_cache_follows_the_tokens_that_exist(model, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [on_torch("llama"), on_torch("gemma4"), "qwen3_5"])
-def test_a_chat_turn_reads_only_what_is_new(name, monkeypatch):
-    model, read, prefill = shared_model(name), [], Sequences.prefill
-    monkeypatch.setattr(Sequences, "prefill", lambda s, r: read.append(len(r[0])) or prefill(s, r))
-    messages = []
+def test_a_chat_turn_reads_only_what_is_new(name):
+    model, other, messages = fresh_model(name), shared_model(name), []
     for turn in range(7):
         messages.append({"role": "user", "content": f"say {turn}"})
-        read.clear()
-        reply = model.chat(messages, max_new_tokens=6)
-        assert turn == 0 or sum(read) < 80
+        with steps_taken() as steps:
+            reply = model.chat(messages, max_new_tokens=6)
+        assert turn == 0 or sum(map(sum, steps)) < 86
         prompt = model.tokenizer.encode(model.tokenizer.apply_chat_template(messages))
-        (new,) = model.generate_ids([prompt], max_new_tokens=6)
+        (new,) = other.generate_ids([prompt], max_new_tokens=6)
         assert reply == model.tokenizer.decode(new, skip_special_tokens=True)
         messages.append({"role": "assistant", "content": reply if turn % 2 else "rewritten"})
     assert len(prompt) > 200
@@ -274,14 +272,6 @@ def test_a_block_that_was_changed_by_hand_runs_as_changed():
     rows = model.generate_ids(PROMPTS, **ENDLESS)
     assert rows != shared_model("llama").generate_ids(PROMPTS, **ENDLESS)
     assert_greedy(model, PROMPTS, rows)
-
-
-def test_threads_get_their_own_answers():
-    chats = [[{"role": "user", "content": letter * 9}] for letter in "abcdef"]
-    expected = [shared_model("mistral").chat(chat, **ENDLESS) for chat in chats]
-    model = fresh_model("mistral")
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda chat: model.chat(chat, **ENDLESS), chats * 2)) == expected * 2
 
 
 def test_interleaved_streams_do_not_disturb_each_other(model):

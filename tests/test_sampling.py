@@ -42,9 +42,9 @@ def test_the_distribution_is_transformers(seed, temperature, top_k, top_p, min_p
     # Evenly spaced draws give each token its probability, to within one draw.
     seen = np.tile(np.isin(np.arange(VOCAB), history), (DRAWS, 1))
     uniform = (np.arange(DRAWS, dtype="float32") + 0.5) / DRAWS
-    options = np.array([temperature, top_k, top_p, min_p, penalty], "float32")
-    state = backend.buffer(ops.convert_to_tensor(seen))
-    _, tokens = choose(state, logits.repeat(DRAWS, axis=0), options, uniform)
+    options = np.array([[temperature, top_k, top_p, min_p, penalty, u] for u in uniform], "float32")
+    zeros = np.zeros(seen.shape, "float32")
+    _, tokens = choose([], logits.repeat(DRAWS, axis=0), options, zeros, seen, zeros)
     shares = np.bincount(ops.convert_to_numpy(tokens), minlength=VOCAB) / DRAWS
     np.testing.assert_allclose(shares, expected, atol=1.01 / DRAWS)
     assert not shares[expected == 0].any()

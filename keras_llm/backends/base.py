@@ -40,6 +40,7 @@ class Backend(KernelRoutes):
     # Whether its CPU kernels multiply anything but float32 at full speed.
     narrow_types_on_cpu = False
     compiles_training = True
+    revision_is_free = True
 
     @abstractmethod
     def describe_device(self) -> Device: ...
@@ -104,6 +105,10 @@ class Backend(KernelRoutes):
     @abstractmethod
     def write(self, cache: Tensor, slots: Tensor, new: Tensor) -> Tensor:
         """Put `new` [B, H, T, D] into `cache` [B, H, S, D] from `slots` [B] on, without a copy."""
+
+    @abstractmethod
+    def put_row(self, array: Tensor, row: Tensor, new: Tensor) -> Tensor:
+        """Replace `array[row]` by `new`, without a copy. Both have a first axis of one."""
 
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
         """Set a variable with as few copies as the backend allows. `value` is given away."""

@@ -123,6 +123,9 @@ class Jax(XlaBackend):
             new, mode="promise_in_bounds", unique_indices=True
         )
 
+    def put_row(self, array: Tensor, row: Tensor, new: Tensor) -> Tensor:
+        return jax.lax.dynamic_update_slice_in_dim(array, new, row[0], axis=0)
+
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
         value, old = value.astype(variable.dtype, copy=False), variable.value
         if len(old.sharding.device_set) > 1:  # each device gets only its own part

@@ -68,6 +68,8 @@ class _DenseAdamW(keras.optimizers.AdamW):
 
 
 class TensorFlow(XlaBackend):
+    revision_is_free = False
+
     def device(self) -> str:
         return tf.DeviceSpec.from_string(_here()).device_type.lower()
 
@@ -162,6 +164,9 @@ class TensorFlow(XlaBackend):
         rows, head_ids, offsets = tf.meshgrid(*map(tf.range, (batch, heads, length)), indexing="ij")
         indices = tf.stack([rows, head_ids, slots[:, None, None] + offsets], axis=-1)
         return tf.tensor_scatter_nd_update(cache, indices, new)
+
+    def put_row(self, array: Tensor, row: Tensor, new: Tensor) -> Tensor:
+        return xla.dynamic_update_slice(array, new, tf.pad(row, [[0, len(array.shape) - 1]]))
 
     def dynamic_slice(self, x: Tensor, start: tuple[Tensor, ...], shape: tuple[int, ...]) -> Tensor:
         return xla.dynamic_slice(x, start, shape)  # tf.slice would compile again for each start

@@ -126,6 +126,9 @@ class Torch(Backend):
         offsets = torch.arange(new.shape[2], device=new.device)
         return cache.scatter_(2, (slots[:, None] + offsets)[:, None, :, None].expand_as(new), new)
 
+    def put_row(self, array: Tensor, row: Tensor, new: Tensor) -> Tensor:
+        return array.index_copy_(0, row.long(), new)
+
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
         with torch.no_grad():
             variable.value.copy_(_from_numpy(value))

@@ -49,7 +49,8 @@ class RecordedStep:
 
     @torch.no_grad()
     def __call__(self, state: Tree, *inputs: Tensor) -> tuple[Tree, Tensor]:
-        tensors = [upload(value, self.device) for value in inputs]
+        # A recording tells its inputs apart by identity, and one tensor may be given twice.
+        tensors = [upload(value, self.device).detach() for value in inputs]
         buffers = tree.flatten(state)
         shapes = tuple(tensor.shape for tensor in (*buffers, *tensors))
         arguments = (*self.weights, *buffers, *tensors)

@@ -7,12 +7,14 @@ import importlib
 import json
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from keras_llm.cli.common import Backend, Revision, Sanitize, SourceName, Token, load_model, note
 from keras_llm.generation import options as generation_options
+from keras_llm.support.files import read_json
 
 if TYPE_CHECKING:
     from keras_llm.models import CausalLM
@@ -36,6 +38,19 @@ Seed = Annotated[int | None, _option("Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, _option("A string that ends the text. Can be repeated.")]
 StopIds = Annotated[
     str | None, _option("Ids that end the text, such as 2,13. '' never stops early.")
+]
+MinNewTokens = Annotated[int | None, _option("No stop token comes before so many others.")]
+Presence = Annotated[float | None, _option("Taken off the logits of the tokens written so far.")]
+Frequency = Annotated[float | None, _option("The same, for each time that one was written.")]
+LogitBias = Annotated[list[str] | None, _option("ID=VALUE, added to its logit. Can be repeated.")]
+Schema = Annotated[str | None, _option("Write JSON that satisfies this schema: JSON, or a file.")]
+Regex = Annotated[str | None, _option("Write a text that matches this regular expression.")]
+Choices = Annotated[
+    list[str] | None,
+    _option("Write one of these texts. Repeat it for each.", "--choices", "--choice"),
+]
+Draft = Annotated[
+    str | None, _option("ngram, or a small model with the same tokenizer, to guess ahead with.")
 ]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
@@ -63,6 +78,14 @@ def generate(
     seed: Seed = None,
     stop: Stop = None,
     stop_token_ids: StopIds = None,
+    min_new_tokens: MinNewTokens = None,
+    presence_penalty: Presence = None,
+    frequency_penalty: Frequency = None,
+    logit_bias: LogitBias = None,
+    json_schema: Schema = None,
+    regex: Regex = None,
+    choices: Choices = None,
+    draft: Draft = None,
     dtype: Dtype = "auto",
     quantize: Quantize = None,
     backend: Backend = None,
@@ -71,7 +94,8 @@ def generate(
 ) -> None:
     """Continue a text, and print the continuation as it comes."""
     options = _generation_options(context.params)
-    _print_stream(_model(context.params).stream(prompt, **options), [])
+    model = _model(context.params)
+    _print_stream(model.stream(prompt, **options | _draft(context.params)), [])
 
 
 def chat(
@@ -92,6 +116,14 @@ def chat(
     seed: Seed = None,
     stop: Stop = None,
     stop_token_ids: StopIds = None,
+    min_new_tokens: MinNewTokens = None,
+    presence_penalty: Presence = None,
+    frequency_penalty: Frequency = None,
+    logit_bias: LogitBias = None,
+    json_schema: Schema = None,
+    regex: Regex = None,
+    choices: Choices = None,
+    draft: Draft = None,
     dtype: Dtype = "auto",
     quantize: Quantize = None,
     backend: Backend = None,
@@ -103,6 +135,7 @@ def chat(
     options["sanitize_control_tokens"] = sanitize_control_tokens
     options |= dict(map(_variable, template_variable or []))
     model = _model(context.params)
+    options |= _draft(context.params)
     opening = [{"role": "system", "content": system}] if system else []
     model.stream([*opening, {"role": "user", "content": "Hi"}], **options)  # checks, runs nothing
     messages = opening
@@ -160,9 +193,19 @@ def _model(params: dict[str, Any]) -> CausalLM:
     return load_model(**given, pack_if_lossless=given["dtype"] == "auto")
 
 
+def _draft(params: dict[str, Any]) -> dict[str, Any]:
+    if params["draft"] in (None, "ngram"):
+        return {}
+    return {"draft": _model(params | {"source": params["draft"], "revision": None})}
+
+
 def _generation_options(params: dict[str, Any]) -> dict[str, Any]:
-    options = {name: params[name] for name in generation_options.NAMES}
-    options["stop"] = options["stop"] or None
+    options = {name: params.get(name) for name in generation_options.NAMES}
+    options["stop"], options["choices"] = options["stop"] or None, options["choices"] or None
+    pairs = (_variable(pair, "--logit-bias takes ID=VALUE") for pair in options["logit_bias"] or ())
+    options["logit_bias"] = dict(pairs)
+    if (schema := options["json_schema"]) is not None:
+        options["json_schema"] = _schema(schema)
     if (listed := options["stop_token_ids"]) is not None:
         words = listed.strip("[]").replace(",", " ").split()
         options["stop_token_ids"] = [int(word) if word.isdecimal() else word for word in words]
@@ -171,10 +214,21 @@ def _generation_options(params: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _variable(assignment: str) -> tuple[str, Any]:
+def _schema(given: str) -> dict[str, Any]:
+    if not given.lstrip().startswith("{"):
+        return read_json(Path(given).expanduser())
+    try:
+        return json.loads(given)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"--json-schema is not valid JSON: {error}.") from error
+
+
+def _variable(
+    assignment: str, usage: str = "--template-variable takes NAME=VALUE"
+) -> tuple[str, Any]:
     name, equals, value = assignment.partition("=")
     if not equals:
-        raise ValueError(f"--template-variable takes NAME=VALUE, not {assignment!r}.")
+        raise ValueError(f"{usage}, not {assignment!r}.")
     try:
         return name, json.loads(value.lower() if value in ("True", "False") else value)
     except json.JSONDecodeError:

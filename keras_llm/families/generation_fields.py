@@ -2,7 +2,7 @@
 
 HONOURED = (
     "max_new_tokens max_length do_sample temperature top_k top_p min_p repetition_penalty "
-    "stop_strings"
+    "stop_strings min_new_tokens presence_penalty frequency_penalty"
 ).split()
 # These would change the text too. Each has the value at which it does not.
 UNSUPPORTED = {
@@ -12,11 +12,10 @@ UNSUPPORTED = {
         1,
     ),
     **dict.fromkeys(
-        "no_repeat_ngram_size min_length min_new_tokens epsilon_cutoff eta_cutoff penalty_alpha "
+        "no_repeat_ngram_size min_length epsilon_cutoff eta_cutoff penalty_alpha "
         "bad_words_ids suppress_tokens begin_suppress_tokens sequence_bias forced_bos_token_id "
         "forced_eos_token_id exponential_decay_length_penalty top_h max_time dola_layers "
-        "force_words_ids constraints token_healing watermarking_config "
-        "presence_penalty frequency_penalty".split(),
+        "force_words_ids constraints token_healing watermarking_config".split(),
         0,
     ),
 }

@@ -1,1 +1,1 @@
-"""Options, sampling, and the loop that prefills a cache and decodes from it."""
+"""Options, sampling, constraints, drafts, and the scheduler that reads and decodes rows."""

@@ -1,73 +1,94 @@
-"""Prompts in, text out: what a model's four generating methods do."""
+"""Lets any threads share a scheduler. Whichever is waiting for a token runs the next step."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+import itertools
+import threading
+from collections import abc
+from collections.abc import Callable, Iterable
 
-from keras_llm.architecture import Architecture
 from keras_llm.backends import backend
+from keras_llm.generation.drafters import DraftModel
 from keras_llm.generation.engine import Engine
-from keras_llm.generation.loop import generate_tokens
-from keras_llm.generation.options import Options
-from keras_llm.generation.reuse import Conversation
-from keras_llm.generation.sequences import Sequences
-from keras_llm.text.streaming import TextStream
+from keras_llm.generation.rows import Event, Request, Row
+from keras_llm.generation.scheduler import Scheduler
 
 
 class Generator:
-    def __init__(self, engine: Engine, architecture: Architecture) -> None:
-        self.engine, self.architecture = engine, architecture
-        # A turn takes the conversation out while it runs, so no two threads share one.
-        self._idle: deque[Conversation] = deque(maxlen=1)
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.scheduler = engine, Scheduler(engine)
+        self.as_draft = DraftModel(engine)
+        self._changed = threading.Condition()
+        self._driver: object = None  # the call that is running steps
+        self._weights: tuple[object, object] = (None, None)  # their revision, and a label for it
 
-    def ids(self, prompts: Sequence[Sequence[int]], options: Options) -> list[list[int]]:
-        rows: list[list[int]] = [[] for _ in prompts]
-        sequences = Sequences(self.engine, len(prompts))
-        tokens = generate_tokens(sequences, prompts, options, self.architecture)
-        for row, token in self._beside_the_weights(tokens):
-            rows[row].append(token)
-        return rows
+    def run(
+        self, requests: Iterable[Request], batch_size: int, is_chat: bool = False
+    ) -> abc.Generator[tuple[int, Row, Event | None], None, None]:
+        """Yield each request's index, its row and its events, and then None.
 
-    def pieces(
-        self,
-        prompts: Sequence[Sequence[int]],
-        options: Options,
-        texts: Sequence[TextStream],
-        chat: bool,
-    ) -> Iterator[tuple[int, str]]:
-        """Yield (row, text)."""
-        conversation = self._take_conversation() if chat and len(prompts) == 1 else None
-        sequences = conversation or Sequences(self.engine, len(prompts))
-        tokens = generate_tokens(
-            sequences, prompts, options, self.architecture, lambda row: texts[row].stopped
-        )
+        `batch_size` of them are open at a time. To end a row early, set its `removed`.
+        """
+        revision, context = self._revision(is_chat), self.engine.decoder.architecture.longest_text
+        pending, call = enumerate(requests), object()
+        indices: dict[Row, int] = {}
+        seen: dict[Row, int] = {}
         try:
-            for row, token in self._beside_the_weights(tokens):
-                if token not in options.stop_token_ids and (piece := texts[row].push(token)):
-                    yield row, piece
-        except GeneratorExit:  # the reader left between two steps, so the cache is sound
-            self._idle.extend(filter(None, [conversation]))
-            raise
-        self._idle.extend(filter(None, [conversation]))
-        for row, text in enumerate(texts):
-            if piece := text.finish():
-                yield row, piece
+            while True:
+                for index, request in itertools.islice(pending, batch_size - len(seen)):
+                    row = Row(request, call, revision, context)
+                    indices[row], seen[row] = index, 0
+                    self.scheduler.insert(row)
+                if not seen:
+                    return
+                self._until(lambda: any(r.finished or r.events[n:] for r, n in seen.items()), call)
+                for row in list(seen):
+                    finished = row.finished  # first, because another thread may add events
+                    while seen[row] < len(row.events) and not row.removed:
+                        seen[row] += 1
+                        yield indices[row], row, row.events[seen[row] - 1]
+                    if row.error and not row.removed:
+                        raise row.error
+                    if finished or row.removed:
+                        del seen[row]
+                        yield indices.pop(row), row, None
+        finally:
+            for row in seen:
+                self.scheduler.remove(row)
+            try:
+                if self._take_the_wheel(call):
+                    with backend.beside(self.engine.variables[0]):
+                        self.scheduler.tidy()
+            finally:
+                self._hand_over(call)
 
-    def _beside_the_weights(self, tokens: Iterator[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-        """The reader's own code, between two tokens, keeps its device."""
-        weight = self.engine.variables[0]
-        while True:
-            with backend.beside(weight):
-                item = next(tokens, None)
-            if item is None:
-                return
-            yield item
+    def _until(self, is_ready: Callable[[], bool], call: object) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: is_ready() or self._take_the_wheel(call))
+        # The reader's own code, between two tokens, keeps its device.
+        while self._driver is call and not is_ready():
+            with backend.beside(self.engine.variables[0]):
+                self.scheduler.next()
+            with self._changed:
+                self._changed.notify_all()
+        self._hand_over(call)
 
-    def _take_conversation(self) -> Conversation:
-        fingerprint = self.engine.fingerprint()
-        try:
-            last = self._idle.pop()
-        except IndexError:
-            return Conversation(self.engine, fingerprint)
-        return last if last.fingerprint == fingerprint else Conversation(self.engine, fingerprint)
+    def _take_the_wheel(self, call: object) -> bool:
+        with self._changed:
+            self._driver = self._driver or call
+            return self._driver is call
+
+    def _hand_over(self, call: object) -> None:
+        with self._changed:
+            if self._driver is call:
+                self._driver = None
+                self._changed.notify_all()
+
+    def _revision(self, is_chat: bool) -> object:
+        """Equal for calls that find the same weights, if that is worth finding out."""
+        if not (is_chat or backend.revision_is_free):
+            return object()
+        now, known = backend.revision(self.engine.variables), self._weights
+        if now != known[0]:
+            known = self._weights = now, object()
+        return known[1]

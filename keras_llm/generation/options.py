@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from keras_llm.families.generation_fields import UNSUPPORTED
+from keras_llm.generation import grammar
 from keras_llm.support.fields import MAX_CONTEXT, Config
 
 
@@ -24,10 +26,23 @@ class GenerationOptions(TypedDict, total=False):
     seed: int | None
     stop_token_ids: Sequence[int] | None
     stop: str | Sequence[str] | None
+    min_new_tokens: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    json_schema: Any
+    regex: str | None
+    choices: Sequence[str] | None
+    draft: Any
+    batch_size: int | None
+    progress: bool | None
 
 
 NAMES = tuple(GenerationOptions.__annotations__)
+BATCH_SIZE = 32
 _DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_DEFAULTS |= {"min_new_tokens": 0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+_DEFAULTS |= {"batch_size": BATCH_SIZE}
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p"}
 
 
@@ -45,6 +60,13 @@ class Options:
     seed: int | None
     stop_token_ids: frozenset[int]
     stop: tuple[str, ...]
+    min_new_tokens: int
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+    constraint: str | None
+    batch_size: int
+    progress: bool | None
 
     def check_room(self, prompt: Sequence[int]) -> None:
         if self.max_length is not None and len(prompt) >= self.max_length:
@@ -83,6 +105,10 @@ def resolve(
     stop = [stop] if isinstance(stop, str) else stop
     if not isinstance(stop, list | tuple) or not all(isinstance(s, str) and s for s in stop):
         raise ValueError(f"stop is {stop!r}, but must be a non-empty string or a list of them.")
+    if constraint := grammar.definition(given):
+        if given.get("stop"):
+            raise ValueError("A stop string could cut a constrained reply short. Leave `stop` out.")
+        stop = ()
     if "stop_token_ids" in given:
         end_ids = check_ids(given["stop_token_ids"], vocab_size, "stop_token_ids")
     return Options(
@@ -96,7 +122,35 @@ def resolve(
         seed=fields.count("seed", least=0, most=2**64 - 1) if "seed" in given else None,
         stop_token_ids=frozenset(end_ids),
         stop=tuple(stop),
+        min_new_tokens=fields.count("min_new_tokens", least=0, most=MAX_CONTEXT),
+        presence_penalty=fields.signed_number("presence_penalty"),
+        frequency_penalty=fields.signed_number("frequency_penalty"),
+        logit_bias=_logit_bias(Config(given, {}).section("logit_bias"), vocab_size),
+        constraint=constraint,
+        batch_size=fields.count("batch_size", most=4096),
+        progress=fields.flag("progress") if "progress" in given else None,
     )
+
+
+def _logit_bias(given: dict[Any, Any], vocab_size: int) -> dict[int, float]:
+    # JSON's keys are strings.
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in given]
+    ids = check_ids(keys, vocab_size, "logit_bias")
+    values = Config(dict(zip(map(str, ids), given.values(), strict=True)), {}, "logit_bias of ")
+    return {
+        i: -math.inf if values.get(str(i)) == -math.inf else values.signed_number(str(i))
+        for i in ids
+    }
+
+
+def check_length(prompt: Sequence[int], context: int) -> None:
+    if not prompt:
+        raise ValueError("The prompt is empty. Give at least one token to continue from.")
+    if len(prompt) >= context:
+        raise ValueError(
+            f"The prompt has {len(prompt)} tokens, which leaves no room in the model's context of "
+            f"{context}. Shorten it."
+        )
 
 
 def check_ids(ids: Any, vocab_size: int, what: str) -> list[int]:

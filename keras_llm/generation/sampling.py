@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from keras import ops
 
-from keras_llm.backends import Tensor, backend
+from keras_llm.backends import Tensor, Tree, backend
 
 INVALID = -1  # chosen where the logits are NaN or infinite
 
@@ -38,20 +38,31 @@ def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
 
 
 def choose(
-    seen: Tensor, logits: Tensor, settings: Tensor, uniform: Tensor, *, candidates: int
-) -> tuple[Tensor, Tensor]:
-    """Pick a token [B] among the best `candidates`, and add it to `seen` [B, vocab].
+    nothing: Tree, logits: Tensor, settings: Tensor, *changes: Tensor, candidates: int
+) -> tuple[Tree, Tensor]:
+    """Pick a token [B] among the best `candidates`, by `settings` [B, 6] and `changes` [B, vocab].
 
     The random numbers come from the host, so a seed gives the same text on every backend.
     """
-    temperature, top_k, top_p, min_p, penalty = (settings[index] for index in range(5))
-    logits = penalize_repeats(ops.cast(logits, "float32"), seen, penalty)
+    temperature, top_k, top_p, min_p, penalty, uniform = ops.split(settings, 6, axis=1)
+    (bias, seen, lowered), logits = changes, ops.cast(logits, "float32")
+    is_sound = ops.isfinite(ops.sum(logits * 0, axis=-1))
+    logits = penalize_repeats(logits + bias, seen, penalty) - lowered
     best, ids = backend.top_k(logits, candidates)
     # Not best[:, :1]: XLA would sort the whole vocabulary for a top_k that is sliced again.
     largest = ops.max(best, axis=-1, keepdims=True)
     probabilities = ops.exp((best - largest) / ops.maximum(temperature, 1e-20))
     probabilities = keep_min_p(keep_top_p(keep_top_k(probabilities, top_k), top_p), min_p)
-    drawn = ops.take_along_axis(ids, draw(probabilities, uniform), axis=-1)[:, 0]
-    token = ops.where(temperature > 0, ops.cast(drawn, "int32"), ops.argmax(logits, axis=-1))
-    seen = seen | ops.equal(ops.arange(logits.shape[-1], dtype="int32"), token[:, None])
-    return seen, ops.where(ops.isfinite(ops.sum(logits * 0, axis=-1)), token, INVALID)
+    drawn = ops.take_along_axis(ids, draw(probabilities, uniform[:, 0]), axis=-1)[:, 0]
+    token = ops.where(temperature[:, 0] > 0, ops.cast(drawn, "int32"), ops.argmax(logits, axis=-1))
+    return nothing, ops.where(is_sound & ops.isfinite(largest[:, 0]), token, INVALID)
+
+
+def describe(nothing: Tree, logits: Tensor, tokens: Tensor, *, count: int) -> tuple[Tree, Tensor]:
+    """[B, 1 + 2 count]: the log-probability of `tokens`, those of the likeliest, and their ids."""
+    logprobs = ops.log_softmax(ops.cast(logits, "float32"), axis=-1)
+    own = ops.take_along_axis(logprobs, ops.maximum(tokens, 0)[:, None], axis=-1)
+    if not count:
+        return nothing, own
+    best, ids = backend.top_k(logprobs, count)
+    return nothing, ops.concatenate([own, best, ops.cast(ids, "float32")], axis=-1)

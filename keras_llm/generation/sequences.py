@@ -1,17 +1,18 @@
-"""The cache of a batch of texts, and how they are read into it."""
+"""The cache of a batch of texts: how they are read into it, copied, and taken back."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 import numpy as np
-from keras import ops
+from keras import ops, tree
 
-from keras_llm.backends import Step, Tensor, Tree, backend
-from keras_llm.generation.engine import Engine, power_of_two
+from keras_llm.backends import Tensor, Tree, backend
+from keras_llm.generation.engine import Engine, fitted, power_of_two
 
 SHORTEST_CHUNK, LONGEST_CHUNK = 32, 256
 FEWEST_SLOTS = 256
+Mark = dict[tuple[int, str], Tensor]  # copies of the arrays that are written over, by their place
 
 
 def slots_for(tokens: int) -> int:
@@ -21,11 +22,17 @@ def slots_for(tokens: int) -> int:
     return -(-tokens // step) * step
 
 
+def chunk_for(tokens: int) -> int:
+    """The width in which to read the next of so many tokens. Two beat one that is half empty."""
+    width = min(power_of_two(tokens, SHORTEST_CHUNK), LONGEST_CHUNK)
+    return width // 2 if width > 2 * SHORTEST_CHUNK and 4 * tokens <= 3 * width else width
+
+
 class Sequences:
     """The cache of a batch of rows, and how many tokens of each it holds.
 
-    When a row outgrows LongRoPE's short factors, every key that it has is wrong, so it is read
-    again. A dynamic RoPE changes with each token, and leaves earlier keys be, as in transformers.
+    An array with a slot for every token goes back by forgetting its tail. A full window or a
+    recurrent state cannot, and goes back only to a `mark`.
     """
 
     def __init__(self, engine: Engine, batch: int) -> None:
@@ -33,49 +40,50 @@ class Sequences:
         self.lengths = np.zeros(batch, "int32")
         self.slots = 0
         self.state: Tree = None
-        self.ropes = engine.decoder.architecture.ropes_that_follow_length
-        self._switches = [rope.original_context for rope in self.ropes if rope.kind == "longrope"]
-        # A decoded token stays within its step's tensor until it is needed, so that no step waits.
-        self._read: list[list[int | Tensor]] = [[] for _ in range(batch)]
+        self._overwritten = {
+            (layer, name): kept.window or 0  # from this length on
+            for layer, block in enumerate(engine.decoder.architecture.blocks)
+            for name, kept in block.cache().items()
+            if kept.window or kept.is_state
+        }
 
-    def tokens(self, row: int) -> list[int]:
-        read = self._read[row][: self.lengths[row]]
-        tokens = [t if isinstance(t, int) else int(backend.to_numpy(t)[row]) for t in read]
-        self._read[row] = [*tokens]
-        return tokens
+    def read(
+        self, rows: Sequence[Sequence[int]], width: int, whole: Sequence[int] | None = None
+    ) -> Tensor:
+        """Append up to `width` tokens to each row, of texts that have `whole` in all."""
+        count, token_ids = np.zeros_like(self.lengths), np.zeros((len(rows), width), "int32")
+        for index, row in enumerate(rows):
+            count[index], token_ids[index, : len(row)] = len(row), row
+        self.reserve(int(self.lengths.max()) + width)
+        ends = self.lengths + count
+        totals = ends if whole is None else np.array(whole, "int32")
+        self.state, hidden = self.engine.read_chunk(
+            self.state, token_ids, self.lengths, count, totals
+        )
+        self.lengths = ends
+        return hidden
 
     def prefill(self, rows: Sequence[Sequence[int]]) -> Tensor:
         """Append each row's tokens, a chunk at a time, and give the logits that follow them."""
-        before = self.lengths
-        return self._after_any_switch(before, self.read_chunks(rows))
-
-    def read_chunks(self, rows: Sequence[Sequence[int]], to_come: int = 0) -> Tensor:
-        """The prompts go on for `to_come` more tokens."""
-        sizes = np.array([len(row) for row in rows], "int32")
-        starts, whole = range(0, sizes.max(), LONGEST_CHUNK), self.lengths + sizes + to_come
-        widths = [
-            min(power_of_two(int(sizes.max()) - s, SHORTEST_CHUNK), LONGEST_CHUNK) for s in starts
-        ]
-        token_ids = np.zeros((len(rows), sum(widths)), "int32")
-        for index, row in enumerate(rows):
-            token_ids[index, : len(row)] = row
-            self._read[index][self.lengths[index] :] = map(int, row)
-        self.reserve(int(self.lengths.max()) + sum(widths))
-        logits = None
-        for start, width in zip(starts, widths, strict=True):
-            count, chunk = np.clip(sizes - start, 0, width), token_ids[:, start : start + width]
-            latest = self._advance(self.engine.read_chunk, chunk, count, whole)
-            logits = latest if logits is None else ops.where(count[:, None] > 0, latest, logits)
+        left, logits = np.array([len(row) for row in rows]), None
+        whole = (self.lengths + left).tolist()
+        while left.any():
+            width = chunk_for(int(left.max()))
+            chunks = [row[len(row) - rest :][:width] for row, rest in zip(rows, left, strict=True)]
+            lasts = [index * width + max(len(chunk) - 1, 0) for index, chunk in enumerate(chunks)]
+            latest = self.engine.logits_at(self.read(chunks, width, whole), lasts)
+            logits = latest if logits is None else ops.where(left[:, None] > 0, latest, logits)
+            left = np.maximum(left - width, 0)
         return logits
 
     def decode(self, tokens: Tensor, active: np.ndarray) -> Tensor:
         """Append one token to each active row. The others are spoilt, and stay where they are."""
-        before = self.lengths
-        self.reserve(int(before.max()) + 1)
-        for row in np.flatnonzero(active):
-            self._read[row][before[row] :] = [tokens]
-        logits = self._advance(self.engine.read_token, tokens, active.astype("int32"))
-        return self._after_any_switch(before, logits)
+        self.reserve(int(self.lengths.max()) + 1)
+        self.engine.token_shapes.add((len(self.lengths), self.slots))
+        count = active.astype("int32")
+        self.state, logits = self.engine.read_token(self.state, tokens, self.lengths, count)
+        self.lengths = self.lengths + count
+        return logits
 
     def reserve(self, tokens: int) -> None:
         if tokens <= self.slots:
@@ -86,38 +94,55 @@ class Sequences:
         self.state = self.state or [{} for _ in specs]
         for arrays, spec in zip(self.state, specs, strict=True):
             for name, (shape, dtype) in spec.items():
-                arrays[name] = resized(arrays.get(name), shape, dtype)
+                new = fitted(arrays[name], shape[1:]) if name in arrays else ops.zeros(shape, dtype)
+                if new is not arrays.get(name):
+                    arrays[name] = backend.buffer(new)
 
-    def _advance(
-        self, step: Step, token_ids: Tensor, count: np.ndarray, *whole: np.ndarray
-    ) -> Tensor:
-        self.state, logits = step(self.state, token_ids, self.lengths, count, *whole)
-        self.lengths = self.lengths + count
-        return logits
+    def take(self, rows: Sequence[int], consume: bool = False) -> Sequences:
+        """A copy of those rows. With `consume`, this one gives up each array as it is copied."""
+        new, indices = Sequences(self.engine, len(rows)), np.array(rows, "int32")
+        new.lengths = self.lengths[indices]
+        new.slots = min(slots_for(int(new.lengths.max()) + 1), self.slots)
+        new.state = [{} for _ in self.state]
+        specs = self.engine.decoder.cache_spec(len(rows), new.slots)
+        for arrays, old, spec in zip(new.state, self.state, specs, strict=True):
+            for name, (shape, _) in spec.items():
+                array = ops.take(old.pop(name) if consume else old[name], indices, axis=0)
+                arrays[name] = backend.buffer(fitted(array, shape[1:]))
+        return new
 
-    def _after_any_switch(self, before: np.ndarray, logits: Tensor) -> Tensor:
-        for limit in self._switches:
-            crossed = (before > 0) & (before <= limit) & (self.lengths > limit)
-            for row in np.flatnonzero(crossed).tolist():
-                alone = Sequences(self.engine, 1)
-                # The sampler's INVALID may come here before the loop has seen it.
-                own = alone.prefill([[max(token, 0) for token in self.tokens(row)]])
-                self.reserve(alone.slots)
-                alone.reserve(self.slots)
-                for arrays, fresh in zip(self.state, alone.state, strict=True):
-                    for name in list(arrays):
-                        arrays[name] = backend.buffer(_with_row(arrays[name], row, fresh.pop(name)))
-                logits = _with_row(logits, row, own)
-        return logits
+    def put(self, row: int, source: Sequences, source_row: int = 0) -> None:
+        """Replace all of a row, so that nothing of an earlier text is left in it."""
+        length = int(source.lengths[source_row])
+        self.reserve(length + 1)
+        arrays = [] if source is self else tree.flatten(source.state)
+        indices = (np.array([index], "int32") for index in (row, source_row))
+        self.state, _ = self.engine.place(self.state, *indices, *arrays)
+        self.forget(row, length)
 
+    @property
+    def needs_marks(self) -> bool:
+        return bool(self._overwritten)
 
-def _with_row(array: Tensor, row: int, new: Tensor) -> Tensor:
-    return ops.concatenate([array[:row], new[:1], array[row + 1 :]])
+    def can_forget(self, length: int) -> bool:
+        """Whether a row that has reached `length` can go back to any earlier one."""
+        return all(length <= limit for limit in self._overwritten.values())
 
+    def forget(self, row: int, length: int) -> None:
+        self.lengths = self.lengths.copy()  # a queued step may still read the old ones
+        self.lengths[row] = length
 
-def resized(array: Tensor | None, shape: tuple[int, ...], dtype: str) -> Tensor:
-    """A new buffer that starts with a copy of `array` and is zero elsewhere."""
-    if array is None:
-        return backend.buffer(ops.zeros(shape, dtype))
-    margins = [(0, new - old) for new, old in zip(shape, array.shape, strict=True)]
-    return backend.buffer(ops.copy(ops.pad(array, margins)))
+    def mark(self) -> Mark:
+        return {(i, name): ops.copy(self.state[i][name]) for i, name in self._overwritten}
+
+    def rewind(self, mark: Mark, lengths: dict[int, int]) -> None:
+        """Take some rows back to the `lengths` that they had at the mark."""
+        chosen = np.isin(np.arange(len(self.lengths)), list(lengths))
+        for (layer, name), old in mark.items():
+            now = self.state[layer][name]
+            rows = backend.constant(chosen.reshape(-1, *[1] * (len(now.shape) - 1)))
+            self.state[layer][name] = backend.buffer(
+                ops.where(rows, fitted(old, now.shape[1:]), now)
+            )
+        for row, length in lengths.items():
+            self.forget(row, length)

@@ -183,7 +183,7 @@ class CausalLM(Generating, DecoderGraph, keras.Model):
         decoder = self._decoder
         ids = decoder.required_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt
         with decoder.beside():
-            return read_activations(decoder, self._checked([ids])[0])
+            return read_activations(decoder, next(self._checked([ids])))
 
     def quantize(self, mode: str | None = None, config: Any = None, **kwargs: Any) -> Any:
         """Store the large matrices in fewer bits, in place. They are then not trained.

@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Unpack, overload
 
 import keras
+import numpy as np
 
 from keras_llm.backends import backend
 from keras_llm.backends.devices import SWITCH, tries
 from keras_llm.generation import options as generation_options
+from keras_llm.generation.calls import Call, Completion
+from keras_llm.generation.drafters import Drafter, ModelDrafter, NgramDrafter
 from keras_llm.generation.engine import Engine
 from keras_llm.generation.generator import Generator
-from keras_llm.generation.loop import check_length
-from keras_llm.generation.options import GenerationOptions, Options, check_ids
+from keras_llm.generation.grammar import Grammar
+from keras_llm.generation.options import (
+    GenerationOptions,
+    Options,
+    check_ids,
+    check_length,
+    resolve,
+)
+from keras_llm.generation.tokens import shared_length
 from keras_llm.models.decoder import Decoder
+from keras_llm.support.fields import Config
 from keras_llm.text import Tokenizer
 from keras_llm.text.chat import Chat
 from keras_llm.text.streaming import TextStream
@@ -38,6 +51,16 @@ class Generating:
     seed: Makes sampling repeatable.
     stop_token_ids: Tokens that end a row. `[]` never stops early.
     stop: A string or several that end a text, and are left out of it.
+    min_new_tokens: No stop token is chosen before so many others.
+    presence_penalty: Taken off the logit of every token that the new text has.
+    frequency_penalty: Taken off it for each time that it has it.
+    logit_bias: Added to the logits of some tokens, by their ids.
+    json_schema: A dict or a Pydantic class, which the new text then satisfies.
+    regex: Or a regular expression that it matches whole.
+    choices: Or strings of which it is one.
+    draft: `"ngram"` or a small model, whose guesses make decoding quicker and change no token.
+    batch_size: The most prompts of this call that are in progress at once. Else 32.
+    progress: Whether to show a bar. By default it does for more prompts than `batch_size`.
     """
 
     weights: list[keras.Variable]
@@ -59,7 +82,7 @@ class Generating:
                 "generate takes a string or a list of strings. Use chat for messages, and "
                 "generate_ids for token ids."
             )
-        return _join(self._pieces(prompt, options, chat=False), len(prompt))
+        return self._text_call(prompt, options, chat=False).texts()
 
     @overload
     def chat(self, messages: Messages, **options: Any) -> str: ...
@@ -76,13 +99,12 @@ class Generating:
         sanitize_control_tokens: False lets a message hold special tokens, as transformers does.
         """
         if isinstance(messages, list) and all(isinstance(m, list | tuple) for m in messages):
-            return _join(self._pieces(messages, options, chat=True), len(messages))
-        return _join(self._pieces([messages], options, chat=True), 1)[0]
+            return self._text_call(messages, options, chat=True).texts()
+        return self._text_call([messages], options, chat=True).texts()[0]
 
     def stream(self, prompt: str | Messages, **options: Any) -> Iterator[str]:
         """Yield, piece by piece, what `generate` returns for a text or `chat` for messages."""
-        pieces = self._pieces([prompt], options, chat=not isinstance(prompt, str))
-        return (piece for _, piece in pieces)
+        return self._text_call([prompt], options, chat=not isinstance(prompt, str)).stream()
 
     def generate_ids(
         self, prompts: Sequence[Sequence[int]], **options: Unpack[GenerationOptions]
@@ -92,39 +114,134 @@ class Generating:
             raise ValueError("stop strings apply to text. Use stop_token_ids with generate_ids.")
         if keras.ops.is_tensor(prompts):
             prompts = keras.ops.convert_to_numpy(prompts)
-        resolved = self._decoder.generation_options(options, CONTINUATION_TOKENS)
-        return self._current_generator().ids(self._checked(prompts, resolved), resolved)
+        return self._call(prompts, options, CONTINUATION_TOKENS).ids()
 
-    def _pieces(
-        self, prompts: Sequence[Any], options: Mapping[str, Any], chat: bool
-    ) -> Iterator[tuple[int, str]]:
-        """Checks everything now, and generates when the result is read."""
+    def complete(
+        self, prompt: str | Messages, n: int = 1, logprobs: int = 0, **options: Any
+    ) -> list[Completion]:
+        """Continue a text or reply to messages `n` times, and say how likely each token was.
+
+        `logprobs` is how many of the likeliest tokens to list at each place.
+        """
+        given, size = Config({"n": n, "logprobs": logprobs}, {}), self._vocab_size
+        n, logprobs = given.count("n"), given.count("logprobs", least=0, most=size)
+        call = self._text_call([prompt], options, chat=not isinstance(prompt, str))
+        return replace(call, prompts=list(call.prompts) * n, logprobs=logprobs).completions()
+
+    def score(
+        self,
+        prompts: Any,
+        continuations: Any,
+        *,
+        batch_size: int | None = None,
+        progress: bool | None = None,
+    ) -> Any:
+        """The log-probability of each continuation after its prompt, summed over its tokens.
+
+        Args:
+            prompts: A list of texts, of conversations or of lists of ids. One text serves for all.
+            continuations: A list of texts, or of lists of ids. One text gives one number.
+        """
+        if isinstance(continuations, str) and isinstance(prompts, str):
+            return self.score([prompts], [continuations])[0]
+        if isinstance(prompts, str):
+            prompts = [prompts] * len(continuations)
+        if isinstance(continuations, str) or len(prompts) != len(continuations):
+            raise ValueError("Give score a list of continuations, with one for each prompt.")
+        rows, scored, context = [], [], self._decoder.architecture.longest_text
+        for index, pair in enumerate(zip(prompts, continuations, strict=True)):
+            before, after = (
+                check_ids(p, self._vocab_size, f"Pair {index}") for p in self._ids(*pair)
+            )
+            if not before or len(before + after) > context:
+                raise ValueError(
+                    f"Pair {index} has {len(before)} and {len(after)} tokens. A prompt needs at "
+                    f"least one, and both have to fit in the context of {context}."
+                )
+            rows.append(np.array(before + after, "int32"))
+            scored.append(len(after))
+        given = {"max_new_tokens": 0, "batch_size": batch_size, "progress": progress}
+        options = resolve(given, {}, end_ids=[], vocab_size=self._vocab_size, default_length=0)
+        return Call(self._current_generator(), rows, options, logprobs=0, scored=scored).scores()
+
+    def _ids(self, prompt: Any, continuation: Any) -> tuple[Any, Any]:
+        """Texts are encoded together, as in training. A token across the seam counts as new."""
+        is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+        if not (is_chat or isinstance(prompt, str) or isinstance(continuation, str)):
+            return prompt, continuation
+        tokenizer = self._decoder.required_tokenizer()
+        if is_chat:
+            prompt = _chat_ids(tokenizer, prompt, {})
+        if not isinstance(prompt, str):
+            is_text = isinstance(continuation, str)
+            return prompt, tokenizer.encode(continuation, False) if is_text else continuation
+        alone = tokenizer.encode(prompt)
+        if not isinstance(continuation, str):
+            return alone, continuation
+        both = tokenizer.encode(prompt + continuation)
+        if shared := shared_length(alone, both):
+            return both[:shared], both[shared:]
+        return alone, tokenizer.encode(continuation, add_special_tokens=False)
+
+    @property
+    def _vocab_size(self) -> int:
+        return self._decoder.architecture.vocab_size
+
+    def _text_call(self, prompts: Sequence[Any], options: Mapping[str, Any], chat: bool) -> Call:
         tokenizer = self._decoder.required_tokenizer()
         variables = {k: v for k, v in options.items() if chat and k not in generation_options.NAMES}
         options = {k: v for k, v in options.items() if k not in variables}
-        resolved = self._decoder.generation_options(
-            options, REPLY_TOKENS if chat else CONTINUATION_TOKENS
-        )
-        rows = [
+        rows = (
             _chat_ids(tokenizer, p, variables) if chat else tokenizer.encode(p) for p in prompts
-        ]
-        rows = self._checked(rows, resolved)
+        )
+        call = self._call(rows, options, REPLY_TOKENS if chat else CONTINUATION_TOKENS)
         shown = codec_of(tokenizer).markers(self._decoder.end_ids()) if chat else ()
         # A reply starts afresh, and a continuation keeps its leading space.
         afresh = chat and not variables.get("continue_final_message")
-        texts = [TextStream(tokenizer, resolved.stop, () if afresh else row, shown) for row in rows]
-        return self._current_generator().pieces(rows, resolved, texts, chat)
+
+        def text_of(prompt: np.ndarray) -> TextStream:
+            return TextStream(
+                tokenizer, call.options.stop, () if afresh else prompt.tolist(), shown
+            )
+
+        return replace(call, text_of=text_of, is_chat=chat)
+
+    def _call(self, prompts: Iterable[Any], given: Mapping[str, Any], default_length: int) -> Call:
+        options, grammar = self._decoder.generation_options(given, default_length), None
+        rows = [np.array(row, "int32") for row in self._checked(prompts, options)]
+        if options.constraint:
+            codec = codec_of(self._decoder.required_tokenizer())
+            grammar = Grammar.of(options.constraint, codec, self._vocab_size)
+        drafter = self._drafter(given.get("draft"))
+        return Call(self._current_generator(), rows, options, grammar=grammar, new_drafter=drafter)
+
+    def _drafter(self, draft: Any) -> Callable[[], Drafter] | None:
+        if draft is None:
+            return None
+        if isinstance(draft, str) and draft == "ngram":
+            return NgramDrafter
+        if not isinstance(draft, Generating):
+            raise ValueError(f'draft is {draft!r:.60}, but must be "ngram" or a model.')
+        ours, theirs = self._decoder.tokenizer, draft._decoder.tokenizer
+        if not (
+            codec_of(ours).vocabulary_digest == codec_of(theirs).vocabulary_digest
+            if ours and theirs
+            else self._vocab_size == draft._vocab_size
+        ):
+            raise ValueError(
+                "The draft model has another tokenizer. Give one with the same tokens."
+            )
+        return functools.partial(ModelDrafter, draft._current_generator().as_draft)
 
     def _checked(
-        self, prompts: Sequence[Sequence[int]], options: Options | None = None
-    ) -> list[list[int]]:
-        architecture = self._decoder.architecture
-        rows = [check_ids(p, architecture.vocab_size, f"Prompt {i}") for i, p in enumerate(prompts)]
-        for row in rows:
-            check_length(row, architecture.longest_text)
+        self, prompts: Iterable[Any], options: Options | None = None
+    ) -> Iterator[list[int]]:
+        for index, prompt in enumerate(prompts):
+            row = check_ids(prompt, self._vocab_size, f"Prompt {index}")
+            check_length(row, self._decoder.architecture.longest_text)
             if options:
                 options.check_room(row)
-        return rows
+            yield row
 
     def _current_generator(self) -> Generator:
         """Steps read the weights' present values, but LoRA or `quantize` adds weights."""
@@ -135,7 +252,7 @@ class Generating:
                 with backend.beside(variables[0]):
                     warn_if_slow(variables)
                     engine = Engine(self._decoder, variables)
-                self._generator = Generator(engine, self._decoder.architecture)
+                self._generator = Generator(engine)
             return self._generator
 
 
@@ -166,10 +283,3 @@ def warn_if_slow(variables: list[keras.Variable]) -> None:
             f"doctor` passes the kernels here, set {SWITCH}=kernels.",
             stacklevel=2,
         )
-
-
-def _join(pieces: Iterator[tuple[int, str]], rows: int) -> list[str]:
-    texts: list[list[str]] = [[] for _ in range(rows)]
-    for row, piece in pieces:
-        texts[row].append(piece)
-    return ["".join(text) for text in texts]

@@ -58,6 +58,13 @@ class Config:
             self.refuse(name, f"a number {'of at least' if zero else 'above'} 0{upper}")
         return float(value)
 
+    def signed_number(self, name: str) -> float:
+        value = self.get(name)
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not (is_number and abs(value) < 1e30):
+            self.refuse(name, "a finite number")
+        return float(value)
+
     def optional_number(self, name: str, *, zero: bool = False) -> float | None:
         return None if self.get(name) is None else self.number(name, zero=zero)
 

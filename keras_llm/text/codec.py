@@ -66,6 +66,14 @@ class Codec:
         added = self.pipeline.get_added_tokens_decoder()
         return {index: token.content for index, token in added.items() if token.special}
 
+    @functools.cached_property
+    def vocabulary_digest(self) -> int:
+        """Without the added tokens, in which a base model and its chat model often differ."""
+        added = self.pipeline.get_added_tokens_decoder()
+        return hash(
+            frozenset(pair for pair in self.pipeline.get_vocab().items() if pair[1] not in added)
+        )
+
     def markers(self, end_ids: Iterable[int]) -> set[int]:
         """The special tokens that belong in a reply, such as those around reasoning."""
         silent = {self.special_id(f"{name}_token") for name in ("bos", "eos", "pad", "unk")}

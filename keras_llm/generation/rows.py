@@ -1,0 +1,120 @@
+"""What the scheduler is asked for, and what comes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from keras_llm.generation.drafters import Drafter
+from keras_llm.generation.grammar import Grammar
+from keras_llm.generation.options import Options
+from keras_llm.generation.sequences import Mark
+
+Reason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One text to continue.
+
+    Attributes:
+        copy: How many equal prompts came before it in its call. Each draws other numbers.
+        scored: So many of the prompt's last tokens get a log-probability.
+        logprobs: How many of the likeliest tokens to list. With None, nothing is computed.
+        is_turn: A later prompt may go on from this one, after rewriting its end.
+    """
+
+    prompt: Sequence[int]
+    options: Options
+    copy: int = 0
+    scored: int = 0
+    logprobs: int | None = None
+    is_turn: bool = False
+    grammar: Grammar | None = None
+    drafter: Drafter | None = None
+
+
+class Event(NamedTuple):
+    """A token. The last of a row has the `reason` for which it ends."""
+
+    token: int
+    logprob: float | None = None
+    top: dict[int, float] | None = None
+    reason: Reason | None = None
+
+
+class Row:
+    """A request in progress. Its `events` are the record: all the rest can be made from them.
+
+    Attributes:
+        call: The same for the rows that were asked for together.
+        revision: Rows share what they have read only if this is equal.
+        text: The prompt and the new tokens.
+        scores: An event for each of the prompt's scored tokens.
+        removed: Any thread may set it, and the row then leaves before the next step.
+        marks: By length, the places to which its cache can go back.
+    """
+
+    def __init__(self, request: Request, call: object, revision: object, context: int) -> None:
+        self.request, self.options = request, request.options
+        self.call, self.revision = call, revision
+        self.text = list(map(int, request.prompt))
+        limit = min(self.options.max_length or context, context)
+        self.budget = max(min(self.options.max_new_tokens, limit - len(self.text)), 0)
+        self.events: list[Event] = []
+        self.scores: list[Event] = []
+        self.error: Exception | None = None
+        self.removed = False
+        self.marks: dict[int, Mark] = {}
+        self.regime: tuple[int, ...] = ()
+        # A row draws the same numbers alone and in a batch, with any drafter.
+        seed = self.options.seed
+        self._seed = np.random.SeedSequence(
+            None if seed is None else [seed, request.copy, *self.text]
+        )
+        self._uniforms = np.zeros(0, "float32")
+
+    @property
+    def finished(self) -> bool:
+        made_all = bool(self.events[-1].reason) if self.events else not self.budget
+        return self.removed or bool(self.error) or (made_all and not self.unscored)
+
+    @property
+    def unscored(self) -> int:
+        return self.request.scored - len(self.scores)
+
+    @property
+    def first_needed(self) -> int:
+        """The first position whose logits are still wanted."""
+        return len(self.text) - 1 - self.unscored
+
+    @property
+    def new(self) -> list[int]:
+        return self.text[len(self.request.prompt) :]
+
+    def uniform(self, index: int) -> float:
+        """The random number for its new token of that index."""
+        if index >= len(self._uniforms):
+            self._uniforms = np.random.default_rng(self._seed).random(2 * index + 64, np.float32)
+        return self._uniforms[index]
+
+    def append(self, event: Event) -> None:
+        grammar, token = self.request.grammar, event.token
+        reason: Reason | None = None
+        stops = self.options.stop_token_ids
+        if grammar.stops_at(self.new, token, stops) if grammar else token in stops:
+            reason = "stop"
+        elif len(self.events) + 1 == self.budget:
+            reason = "length"
+        self.events.append(event._replace(reason=reason))
+        self.text.append(token)
+
+    def start_over(self) -> None:
+        self.text = [*map(int, self.request.prompt), *(event.token for event in self.events)]
+        self.marks = {}
+        for helper in (self.request.grammar, self.request.drafter):
+            if helper:
+                helper.start_over()

@@ -1,0 +1,154 @@
+"""From logits to events: gathers each row's options into tensors, and reads the results back."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from keras_llm.backends import Step, Tensor, backend
+from keras_llm.generation import sampling
+from keras_llm.generation.engine import power_of_two
+from keras_llm.generation.rows import Event, Row
+
+FEWEST_CANDIDATES, FEWEST_LISTED = 64, 8
+_GREEDY = (0, 1, 1, 0, 1, 0)
+_NOT_FINITE = (
+    "The model's logits are NaN or infinite. In float16 this is usually overflow: use bfloat16 or "
+    "float32. Otherwise the weights are damaged."
+)
+
+
+class Place(NamedTuple):
+    """Where a token is wanted: a `known` one of the prompt, or a new one after some `drafts`."""
+
+    row: Row
+    drafts: Sequence[int] = ()
+    known: int | None = None
+
+
+Places = Sequence[Place | None]  # one for each row of the logits
+
+
+class Sampler:
+    def __init__(self, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
+        self._steps: dict[Any, Step] = {}
+        self._zeros: dict[tuple[int, str], Tensor] = {}
+
+    def choose(self, logits: Tensor, places: Places) -> Tensor:
+        """The tokens stay on the device."""
+        if all(not place or place.known is not None for place in places):
+            return np.array([place.known if place else 0 for place in places], "int32")
+        settings, widest = np.empty((len(places), len(_GREEDY)), "float32"), 1
+        kinds = {"bias": "float32", "seen": "bool", "lowered": "float32"}
+        changes: dict[str, np.ndarray] = {}
+        for index, place in enumerate(places):
+            settings[index] = _GREEDY
+            if not place:
+                continue
+
+            def own(name: str, index: int = index) -> np.ndarray:
+                if name not in changes:
+                    changes[name] = np.zeros((len(places), self.vocab_size), kinds[name])
+                return changes[name][index]
+
+            if place.known is not None:
+                own("bias")[:] = -np.inf
+                own("bias")[place.known] = 0
+                continue
+            (row, drafts, _), o = place, place.row.options
+            top_k = (o.top_k or self.vocab_size) if o.temperature else 1
+            uniform = row.uniform(len(row.events) + len(drafts)) if o.temperature else 0
+            settings[index] = o.temperature, top_k, o.top_p, o.min_p, o.repetition_penalty, uniform
+            widest = max(widest, top_k)
+            try:
+                _change_logits(place, own)
+            except ValueError as error:
+                row.error = error
+        candidates = min(power_of_two(widest, FEWEST_CANDIDATES), self.vocab_size)
+        tensors = [
+            changes.get(k, self._unchanged(len(places), dtype)) for k, dtype in kinds.items()
+        ]
+        return self._step(sampling.choose, candidates=candidates)([], logits, settings, *tensors)[1]
+
+    def read(self, logits: Tensor, tokens: Tensor, places: Places) -> Callable[[], list[Event]]:
+        """Queues the copies to the host. The result waits for them, and for nothing later."""
+        asked = [p.row.request.logprobs for p in places if p and p.row.request.logprobs is not None]
+        count = max(asked, default=0) and min(
+            power_of_two(max(asked), FEWEST_LISTED), self.vocab_size
+        )
+        fetched = (lambda: tokens) if isinstance(tokens, np.ndarray) else backend.fetch(tokens)
+        if not asked:
+            return lambda: list(map(Event, fetched().tolist()))
+        described = backend.fetch(self._step(sampling.describe, count=count)([], logits, tokens)[1])
+
+        def events() -> list[Event]:
+            found = []
+            for token, numbers, place in zip(fetched().tolist(), described(), places, strict=True):
+                listed = place and place.row.request.logprobs
+                if listed is None:
+                    found.append(Event(token))
+                    continue
+                own, best, ids = np.split(numbers, [1, 1 + count])
+                top = dict(zip(map(int, ids[:listed]), best.tolist(), strict=False))
+                token = token if math.isfinite(own[0]) else sampling.INVALID
+                found.append(Event(token, float(own[0]), top))
+            return found
+
+        return events
+
+    def _step(self, function: Callable[..., Any], **sizes: int) -> Step:
+        if (key := (function, *sizes.values())) not in self._steps:
+            self._steps[key] = backend.compile(functools.partial(function, **sizes), [])
+        return self._steps[key]
+
+    def _unchanged(self, rows: int, dtype: str) -> Tensor:
+        if (rows, dtype) not in self._zeros:
+            self._zeros[rows, dtype] = ops.zeros((rows, self.vocab_size), dtype)
+        return self._zeros[rows, dtype]
+
+    def rest(self) -> None:
+        self._zeros = {key: zeros for key, zeros in self._zeros.items() if key[0] == 1}
+
+
+def _change_logits(place: Place, own: Callable[[str], np.ndarray]) -> None:
+    (row, drafts, _), options = place, place.row.options
+    if options.repetition_penalty != 1:
+        own("seen")[[*row.text, *drafts]] = True
+    if options.presence_penalty or options.frequency_penalty:
+        tokens, counts = np.unique(np.array([*row.new, *drafts], "int64"), return_counts=True)
+        own("lowered")[tokens] = options.presence_penalty + options.frequency_penalty * counts
+    may_stop, grammar = len(row.events) + len(drafts) >= options.min_new_tokens, row.request.grammar
+    if may_stop and not (grammar or options.logit_bias):
+        return
+    bias = own("bias")
+    bias[list(options.logit_bias)] = list(options.logit_bias.values())
+    if grammar:
+        allowed = grammar.allowed([*row.new, *drafts], options.stop_token_ids, may_stop)
+        np.copyto(bias, -np.inf, where=~allowed)
+    elif not may_stop:
+        bias[[token for token in options.stop_token_ids if token < len(bias)]] = -np.inf
+    if bias.max() == -np.inf and not drafts:
+        raise ValueError("logit_bias, min_new_tokens or the constraint leave no token to choose.")
+
+
+def deliver(places: Places, events: Sequence[Event]) -> None:
+    """A token after drafts counts only if the model chose those drafts itself."""
+    starts = {place.row: len(place.row.text) for place in places if place}
+    for place, event in zip(places, events, strict=True):
+        if not place or place.row.finished:
+            continue
+        row, drafts, known = place
+        if row.text[starts[row] :] != list(drafts):
+            continue
+        try:
+            if event.token == sampling.INVALID:
+                raise FloatingPointError(_NOT_FINITE)
+            (row if known is None else row.scores).append(event)
+        except (ValueError, FloatingPointError) as error:
+            row.error = error
