@@ -8,10 +8,10 @@ import re
 import shutil
 import statistics
 import subprocess
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from benchmarks import clients
 
 TYPES = {"float32": "F32", "bf16": "BF16", "q8": "Q8_0", "q4": "Q4_0"}
 _THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -84,32 +84,13 @@ class LlamaCpp:
         return [ns / 1e9 for ns in json.loads(re.findall(r'"samples_ns": (\[.*?\])', said)[0])]
 
     def many(self, prompts: list[list[int]], replies: list[int], slots: int) -> float:
-        return min(self._served(prompts, replies, slots, kind) for kind in ("on", "off"))
-
-    def _served(self, prompts: list[list[int]], replies: list[int], slots: int, fa: str) -> float:
-        import httpx
-
-        socket = self.file.with_name("server.sock")
-        socket.unlink(missing_ok=True)
-        command = ["llama-server", "-m", self.file, "-t", _THREADS, "-fa", fa, "--host", socket]
-        command += ["-np", slots, "-c", 512 * slots, "--threads-http", slots + 2, "--cache-ram", 0]
-        server = subprocess.Popen([*map(str, command)], stderr=subprocess.DEVNULL)
-        transport = httpx.HTTPTransport(uds=str(socket), retries=8)
-        client = httpx.Client(transport=transport, base_url="http://localhost", timeout=None)
-
-        def complete(prompt: list[int], new: int) -> None:
-            body = {"prompt": prompt, "n_predict": new, "temperature": 0, "ignore_eos": True}
-            assert client.post("/completion", json=body).json()["tokens_predicted"] == new
-
-        try:
-            while not client.get("/health").is_success:
-                time.sleep(0.1)
-            with ThreadPoolExecutor(slots) as pool:
-                started = time.perf_counter()
-                list(pool.map(complete, prompts, replies))
-            return time.perf_counter() - started
-        finally:
-            server.kill()
+        seconds = []
+        for attention in ("on", "off"):
+            command = ["llama-server", "-m", self.file, "-t", _THREADS, "-fa", attention]
+            command += ["-np", slots, "-c", 512 * slots, "--threads-http", slots + 2]
+            with clients.serving(*command) as address:
+                seconds.append(clients.complete_all(address, prompts, replies, slots)[0])
+        return min(seconds)
 
     def weight_bytes(self) -> int:
         import gguf
