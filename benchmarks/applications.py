@@ -60,10 +60,10 @@ def many(options: Namespace, scratch: Path) -> Iterator[Table]:
         table.rows.append([title, f"{seconds[-1]:.0f}", f"{sum(replies) / seconds[-1]:.0f}"])
         print(title, seconds, file=sys.stderr, flush=True)
 
-    for format in (format for format in ("float32", "bf16", "q8") if format in options.formats):
+    for format in (format for format in ("float32", "q8") if format in options.formats):
         with Worker(backend, folder, "float32", None if format == "float32" else format) as ours:
             measure(f"{format}, {backend}", ours, rounds=2)
-            if format == "bf16":
+            if format == "q8":
                 measure(f"{format}, {backend}, in fixed batches", ours, "many_in_fixed_batches")
         if format == "float32":
             with Worker("transformers", folder, "float32") as peer:

@@ -146,12 +146,13 @@ def test_the_packer_gives_numpys_bits(format, outputs, inputs, size, dtype):
 
 @many
 @given(
-    rows=st.integers(1, 8),
+    rows=st.integers(1, 8) | st.integers(9, 64),
     inputs=st.integers(16, 70).map(lambda n: 16 * n),
     outputs=st.integers(16, 40).map(lambda n: 16 * n),
     transposed=st.booleans(),
 )
 def test_float_products(rows, inputs, outputs, transposed):
+    transposed = transposed and rows <= 8
     x, kernel = normal(rows, 1, inputs), normal(inputs, outputs) / inputs
     stored = np.ascontiguousarray(kernel.T) if transposed else kernel
     actual = in_a_step(lambda x, k: backend.multiply_floats(x, k, transposed), x, stored)

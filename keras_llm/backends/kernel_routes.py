@@ -22,7 +22,7 @@ from keras_llm.packing.formats import groups_in
 Tensor: TypeAlias = Any
 
 SMALL_KERNEL = 2**16  # with fewer float weights, a plain product is as fast
-_FLOAT_ROWS = 8  # with more, a backend's matrix product is faster
+_FLOAT_ROWS, _TRANSPOSED_ROWS = 64, 8  # with more, a backend's matrix product is faster
 # True while `compile` traces a step, which needs no gradient and has static shapes.
 in_step = ContextVar("in_step", default=False)
 
@@ -80,7 +80,8 @@ class KernelRoutes(ABC):
             return None
         *lead, inputs = x.shape
         outputs = kernel.shape[0 if transposed else 1]
-        if math.prod(lead) > _FLOAT_ROWS or inputs * outputs < SMALL_KERNEL:
+        most = _TRANSPOSED_ROWS if transposed else _FLOAT_ROWS
+        if math.prod(lead) > most or inputs * outputs < SMALL_KERNEL:
             return None
         call = calls.multiply_floats((*lead,), inputs, outputs, transposed)
         return call and self.call_kernels(call, x, kernel)

@@ -30,6 +30,7 @@ XLA_TARGET = "keras_llm_kernels"
 Result = tuple[tuple[int, ...], str]
 _CACHED_BYTES = 2**18  # of weights, which stay in a core's own cache while every row meets them
 _NARROWEST_ROW = 64  # below this a model is a toy, and not worth compiling kernels for
+_STRIP_ROWS, _WIDEST_BAND = 3, 1024  # of a float product. More rows go in tiles
 _ROUNDED = 512  # groups of inputs in a task
 _TASKS_PER_THREAD = 3  # more would balance better, but read memory in shorter runs
 
@@ -128,6 +129,12 @@ def multiply_floats(
         band = STRIP * max(1, 2**12 // inputs * 2)
         return Call(
             (Stage("floats.by_outputs", _ceil(outputs, band), (0, 1, 2), (*sizes, band)),), (y,)
+        )
+    if rows > _STRIP_ROWS:
+        tasks = thread_count() * _ceil(outputs, thread_count() * _WIDEST_BAND)
+        band = PANEL * _ceil(outputs, PANEL * tasks)
+        return Call(
+            (Stage("floats.in_tiles", _ceil(outputs, band), (0, 1, 2), (*sizes, band)),), (y,)
         )
     band, share = STRIP * max(4, inputs // 256), 2**11
     bands, size = _ceil(inputs, band), rows * outputs

@@ -20,7 +20,7 @@ KERNELS = (
     *(f"products.multiply.{name}" for name in ("bf16", "q8", "q4", "mxfp4")),
     *(f"products.round_inputs.{name}" for name in ("q8", "q4")),
     *(f"packer.pack.{name}" for name in ("bf16", "q8", "q4")),
-    *("floats.by_inputs", "floats.by_outputs", "floats.add_bands"),
+    *("floats.by_inputs", "floats.by_outputs", "floats.add_bands", "floats.in_tiles"),
     *("rows.rms_norm", "rows.gate", "rows.rotate"),
     *("attention.attend_to_segment", "attention.join_segments", "attention.attend_in_tiles"),
 )

@@ -1,6 +1,8 @@
-"""`x @ matrix` for a few rows and a float32 matrix, which is read eight rows at a time."""
+"""`x @ matrix` for a float32 matrix: in strips for a few rows, and in tiles for a batch."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 from keras_llm.backends.native.kernels.arithmetic import sum_each
 from keras_llm.backends.native.kernels.vectors import (
@@ -11,11 +13,18 @@ from keras_llm.backends.native.kernels.vectors import (
     constant,
     load,
     loop,
+    minimum,
     multiply_add,
+    prefetch,
+    stack,
     store,
     vectorised,
+    when,
 )
-from keras_llm.backends.native.layout import STRIP
+from keras_llm.backends.native.layout import LINE, PANEL, STRIP
+from keras_llm.backends.native.target import target
+
+_DEPTH = 32  # the inputs that a tile takes before it stores its sums
 
 
 def dot_strip(strip: Value, x: Value, width: Value) -> Value:
@@ -80,6 +89,60 @@ def by_inputs(
     first, part = task * band, parts + 4 * task * rows * outputs
     band = min(band, inputs - first)
     _sum_band(x + 4 * first, matrix + 4 * first * outputs, part, rows, inputs, outputs, band)
+
+
+def _add_tile(
+    xs: list[Value], block: Value, ys: list[Value], depth: Value, ahead: Callable[[Value], Value]
+) -> None:
+    """Each of `ys` [16] += its `xs` [depth] @ `block` [depth, 16]."""
+    lanes = range(0, LINE, 4 * LANES)
+    sums = [[Cell(load(y + at)) for at in lanes] for y in ys]
+    for i in loop(0, depth):
+        prefetch(ahead(i))
+        weights = [load(block + i * LINE + at) for at in lanes]
+        for x, cells in zip(xs, sums, strict=True):
+            value = load(x + 4 * i, F32, 1).spread()
+            for cell, weight in zip(cells, weights, strict=True):
+                cell.value = multiply_add(weight, value, cell.value)
+    for y, cells in zip(ys, sums, strict=True):
+        for at, cell in zip(lanes, cells, strict=True):
+            store(y + at, cell.value)
+
+
+@vectorised
+def _tile_band(
+    x: Value, matrix: Value, y: Value, rows: Value, inputs: Value, outputs: Value, band: Value
+) -> None:
+    block, step = stack(_DEPTH * LINE), 4 * outputs
+    tallest = min(target().registers * 3 // 4 * LANES // PANEL, 8)
+    tiles = (rows + (tallest - 1)) // tallest
+    for row in loop(0, rows):
+        clear(y + row * step, band)
+    for first in loop(0, inputs, _DEPTH):
+        depth = minimum(inputs - first, _DEPTH)
+        for at in loop(0, 4 * band, LINE):
+            source = matrix + first * step + at
+            for i in loop(0, depth):  # its rows lie far apart, and would evict each other
+                store(block + i * LINE, load(source + i * step, F32, PANEL))
+            for tile in loop(0, tiles):
+                start, stop = rows * tile // tiles, rows * (tile + 1) // tiles
+                # Each tile asks for its share of the block that lies below this one.
+                below = source + (depth + depth * tile // tiles) * step
+                share = (tiles + (2**16 - 1)) // tiles  # in 65,536ths
+                for height in range(1, tallest + 1):
+                    with when((stop - start).equals(height)):
+                        xs = [x + 4 * ((start + row) * inputs + first) for row in range(height)]
+                        ys = [y + (start + row) * step + at for row in range(height)]
+                        _add_tile(xs, block, ys, depth, lambda i: below + (i * share >> 16) * step)  # noqa: B023
+
+
+def in_tiles(
+    task: int, x: int, matrix: int, y: int, rows: int, inputs: int, outputs: int, band: int
+) -> None:
+    """The matrix is [inputs, outputs], and a task is a band of outputs."""
+    first = task * band
+    band = min(band, outputs - first)
+    _tile_band(x, matrix + 4 * first, y + 4 * first, rows, inputs, outputs, band)
 
 
 @vectorised
