@@ -19,6 +19,7 @@ from keras_llm.backends.devices import SWITCH
 from keras_llm.families import read_config
 from keras_llm.generation.rows import Request
 from keras_llm.generation.sequences import Sequences, slots_for
+from keras_llm.models.generating import caller_of
 from keras_llm.models.network import zero_weights
 from keras_llm.sizing.packed import choose_packing
 from keras_llm.training.batches import Batches
@@ -67,10 +68,11 @@ class Ours(Contestant):
     def generate(self, prompts: list[list[int]], new: int, sample: bool) -> tuple[float, float]:
         """Seconds to the first token, and for each later one. It is `generate_ids`' own loop."""
         given = _GREEDY | ({"temperature": 0.8, "top_k": 50, "top_p": 0.9} if sample else {})
+        given["max_new_tokens"] = new
         if new == 1:  # or it would find the prompt in its cache
             self.model._current_generator().scheduler._start_over()
         started, times = time.perf_counter(), [[] for _ in prompts]
-        for index, _, event in self.model._call(prompts, given, new).events():
+        for index, _, event in caller_of(self.model).ids(prompts, given).events():
             times[index] += [time.perf_counter()] if event else []
         # While all the rows are in the batch.
         first, last = max(row[0] for row in times), min(row[-1] for row in times)
@@ -106,7 +108,7 @@ class Ours(Contestant):
         options |= {"draft": self.draft} if options.get("draft") == "model" else {}
         messages, options["max_new_tokens"] = [{"role": "user", "content": question}], new
         pieces = self.model._text_call([messages], options, chat=True).pieces()
-        times = [time.perf_counter() for _, _, event, _ in pieces if event]
+        times = [time.perf_counter() for *_, piece in pieces if piece.event]
         return len(times) - 1, times[-1] - times[0]
 
     def divergence(self, reference: str) -> float:

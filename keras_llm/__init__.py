@@ -10,7 +10,7 @@ from keras_llm.support import startup
 if TYPE_CHECKING:
     from keras_llm import layers
     from keras_llm.export.exporter import export_onnx
-    from keras_llm.generation.calls import Completion
+    from keras_llm.generation.transcripts import Completion
     from keras_llm.models import (
         GLM4,
         GPT2,
@@ -117,7 +117,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Completion": "keras_llm.generation.calls",
+    "Completion": "keras_llm.generation.transcripts",
     "Tokenizer": "keras_llm.text",
     "distribute": "keras_llm.models.distribution",
     "layout_map": "keras_llm.models.distribution",

@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import functools
 import json
 import os
@@ -138,7 +137,9 @@ def stepped_logits(model, ids, prompt):
 def scheduled(model, prompts, **options):
     """Each row's new tokens, and the log-probabilities [new, vocab] they were chosen from."""
     size = model._decoder.architecture.vocab_size
-    call = dataclasses.replace(model._call(prompts, options, 1), logprobs=size)
+    from keras_llm.models.generating import caller_of
+
+    call = caller_of(model).ids(prompts, options).repeated(1, logprobs=size)
     rows = {index: row for index, row, _ in call.events()}
     return [
         (rows[i].new, np.array([[event.top[t] for t in range(size)] for event in rows[i].events]))

@@ -342,7 +342,7 @@ def test_graphs_give_the_same_text_to_interleaved_streams(name):
         streams, texts = [model.stream(prompt, **options) for prompt in ("ab", "cde")], ["", ""]
         for turn in range(24):
             texts[turn % 2] += next(streams[turn % 2], "")
-        assert texts == expected and made.call_count == 4  # a step and a sampler for each
+        assert texts == expected and made.call_count == 1  # the step that they share
         del streams
         assert not any(each._graphs for each in model._generator.engine.read_token.graphs.values())
 

@@ -116,6 +116,21 @@ def test_a_free_seat_is_taken_at_once_and_no_more_are_made():
 
 
 @torch_only
+def test_rows_wait_while_their_caches_would_pass_a_limit():
+    model, prompts, sizes = shared_model("llama"), [ids(240), ids(9, 1), ids(9, 2), ids(600, 3)], []
+    scheduler = Scheduler(model._current_generator().engine)
+    scheduler.limit(rows=4, tokens=1024)
+    rows = [row_of(model, prompt, max_new_tokens=20, batch_size=4) for prompt in prompts]
+    for row in rows:
+        scheduler.insert(row)
+    while scheduler.rows():
+        scheduler.next()
+        sizes.append((len(scheduler._batch.seats), scheduler._batch.cache.slots))
+    assert {(3, 256), (2, 512), (1, 1024)} <= set(sizes) and np.prod(sizes, 1).max() == 1024
+    assert_greedy(model, prompts, [row.new for row in rows])
+
+
+@torch_only
 def test_many_prompts_get_a_progress_bar(capsys):
     model, options = shared_model("llama"), {"max_new_tokens": 1, "batch_size": 2}
     model.generate(["a", "b"], **options)

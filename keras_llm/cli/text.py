@@ -17,6 +17,7 @@ from keras_llm.generation import options as generation_options
 from keras_llm.support.files import read_json
 
 if TYPE_CHECKING:
+    from keras_llm.generation.calls import Call
     from keras_llm.models import CausalLM
 
 
@@ -94,8 +95,13 @@ def generate(
 ) -> None:
     """Continue a text, and print the continuation as it comes."""
     options = _generation_options(context.params)
-    model = _model(context.params)
-    _print_stream(model.stream(prompt, **options | _draft(context.params)), [])
+    model = model_of(context.params)
+    pieces = model.stream(prompt, **options | _draft(context.params))
+    try:
+        for piece in pieces:
+            print(piece, end="", flush=True)
+    finally:
+        print(flush=True)
 
 
 def chat(
@@ -134,19 +140,21 @@ def chat(
     options = _generation_options(context.params)
     options["sanitize_control_tokens"] = sanitize_control_tokens
     options |= dict(map(_variable, template_variable or []))
-    model = _model(context.params)
+    model = model_of(context.params)
+    from keras_llm.models.generating import reply_call
+
     options |= _draft(context.params)
     opening = [{"role": "system", "content": system}] if system else []
-    model.stream([*opening, {"role": "user", "content": "Hi"}], **options)  # checks, runs nothing
+    reply_call(model, [*opening, {"role": "user", "content": "Hi"}], options)  # only checks
     messages = opening
     for line in _user_lines():
         if line == "/new":
             messages = opening
             continue
         asked = [*messages, {"role": "user", "content": line}]
-        reply: list[str] = []
+        reply = {"role": "assistant", "content": ""}
         try:
-            _print_stream(model.stream(asked, **options), reply)
+            _print_reply(reply_call(model, asked, options), reply)
         except KeyboardInterrupt:
             note("[stopped]")
         except ValueError as error:
@@ -154,7 +162,7 @@ def chat(
                 raise
             note(f"error: {error} /new starts over.")
             continue
-        messages = [*asked, {"role": "assistant", "content": "".join(reply)}]
+        messages = [*asked, reply]
 
 
 def _user_lines() -> Iterator[str]:
@@ -179,16 +187,25 @@ def _user_lines() -> Iterator[str]:
             yield line
 
 
-def _print_stream(pieces: Iterator[str], printed: list[str]) -> None:
+def _print_reply(call: Call, message: dict[str, str]) -> None:
+    """Reasoning is dimmed, and goes to stderr. What is printed is added to `message`."""
+    was_reasoning = False
     try:
-        for piece in pieces:
-            printed.append(piece)
-            print(piece, end="", flush=True)
+        for kind, value in (part for *_, piece in call.pieces() for part in piece.parts):
+            if was_reasoning and kind != "reasoning":
+                note("\n")
+            if was_reasoning := kind == "reasoning":
+                message["reasoning_content"] = message.get("reasoning_content", "") + value
+                typer.secho(value, dim=True, italic=True, nl=False, err=True)
+            else:
+                text = json.dumps(value["function"]) if kind == "call" else value
+                message["content"] += text
+                print(text, end="", flush=True)
     finally:
         print(flush=True)
 
 
-def _model(params: dict[str, Any]) -> CausalLM:
+def model_of(params: dict[str, Any]) -> CausalLM:
     given = {k: params[k] for k in ("source", "backend", "dtype", "revision", "token", "quantize")}
     return load_model(**given, pack_if_lossless=given["dtype"] == "auto")
 
@@ -196,7 +213,7 @@ def _model(params: dict[str, Any]) -> CausalLM:
 def _draft(params: dict[str, Any]) -> dict[str, Any]:
     if params["draft"] in (None, "ngram"):
         return {}
-    return {"draft": _model(params | {"source": params["draft"], "revision": None})}
+    return {"draft": model_of(params | {"source": params["draft"], "revision": None})}
 
 
 def _generation_options(params: dict[str, Any]) -> dict[str, Any]:

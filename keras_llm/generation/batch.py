@@ -139,8 +139,7 @@ class Batch:
 
     def _has_whole_step(self) -> bool:
         """A size that rows only pass through is not worth compiling the whole step for."""
-        known = (len(self.seats), self.cache.slots) in self.engine.token_shapes
-        return known or not (self._was_resized and backend.subroutine)
+        return self.cache.has_whole_step(may_compile=not self._was_resized)
 
     def _active(self) -> np.ndarray:
         return np.array([row is not None for row in self.seats])

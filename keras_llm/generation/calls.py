@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from collections.abc import Generator as Closable
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,27 +18,19 @@ from keras_llm.generation.drafters import Drafter
 from keras_llm.generation.generator import Generator
 from keras_llm.generation.grammar import ExactText, Grammar
 from keras_llm.generation.options import Options
-from keras_llm.generation.rows import Event, Reason, Request, Row
+from keras_llm.generation.rows import Event, Request, Row
+from keras_llm.generation.transcripts import Completion, Piece, Transcript
+from keras_llm.text.replies import ReplyReader
 from keras_llm.text.streaming import TextStream
 
 
-@dataclass(frozen=True)
-class Completion:
-    """One continuation of a prompt.
+class Prompt(NamedTuple):
+    """Token ids, of which the last `scored` get a log-probability, and what holds for its reply."""
 
-    Attributes:
-        text: The new text, as `generate` or `chat` gives it.
-        token_ids: The new tokens, with the one that stopped them.
-        logprobs: For each, the logarithm of the model's probability, before any option acts.
-        top_logprobs: For each, those of the likeliest tokens by their ids, the largest first.
-        finish_reason: `"stop"`, or `"length"` if it ran out of tokens or of context.
-    """
-
-    text: str
-    token_ids: list[int]
-    logprobs: list[float]
-    top_logprobs: list[dict[int, float]]
-    finish_reason: Reason
+    ids: Any
+    scored: int = 0
+    grammar: Grammar | None = None
+    new_reader: Callable[[], ReplyReader] | None = None
 
 
 @dataclass(frozen=True)
@@ -47,41 +39,47 @@ class Call:
 
     Attributes:
         text_of: Makes the stream that turns a prompt's new tokens into text.
-        scored: For each prompt, how many of its last tokens to score.
     """
 
     generator: Generator
-    prompts: Sequence[Any]
+    prompts: Sequence[Prompt]
     options: Options
     text_of: Callable[[Any], TextStream] | None = None
     is_chat: bool = False
-    grammar: Grammar | None = None
     new_drafter: Callable[[], Drafter] | None = None
     logprobs: int | None = None
-    scored: Sequence[int] = ()
 
-    def _requests(self) -> Iterator[Request]:
+    def repeated(self, n: int, logprobs: int | None) -> Call:
+        return replace(self, prompts=[p for p in self.prompts for _ in range(n)], logprobs=logprobs)
+
+    def requests(self) -> Iterator[Request]:
         copies: Counter[bytes] = Counter()
-        for index, prompt in enumerate(self.prompts):
-            digest = hashlib.sha256(np.asarray(prompt, "int32").tobytes()).digest()
+        for prompt in self.prompts:
+            digest = hashlib.sha256(np.asarray(prompt.ids, "int32").tobytes()).digest()
             yield Request(
-                prompt,
+                prompt.ids,
                 self.options,
                 copy=copies[digest],
-                scored=self.scored[index] if self.scored else 0,
+                scored=prompt.scored,
                 logprobs=self.logprobs,
                 is_turn=self.is_chat,
-                grammar=self.grammar and self.grammar.copy(),
+                grammar=prompt.grammar and prompt.grammar.copy(),
                 drafter=self.new_drafter() if self.new_drafter else None,
             )
             copies[digest] += 1
+
+    def transcript(self, index: int, row: Row) -> Transcript:
+        assert self.text_of
+        ids, _, grammar, new_reader = self.prompts[index]
+        text = ExactText(grammar) if grammar else self.text_of(ids)
+        return Transcript(row, text, new_reader() if new_reader else None)
 
     def events(self) -> Closable[tuple[int, Row, Event | None], None, None]:
         """`Generator.run`, with a progress bar."""
         options, count = self.options, len(self.prompts)
         shown = count > options.batch_size if options.progress is None else options.progress
         context = self.generator.engine.decoder.architecture.longest_text
-        events = self.generator.run(self._requests(), options.batch_size, self.is_chat)
+        events = self.generator.run(self.requests(), options.batch_size, self.is_chat)
         with closing(events), _progress(count, shown) as advance:
             for index, row, event in events:
                 yield index, row, event
@@ -90,64 +88,38 @@ class Call:
                 elif event.reason == "length" and len(row.text) == context and not row.removed:
                     _warn_if_cut(row, context)
 
-    def pieces(self) -> Closable[tuple[int, str, Event | None, bool], None, None]:
-        """Each event with its text, and whether its row has stopped by then."""
-        assert self.text_of
-        texts: dict[int, TextStream | ExactText] = {}
+    def pieces(self) -> Closable[tuple[int, Transcript, Piece], None, None]:
+        unfinished: dict[int, Transcript] = {}
         with closing(self.events()) as events:
             for index, row, event in events:
-                if index not in texts:
-                    exact = self.grammar and ExactText(self.grammar)
-                    texts[index] = exact or self.text_of(row.request.prompt)
-                text = texts[index]
-                if event is None:
-                    yield index, texts.pop(index).finish(), None, text.stopped
-                    continue
-                is_end = event.reason == "stop" and event.token in self.options.stop_token_ids
-                piece = "" if is_end else text.push(event.token)
-                if text.stopped:
-                    self.generator.scheduler.remove(row)
-                yield index, piece, event, text.stopped
+                transcript = unfinished.pop(index, None) or self.transcript(index, row)
+                if event:
+                    unfinished[index] = transcript
+                yield index, transcript, transcript.push(event)
 
     def stream(self) -> Iterator[str]:
         with closing(self.pieces()) as pieces:
-            yield from (piece for _, piece, *_ in pieces if piece)
+            yield from (piece.text for *_, piece in pieces if piece.text)
 
     def ids(self) -> list[list[int]]:
         with closing(self.events()) as events:
-            ended = {index: row.new for index, row, event in events if event is None}
-        return [ended[index] for index in range(len(ended))]
+            return _in_order({index: row.new for index, row, event in events if event is None})
 
     def scores(self) -> list[float]:
         with closing(self.events()) as events:
-            ended = {i: math.fsum(s.logprob or 0 for s in row.scores) for i, row, _ in events}
-        return [ended[index] for index in range(len(ended))]
+            return _in_order({i: math.fsum(s.logprob or 0 for s in r.scores) for i, r, _ in events})
 
     def texts(self) -> list[str]:
-        texts = [""] * len(self.prompts)
         with closing(self.pieces()) as pieces:
-            for index, piece, *_ in pieces:
-                texts[index] += piece
-        return texts
+            return _in_order({i: whole.text() for i, whole, piece in pieces if not piece.event})
 
     def completions(self) -> list[Completion]:
-        texts, stops = [""] * len(self.prompts), [False] * len(self.prompts)
-        events: list[list[Event]] = [[] for _ in self.prompts]
         with closing(self.pieces()) as pieces:
-            for index, piece, event, stopped in pieces:
-                texts[index] += piece
-                events[index] += [event] if event else []
-                stops[index] |= stopped or bool(event and event.reason == "stop")
-        return [
-            Completion(
-                text,
-                [event.token for event in own],
-                [event.logprob or 0.0 for event in own],
-                [event.top or {} for event in own],
-                "stop" if stopped else "length",
-            )
-            for text, own, stopped in zip(texts, events, stops, strict=True)
-        ]
+            return _in_order({i: all_.completion() for i, all_, piece in pieces if not piece.event})
+
+
+def _in_order(results: dict[int, Any]) -> list[Any]:
+    return [results[index] for index in range(len(results))]
 
 
 def _warn_if_cut(row: Row, context: int) -> None:

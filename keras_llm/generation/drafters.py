@@ -96,12 +96,12 @@ class ModelDrafter(Drafter):
 
     def propose(self, text: list[int], count: int) -> list[int]:
         with backend.beside(self._model.engine.variables[0]):
-            logits, active = self._catch_up(text), np.ones(1, bool)
+            logits = self._catch_up(text)
             forgets = self._cache.can_forget(len(text) + count)
             self._mark = None if forgets else (self._cache.mark(), len(text))
             drafts = [self._model.likeliest([], logits)[1]]
             while len(drafts) < count:
-                drafts.append(self._model.likeliest([], self._cache.decode(drafts[-1], active))[1])
+                drafts.append(self._model.likeliest([], self._read_token(drafts[-1]))[1])
             tokens = [int(backend.to_numpy(draft)[0]) for draft in drafts]
         self._read = text + tokens[:-1]
         return tokens
@@ -116,4 +116,10 @@ class ModelDrafter(Drafter):
         unread = np.minimum(text[kept:], self._architecture.vocab_size - 1).astype("int32")
         if len(unread) > 3:
             return self._cache.prefill([unread.tolist()])
-        return [self._cache.decode(token, np.ones(1, bool)) for token in unread[:, None]][-1]
+        return list(map(self._read_token, unread[:, None]))[-1]
+
+    def _read_token(self, token: Tensor) -> Tensor:
+        if self._cache.has_whole_step(may_compile=True):
+            return self._cache.decode(token, np.ones(1, bool))
+        hidden = self._cache.read([np.asarray(backend.to_numpy(token)).tolist()], 1)
+        return self._model.engine.logits_at(hidden, [0])

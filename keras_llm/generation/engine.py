@@ -51,6 +51,7 @@ class Engine:
             compile_block = functools.partial(backend.compile, variables=[])
             self._compiled_block = Blockwise(compile_block, decoder.layers, self.variables)
             self.read_chunk = self._chunk_by_blocks
+        self.compiles_whole_steps = True
         self.token_shapes: set[tuple[int, int]] = set()  # the rows and slots of `read_token` so far
 
     def logits_at(self, hidden: Tensor, places: Sequence[int]) -> Tensor:

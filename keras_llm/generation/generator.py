@@ -19,6 +19,7 @@ class Generator:
         self.engine, self.scheduler = engine, Scheduler(engine)
         self.as_draft = DraftModel(engine)
         self._changed = threading.Condition()
+        self._steps = 0
         self._driver: object = None  # the call that is running steps
         self._weights: tuple[object, object] = (None, None)  # their revision, and a label for it
 
@@ -62,6 +63,14 @@ class Generator:
             finally:
                 self._hand_over(call)
 
+    def step(self) -> None:
+        """For a thread that inserts rows into the scheduler itself."""
+        call, before = object(), self._steps
+        try:
+            self._until(lambda: self._steps > before, call)
+        finally:
+            self._hand_over(call)
+
     def _until(self, is_ready: Callable[[], bool], call: object) -> None:
         with self._changed:
             self._changed.wait_for(lambda: is_ready() or self._take_the_wheel(call))
@@ -70,6 +79,7 @@ class Generator:
             with backend.beside(self.engine.variables[0]):
                 self.scheduler.next()
             with self._changed:
+                self._steps += 1
                 self._changed.notify_all()
         self._hand_over(call)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import functools
 import json
 import weakref
 from collections.abc import Collection, Mapping
@@ -17,8 +16,8 @@ from keras_llm.text.codec import Codec
 
 NAMES = ("json_schema", "regex", "choices")
 # With free whitespace a model can run on for ever. Leniency would let a reply break its schema.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_STRICT = {"lenient": False, "coerce_one_of": False}
+JSON_OPTIONS: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_OPTIONS |= {"lenient": False, "coerce_one_of": False}
 _END = "<|end of the constraint|>"
 _vocabularies: weakref.WeakKeyDictionary[Codec, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
@@ -37,8 +36,7 @@ def definition(given: Mapping[str, Any]) -> str | None:
         value = value.model_json_schema() if hasattr(value, "model_json_schema") else value
         if not isinstance(value, Mapping):
             Config(given, {}).refuse(name, "a dict or a Pydantic class")
-        overrides: Any = _LAYOUT | _STRICT
-        text = llguidance.LLMatcher.grammar_from_json_schema(dict(value), overrides=overrides)
+        text = llguidance.LLMatcher.grammar_from_json_schema(dict(value), overrides=JSON_OPTIONS)
     elif name == "regex":
         if not isinstance(value, str):
             Config(given, {}).refuse(name, "a string")
@@ -49,19 +47,22 @@ def definition(given: Mapping[str, Any]) -> str | None:
             Config(given, {}).refuse(name, "a list of one or more strings")
         spelt = (json.dumps(choice, ensure_ascii=False) for choice in value)
         text = llguidance.LLMatcher.grammar_from_lark("start: " + " | ".join(spelt))
-    if problem := _problem_of(text):
-        raise ValueError(f"This {name} cannot be enforced: {problem}")
+    check(text, name)
     return text
 
 
-@functools.lru_cache(maxsize=64)
-def _problem_of(text: str) -> str:
+def check(text: str, name: str, vocabulary: Any = None) -> None:
+    if problem := _problem_of(text, vocabulary):
+        raise ValueError(f"This {name} cannot be enforced: {problem:.400}")
+
+
+def _problem_of(text: str, vocabulary: Any) -> str:
     import llguidance
 
-    return " ".join(llguidance.LLMatcher.validate_grammar_with_warnings(text)[1])
+    return " ".join(llguidance.LLMatcher.validate_grammar_with_warnings(text, vocabulary)[1])
 
 
-def _vocabulary(codec: Codec, size: int) -> Any:
+def vocabulary_of(codec: Codec, size: int) -> Any:
     import llguidance
 
     known = _vocabularies.setdefault(codec, {})
@@ -80,24 +81,28 @@ def _vocabulary(codec: Codec, size: int) -> Any:
 
 
 class Grammar:
-    """A row's constraint. Its methods take the row's new tokens, and follow them back or forth."""
+    """A row's constraint. Its methods take the row's new tokens, and follow them back or forth.
 
-    def __init__(self, start: Any, vocabulary: Any, size: int) -> None:
+    `reasoning_end` is the token that closes the reasoning, if a reply may have some.
+    """
+
+    def __init__(self, start: Any, vocabulary: Any, size: int, reasoning_end: int | None) -> None:
         self._start, self.vocabulary, self._size = start, vocabulary, size
+        self.reasoning_end = reasoning_end
         self.start_over()
 
     @classmethod
-    def of(cls, text: str, codec: Codec, size: int) -> Grammar:
+    def of(cls, text: str, codec: Codec, size: int, reasoning_end: int | None = None) -> Grammar:
         import llguidance
 
-        vocabulary = _vocabulary(codec, size)
+        vocabulary = vocabulary_of(codec, size)
         start = llguidance.LLMatcher(vocabulary, text, log_level=0)
         if start.is_error():
             raise ValueError(f"The constraint cannot be enforced: {start.get_error()}")
-        return cls(start, vocabulary, size)
+        return cls(start, vocabulary, size, reasoning_end)
 
     def copy(self) -> Grammar:
-        return Grammar(self._start, self.vocabulary, self._size)
+        return Grammar(self._start, self.vocabulary, self._size, self.reasoning_end)
 
     def start_over(self) -> None:
         self._matcher, self._taken = self._start.deep_copy(), list[int]()

@@ -143,14 +143,23 @@ def _logit_bias(given: dict[Any, Any], vocab_size: int) -> dict[int, float]:
     }
 
 
+class PromptTooLongError(ValueError):
+    def __init__(self, size: str, context: int) -> None:
+        super().__init__(size, context)
+        self.size, self.context = size, context
+
+    def __str__(self) -> str:
+        return (
+            f"The prompt has {self.size}, which leaves no room in the model's context of "
+            f"{self.context}. Shorten it."
+        )
+
+
 def check_length(prompt: Sequence[int], context: int) -> None:
     if not prompt:
         raise ValueError("The prompt is empty. Give at least one token to continue from.")
     if len(prompt) >= context:
-        raise ValueError(
-            f"The prompt has {len(prompt)} tokens, which leaves no room in the model's context of "
-            f"{context}. Shorten it."
-        )
+        raise PromptTooLongError(f"{len(prompt)} tokens", context)
 
 
 def check_ids(ids: Any, vocab_size: int, what: str) -> list[int]:

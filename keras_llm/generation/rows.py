@@ -55,6 +55,7 @@ class Row:
         text: The prompt and the new tokens.
         scores: An event for each of the prompt's scored tokens.
         removed: Any thread may set it, and the row then leaves before the next step.
+        read: How much of the prompt is in a cache. `reused` of that came from another row.
         marks: By length, the places to which its cache can go back.
     """
 
@@ -68,6 +69,7 @@ class Row:
         self.scores: list[Event] = []
         self.error: Exception | None = None
         self.removed = False
+        self.read = self.reused = 0
         self.marks: dict[int, Mark] = {}
         self.regime: tuple[int, ...] = ()
         # A row draws the same numbers alone and in a batch, with any drafter.

@@ -130,6 +130,10 @@ def _change_logits(place: Place, own: Callable[[str], np.ndarray]) -> None:
     bias[list(options.logit_bias)] = list(options.logit_bias.values())
     if grammar:
         allowed = grammar.allowed([*row.new, *drafts], options.stop_token_ids, may_stop)
+        # Reasoning leaves half of the tokens to what the grammar is there for.
+        end = grammar.reasoning_end
+        if end is not None and allowed[end] and 2 * (len(row.events) + len(drafts)) >= row.budget:
+            allowed = np.arange(len(allowed)) == end
         np.copyto(bias, -np.inf, where=~allowed)
     elif not may_stop:
         bias[[token for token in options.stop_token_ids if token < len(bias)]] = -np.inf

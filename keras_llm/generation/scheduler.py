@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+
 from keras_llm.generation.batch import Batch, bucket, place_in
 from keras_llm.generation.engine import Engine, power_of_two
 from keras_llm.generation.options import BATCH_SIZE
-from keras_llm.generation.pacing import Pace
+from keras_llm.generation.pacing import WIDTHS, Pace
 from keras_llm.generation.prefixes import Prefix, Prefixes
 from keras_llm.generation.rows import Row
 from keras_llm.generation.sampler import Sampler, deliver
@@ -14,6 +16,7 @@ from keras_llm.generation.sequences import (
     SHORTEST_CHUNK,
     Sequences,
     chunk_for,
+    slots_for,
 )
 from keras_llm.generation.tokens import shared_length
 
@@ -32,7 +35,18 @@ class Scheduler:
         self._ropes = architecture.ropes_that_follow_length
         self._sampler, self.pace = Sampler(architecture.vocab_size), Pace()
         self._rows: dict[Row, None] = {}
+        self._most_rows, self._most_tokens = BATCH_SIZE, 0
         self._start_over()
+
+    def limit(self, rows: int, tokens: int) -> None:
+        """A batch then has so many rows, unless one asks for more, and its cache so many slots."""
+        self._most_rows, self._most_tokens = rows, tokens
+
+    def rows(self) -> list[Row]:
+        return list(self._rows)
+
+    def running(self) -> int:
+        return sum(map(bool, self._batch.seats))
 
     def insert(self, row: Row) -> None:
         self._rows[row] = None
@@ -81,25 +95,44 @@ class Scheduler:
 
     def _wanted_size(self) -> int:
         rows = list(self._rows)
-        most = max([BATCH_SIZE, *(row.options.batch_size for row in rows)])
-        return min(bucket(len(rows)), most)
+        most = max([self._most_rows, *(row.options.batch_size for row in rows)])
+        size = min(bucket(len(rows)), most)
+        if not self._most_tokens:
+            return size
+        # Every row of a batch has the slots of its longest.
+        longest = itertools.accumulate((len(row.text) + WIDTHS[-1] for row in rows[:size]), max)
+        sizes = {min(bucket(count), most): each for count, each in enumerate(longest, 1)}
+        return max((n for n in sizes if n * slots_for(sizes[n]) <= self._most_tokens), default=1)
 
     def _step(self) -> None:
         batch, size = self._batch, self._wanted_size()
+        if self._is_too_large(size) and batch.ahead is None:
+            staying = self.rows()[:size]
+            for index, row in list(batch.rows()):
+                if row not in staying:
+                    batch.leave(index)  # it waits, and is read again
+            batch.resize(size)
+            if not self.running():
+                return
         rows = [row for _, row in batch.rows()]
         lasting = any(row.budget - len(row.events) > 8 for row in rows)
         shrinks = lasting and len(rows) <= size <= len(batch.seats) // 2
         if shrinks and batch.ahead is None:
             batch.resize(size)
             shrinks = False
-        has_room = len(rows) < size
-        batch.step(may_run_ahead=not (shrinks or (has_room and len(self._rows) > len(rows))))
+        awaits = len(rows) < min(size, len(self._rows))
+        batch.step(may_run_ahead=not (shrinks or awaits or self._is_too_large(size)))
+
+    def _is_too_large(self, size: int) -> bool:
+        seats, rows = len(self._batch.seats), (row for _, row in self._batch.rows())
+        longest = max((len(row.text) for row in rows), default=0) + WIDTHS[-1]
+        return seats > size and 0 < self._most_tokens < seats * slots_for(longest)
 
     def _retire(self) -> None:
         batch = self._batch
         for index, row in list(batch.rows()):
             if row.finished:
-                is_last = sum(map(bool, batch.seats)) == 1
+                is_last = self.running() == 1
                 if row.request.is_turn or is_last:
                     alone = len(batch.seats) == 1
                     self._keep(Prefix(row, batch.cache if alone else batch.cache.take([index])))
@@ -136,8 +169,8 @@ class Scheduler:
         budget = LONGEST_CHUNK
         while budget > 0:
             if not self._reading:
-                waiting, seated = self._waiting(), sum(map(bool, self._batch.seats))
-                if not waiting or seated >= self._wanted_size():
+                waiting = self._waiting()
+                if not waiting or self.running() >= self._wanted_size():
                     return
                 if not self._begin(waiting):
                     continue
@@ -150,6 +183,7 @@ class Scheduler:
         if size > 1:
             self._make_room(size)
         source, kept = self._prefixes.best_for(row, self._running())
+        row.read, row.reused = kept, row.reused if row.events else kept
         seated = dict(batch.rows())
         joining = min(len(waiting), size - len(seated))
         joining += sum(batch.unread(index, other) > 1 for index, other in seated.items())
@@ -182,7 +216,10 @@ class Scheduler:
             self._batch.resize(max(size, bucket(len(self._batch.seats) + 1)))
 
     def _seat(self, row: Row, cache: Sequences) -> None:
-        self._make_room(self._wanted_size())
+        size = self._wanted_size()
+        if size < len(self._batch.seats) and self._most_tokens and self.running() < size:
+            self._batch.resize(size)  # before a long row widens all the empty seats
+        self._make_room(size)
         self._batch.seat(row, cache, 0, int(cache.lengths[0]), owned=True)
 
     def _planned_marks(self, cache: Sequences, waiting: list[Row]) -> list[int]:
@@ -209,6 +246,7 @@ class Scheduler:
         is_last = end == len(row.text)
         try:
             hidden = cache.read([row.text[start:end]], width, [len(row.text)])
+            row.read = end
             positions = range(max(start, row.first_needed), end)
             for at in range(0, len(positions), _SCORED_AT_ONCE):
                 some = positions[at : at + _SCORED_AT_ONCE]

@@ -85,6 +85,12 @@ class Sequences:
         self.lengths = self.lengths + count
         return logits
 
+    def has_whole_step(self, may_compile: bool) -> bool:
+        """Whether to `decode`. To `read` is slower, but where a backend compiles, starts sooner."""
+        slots = max(self.slots, slots_for(int(self.lengths.max()) + 1))
+        known = (len(self.lengths), slots) in self.engine.token_shapes
+        return known or not backend.subroutine or (may_compile and self.engine.compiles_whole_steps)
+
     def reserve(self, tokens: int) -> None:
         if tokens <= self.slots:
             return

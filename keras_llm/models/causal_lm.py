@@ -18,7 +18,7 @@ from keras_llm.models.activations import Activations, read_activations
 from keras_llm.models.backbone import Backbone
 from keras_llm.models.base import DecoderGraph
 from keras_llm.models.decoder import Decoder, decoder_of
-from keras_llm.models.generating import Generating
+from keras_llm.models.generating import Generating, caller_of
 from keras_llm.models.inputs import IDS, ids_and_mask
 from keras_llm.packing import FORMATS
 from keras_llm.text.tokenizer import Tokenizer
@@ -183,7 +183,7 @@ class CausalLM(Generating, DecoderGraph, keras.Model):
         decoder = self._decoder
         ids = decoder.required_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt
         with decoder.beside():
-            return read_activations(decoder, next(self._checked([ids])))
+            return read_activations(decoder, caller_of(self).checked(ids))
 
     def quantize(self, mode: str | None = None, config: Any = None, **kwargs: Any) -> Any:
         """Store the large matrices in fewer bits, in place. They are then not trained.

@@ -2,40 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack, overload
 
 import keras
-import numpy as np
 
 from keras_llm.backends import backend
 from keras_llm.backends.devices import SWITCH, tries
-from keras_llm.generation import options as generation_options
-from keras_llm.generation.calls import Call, Completion
-from keras_llm.generation.drafters import Drafter, ModelDrafter, NgramDrafter
+from keras_llm.generation.calls import Call
 from keras_llm.generation.engine import Engine
 from keras_llm.generation.generator import Generator
-from keras_llm.generation.grammar import Grammar
 from keras_llm.generation.options import (
     GenerationOptions,
-    Options,
-    check_ids,
-    check_length,
-    resolve,
 )
-from keras_llm.generation.tokens import shared_length
+from keras_llm.generation.transcripts import Completion
+from keras_llm.models.calling import Caller
 from keras_llm.models.decoder import Decoder
 from keras_llm.support.fields import Config
-from keras_llm.text import Tokenizer
-from keras_llm.text.chat import Chat
-from keras_llm.text.streaming import TextStream
-from keras_llm.text.tokenizer import Messages, codec_of
+from keras_llm.text.tokenizer import Messages
 
-CONTINUATION_TOKENS, REPLY_TOKENS = 256, 1024
 _making_generator = threading.Lock()
 
 
@@ -82,7 +69,7 @@ class Generating:
                 "generate takes a string or a list of strings. Use chat for messages, and "
                 "generate_ids for token ids."
             )
-        return self._text_call(prompt, options, chat=False).texts()
+        return self._text_call(prompt, {**options}, chat=False).texts()
 
     @overload
     def chat(self, messages: Messages, **options: Any) -> str: ...
@@ -92,11 +79,13 @@ class Generating:
         """Reply to `[{"role": "user", "content": "Hi"}, ...]`, or to each of a list of such lists.
 
         Other keywords than the options go to the chat template, as `enable_thinking=False` does.
-        These three do not:
+        These do not:
 
         continue_final_message: Go on with the last message, and open no new turn.
         chat_template: A template, or the name of one of the checkpoint's.
         sanitize_control_tokens: False lets a message hold special tokens, as transformers does.
+        tool_choice: `"auto"`, `"none"`, `"required"`, or one of the `tools`, which is then called.
+        parallel_tool_calls: False allows one call at most.
         """
         if isinstance(messages, list) and all(isinstance(m, list | tuple) for m in messages):
             return self._text_call(messages, options, chat=True).texts()
@@ -114,19 +103,21 @@ class Generating:
             raise ValueError("stop strings apply to text. Use stop_token_ids with generate_ids.")
         if keras.ops.is_tensor(prompts):
             prompts = keras.ops.convert_to_numpy(prompts)
-        return self._call(prompts, options, CONTINUATION_TOKENS).ids()
+        return caller_of(self).ids(prompts, _with_caller_of_draft(options)).ids()
 
     def complete(
         self, prompt: str | Messages, n: int = 1, logprobs: int = 0, **options: Any
     ) -> list[Completion]:
         """Continue a text or reply to messages `n` times, and say how likely each token was.
 
-        `logprobs` is how many of the likeliest tokens to list at each place.
+        `logprobs` is how many of the likeliest tokens to list at each place. A reply's reasoning
+        and its calls of `tools` are parsed out.
         """
-        given, size = Config({"n": n, "logprobs": logprobs}, {}), self._vocab_size
+        given = Config({"n": n, "logprobs": logprobs}, {})
+        size = self._decoder.architecture.vocab_size
         n, logprobs = given.count("n"), given.count("logprobs", least=0, most=size)
         call = self._text_call([prompt], options, chat=not isinstance(prompt, str))
-        return replace(call, prompts=list(call.prompts) * n, logprobs=logprobs).completions()
+        return call.repeated(n, logprobs).completions()
 
     def score(
         self,
@@ -148,100 +139,12 @@ class Generating:
             prompts = [prompts] * len(continuations)
         if isinstance(continuations, str) or len(prompts) != len(continuations):
             raise ValueError("Give score a list of continuations, with one for each prompt.")
-        rows, scored, context = [], [], self._decoder.architecture.longest_text
-        for index, pair in enumerate(zip(prompts, continuations, strict=True)):
-            before, after = (
-                check_ids(p, self._vocab_size, f"Pair {index}") for p in self._ids(*pair)
-            )
-            if not before or len(before + after) > context:
-                raise ValueError(
-                    f"Pair {index} has {len(before)} and {len(after)} tokens. A prompt needs at "
-                    f"least one, and both have to fit in the context of {context}."
-                )
-            rows.append(np.array(before + after, "int32"))
-            scored.append(len(after))
-        given = {"max_new_tokens": 0, "batch_size": batch_size, "progress": progress}
-        options = resolve(given, {}, end_ids=[], vocab_size=self._vocab_size, default_length=0)
-        return Call(self._current_generator(), rows, options, logprobs=0, scored=scored).scores()
+        pairs = zip(prompts, continuations, strict=True)
+        return caller_of(self).scoring(pairs, batch_size, progress).scores()
 
-    def _ids(self, prompt: Any, continuation: Any) -> tuple[Any, Any]:
-        """Texts are encoded together, as in training. A token across the seam counts as new."""
-        is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        if not (is_chat or isinstance(prompt, str) or isinstance(continuation, str)):
-            return prompt, continuation
-        tokenizer = self._decoder.required_tokenizer()
-        if is_chat:
-            prompt = _chat_ids(tokenizer, prompt, {})
-        if not isinstance(prompt, str):
-            is_text = isinstance(continuation, str)
-            return prompt, tokenizer.encode(continuation, False) if is_text else continuation
-        alone = tokenizer.encode(prompt)
-        if not isinstance(continuation, str):
-            return alone, continuation
-        both = tokenizer.encode(prompt + continuation)
-        if shared := shared_length(alone, both):
-            return both[:shared], both[shared:]
-        return alone, tokenizer.encode(continuation, add_special_tokens=False)
-
-    @property
-    def _vocab_size(self) -> int:
-        return self._decoder.architecture.vocab_size
-
-    def _text_call(self, prompts: Sequence[Any], options: Mapping[str, Any], chat: bool) -> Call:
-        tokenizer = self._decoder.required_tokenizer()
-        variables = {k: v for k, v in options.items() if chat and k not in generation_options.NAMES}
-        options = {k: v for k, v in options.items() if k not in variables}
-        rows = (
-            _chat_ids(tokenizer, p, variables) if chat else tokenizer.encode(p) for p in prompts
-        )
-        call = self._call(rows, options, REPLY_TOKENS if chat else CONTINUATION_TOKENS)
-        shown = codec_of(tokenizer).markers(self._decoder.end_ids()) if chat else ()
-        # A reply starts afresh, and a continuation keeps its leading space.
-        afresh = chat and not variables.get("continue_final_message")
-
-        def text_of(prompt: np.ndarray) -> TextStream:
-            return TextStream(
-                tokenizer, call.options.stop, () if afresh else prompt.tolist(), shown
-            )
-
-        return replace(call, text_of=text_of, is_chat=chat)
-
-    def _call(self, prompts: Iterable[Any], given: Mapping[str, Any], default_length: int) -> Call:
-        options, grammar = self._decoder.generation_options(given, default_length), None
-        rows = [np.array(row, "int32") for row in self._checked(prompts, options)]
-        if options.constraint:
-            codec = codec_of(self._decoder.required_tokenizer())
-            grammar = Grammar.of(options.constraint, codec, self._vocab_size)
-        drafter = self._drafter(given.get("draft"))
-        return Call(self._current_generator(), rows, options, grammar=grammar, new_drafter=drafter)
-
-    def _drafter(self, draft: Any) -> Callable[[], Drafter] | None:
-        if draft is None:
-            return None
-        if isinstance(draft, str) and draft == "ngram":
-            return NgramDrafter
-        if not isinstance(draft, Generating):
-            raise ValueError(f'draft is {draft!r:.60}, but must be "ngram" or a model.')
-        ours, theirs = self._decoder.tokenizer, draft._decoder.tokenizer
-        if not (
-            codec_of(ours).vocabulary_digest == codec_of(theirs).vocabulary_digest
-            if ours and theirs
-            else self._vocab_size == draft._vocab_size
-        ):
-            raise ValueError(
-                "The draft model has another tokenizer. Give one with the same tokens."
-            )
-        return functools.partial(ModelDrafter, draft._current_generator().as_draft)
-
-    def _checked(
-        self, prompts: Iterable[Any], options: Options | None = None
-    ) -> Iterator[list[int]]:
-        for index, prompt in enumerate(prompts):
-            row = check_ids(prompt, self._vocab_size, f"Prompt {index}")
-            check_length(row, self._decoder.architecture.longest_text)
-            if options:
-                options.check_room(row)
-            yield row
+    def _text_call(self, prompts: Sequence[Any], options: dict[str, Any], chat: bool) -> Call:
+        caller, options = caller_of(self), _with_caller_of_draft(options)
+        return caller.chats(prompts, options) if chat else caller.texts(prompts, options)
 
     def _current_generator(self) -> Generator:
         """Steps read the weights' present values, but LoRA or `quantize` adds weights."""
@@ -256,14 +159,17 @@ class Generating:
             return self._generator
 
 
-def _chat_ids(tokenizer: Tokenizer, messages: Messages, variables: dict[str, Any]) -> list[int]:
-    chat = Chat(codec_of(tokenizer), messages, variables)
-    if unread := chat.unread():
-        raise TypeError(
-            f"{unread[0]!r} is neither a variable of this chat template nor one of the "
-            f"options {', '.join(generation_options.NAMES)}."
-        )
-    return chat.ids()
+def caller_of(model: Generating) -> Caller:
+    return Caller(model._decoder, model._current_generator)
+
+
+def reply_call(model: Generating, messages: Messages, options: dict[str, Any]) -> Call:
+    return model._text_call([messages], options, chat=True)
+
+
+def _with_caller_of_draft(options: Mapping[str, Any]) -> dict[str, Any]:
+    draft = options.get("draft")
+    return {**options, "draft": caller_of(draft) if isinstance(draft, Generating) else draft}
 
 
 def warn_if_slow(variables: list[keras.Variable]) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from keras_llm.support.fields import Config
 from keras_llm.text import chat_template
+from keras_llm.text.chat_template import function_of, with_function
 from keras_llm.text.codec import Codec
 from keras_llm.text.control import BREAK
 
@@ -87,3 +90,42 @@ class Chat:
         """The ids of a rendered text, and where each lies in it."""
         pipeline = self.codec.mending if self._broken else self.codec.pipeline
         return self.codec.encode(text, False, pipeline)
+
+
+def with_fitting_arguments(
+    codec: Codec, messages: Sequence[Mapping[str, Any]], given: dict[str, Any], decode: bool = True
+) -> Chat:
+    """OpenAI's format holds a call's arguments as JSON text. Most templates want the value.
+
+    One that wants the text fails on the value, or prints it as Python does.
+    """
+    messages = chat_template.checked(messages)
+    values = with_arguments(messages, json.loads) if decode else messages
+    texts = with_arguments(messages, _as_json)
+    if values != texts:
+        with contextlib.suppress(ValueError):
+            chat = Chat(codec, values, given)
+            text = chat.render(chat.messages, False)
+            calls = [call for message in chat.messages for call in message.get("tool_calls", ())]
+            arguments = [function_of(call).get("arguments") for call in calls]
+            if not any(isinstance(a, dict) and a and repr(a) in text for a in arguments):
+                return chat
+    return Chat(codec, texts, given)
+
+
+def _as_json(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def with_arguments(messages: Sequence[Any], change: Callable[[Any], Any]) -> list[Any]:
+    """The arguments of each call go through `change`, if that takes them."""
+
+    def changed(call: Any) -> Any:
+        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError, RecursionError):
+            return with_function(call, arguments=change(function_of(call)["arguments"]))
+        return call
+
+    return [
+        {**m, "tool_calls": list(map(changed, m["tool_calls"]))} if m.get("tool_calls") else m
+        for m in messages
+    ]

@@ -6,7 +6,6 @@ A token that is only context is stored as `~id`, which is negative.
 from __future__ import annotations
 
 import contextlib
-import json
 import re
 from collections import Counter
 from datetime import datetime
@@ -15,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from keras_llm.text import Tokenizer
-from keras_llm.text.chat import Chat
-from keras_llm.text.chat_template import function_of, with_function
+from keras_llm.text.chat import Chat, with_fitting_arguments
 from keras_llm.text.tokenizer import codec_of
 from keras_llm.training.records import Record
 from keras_llm.training.turns import CLOSING_TAG, Closings, Turns
@@ -122,15 +120,7 @@ class Encoder:
         opening = Chat(self.codec, [{"role": "user", "content": ""}], given)
         ending = self._closings_of(opening).last.strip()
         messages = [_without_end(m, (self._eos_text, ending)) for m in record.messages]
-        # OpenAI's format holds arguments as JSON text. Most templates want the value. One that
-        # wants the text fails on the value, or prints it as Python does.
-        if (decoded := [_with_decoded_arguments(m) for m in messages]) != messages:
-            with contextlib.suppress(ValueError):
-                chat = Chat(self.codec, decoded, given)
-                text = chat.render(chat.messages, False)
-                if not any(repr(arguments) in text for arguments in _arguments(chat)):
-                    return chat, text
-        chat = Chat(self.codec, messages, given)
+        chat = with_fitting_arguments(self.codec, messages, given)
         return chat, chat.render(chat.messages, False)
 
     def _closings_of(self, chat: Chat) -> Closings:
@@ -161,19 +151,3 @@ def _without_end(message: Any, ends: tuple[str, ...]) -> Any:
     for end in filter(None, ends):
         content = content.rstrip().removesuffix(end) if content.rstrip().endswith(end) else content
     return {**message, "content": content}
-
-
-def _arguments(chat: Chat) -> list[dict[str, Any]]:
-    calls = [call for message in chat.messages for call in message.get("tool_calls") or ()]
-    found = [function_of(call).get("arguments") for call in calls]
-    return [arguments for arguments in found if isinstance(arguments, dict) and arguments]
-
-
-def _with_decoded_arguments(message: Any) -> Any:
-    def decoded(call: Any) -> Any:
-        with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
-            return with_function(call, arguments=json.loads(function_of(call)["arguments"]))
-        return call
-
-    calls = message.get("tool_calls")
-    return {**message, "tool_calls": [decoded(call) for call in calls]} if calls else message

@@ -1,0 +1,98 @@
+"""A row's events as text, as the parts of a reply, and in the end as a `Completion`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from keras_llm.generation.grammar import ExactText
+from keras_llm.generation.rows import Event, Row
+from keras_llm.text.replies import Part, ReplyReader
+from keras_llm.text.streaming import TextStream
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One continuation of a prompt.
+
+    Attributes:
+        text: The new text, as `generate` or `chat` gives it.
+        token_ids: The new tokens, with the one that stopped them.
+        logprobs: For each, the logarithm of the model's probability, before any option acts.
+        top_logprobs: For each, those of the likeliest tokens by their ids, the largest first.
+        finish_reason: `"stop"`, `"tool_calls"`, or `"length"` if it ran out of tokens or context.
+        content: A reply's text without its reasoning and its calls.
+        reasoning: None if it has none.
+        tool_calls: Each is `{"id": ..., "type": "function", "function": {"name": ...,
+            "arguments": {...}}}`.
+    """
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]]
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    content: str = ""
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply, to append to its conversation."""
+        extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        own = {"role": "assistant", "content": self.content}
+        return own | {name: value for name, value in extras.items() if value}
+
+
+class Piece(NamedTuple):
+    """What one event adds. The last of a row has none."""
+
+    text: str
+    parts: list[Part]
+    event: Event | None
+
+
+class Transcript:
+    def __init__(self, row: Row, text: TextStream | ExactText, reader: ReplyReader | None) -> None:
+        self.row, self._text, self._reader = row, text, reader
+        self.pieces: list[Piece] = []
+        self.events: list[Event] = []
+
+    def push(self, event: Event | None) -> Piece:
+        """None ends it. A stop string ends the row."""
+        if event is None:
+            text = self._text.finish()
+        else:
+            self.events.append(event)
+            is_end = event.reason == "stop" and event.token in self.row.options.stop_token_ids
+            text = "" if is_end else self._text.push(event.token)
+            if self._text.stopped:
+                self.row.removed = True
+        if self._reader:
+            parts = self._reader.push(text)
+            parts += [] if event else self._reader.finish(self._is_cut())
+        else:
+            parts = [Part("content", text)] if text else []
+        self.pieces.append(Piece(text, parts, event))
+        return self.pieces[-1]
+
+    def _is_cut(self) -> bool:
+        return not (self._text.stopped or (self.events and self.events[-1].reason == "stop"))
+
+    def text(self) -> str:
+        return "".join(piece.text for piece in self.pieces)
+
+    def completion(self) -> Completion:
+        def values(kind: str) -> list[Any]:
+            return [p.value for piece in self.pieces for p in piece.parts if p.kind == kind]
+
+        return Completion(
+            self.text(),
+            [event.token for event in self.events],
+            [event.logprob or 0.0 for event in self.events],
+            [event.top or {} for event in self.events],
+            "length" if self._is_cut() else "tool_calls" if values("call") else "stop",
+            "".join(values("content")),
+            "".join(values("reasoning")) or None,
+            values("call"),
+        )

@@ -1,0 +1,158 @@
+"""From texts, conversations or ids, and options, to a call that has been checked."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from keras_llm.generation import reply_grammar
+from keras_llm.generation.calls import Call, Prompt
+from keras_llm.generation.drafters import Drafter, ModelDrafter, NgramDrafter
+from keras_llm.generation.generator import Generator
+from keras_llm.generation.grammar import Grammar
+from keras_llm.generation.options import NAMES, Options, check_ids, check_length, resolve
+from keras_llm.generation.tokens import shared_length
+from keras_llm.models.decoder import Decoder
+from keras_llm.text.codec import Codec
+from keras_llm.text.dialogue import Dialogue
+from keras_llm.text.notations import Schema
+from keras_llm.text.streaming import TextStream
+from keras_llm.text.tokenizer import Messages, codec_of
+
+CONTINUATION_TOKENS, REPLY_TOKENS = 256, 1024
+
+
+@dataclass(frozen=True)
+class Caller:
+    """One model's. The option `draft` is `"ngram"` or another model's caller."""
+
+    decoder: Decoder
+    generator: Callable[[], Generator]
+
+    @property
+    def vocab_size(self) -> int:
+        return self.decoder.architecture.vocab_size
+
+    @property
+    def codec(self) -> Codec:
+        return codec_of(self.decoder.required_tokenizer())
+
+    def ids(self, rows: Iterable[Any], given: Mapping[str, Any]) -> Call:
+        return self._call(map(Prompt, rows), given, CONTINUATION_TOKENS)
+
+    def texts(self, prompts: Iterable[str | list[int]], given: Mapping[str, Any]) -> Call:
+        tokenizer = self.decoder.required_tokenizer()
+        call = self.ids((tokenizer.encode(p) if isinstance(p, str) else p for p in prompts), given)
+        stop = call.options.stop
+        return replace(call, text_of=lambda ids: TextStream(tokenizer, stop, ids.tolist()))
+
+    def chats(
+        self, chats: Iterable[Messages], given: Mapping[str, Any], answer: Schema | None = None
+    ) -> Call:
+        """`answer` is a schema that, unlike the option, leaves room for reasoning and calls."""
+        tokenizer = self.decoder.required_tokenizer()
+        variables = {name: value for name, value in given.items() if name not in NAMES}
+        prompts = (self._turn(self._dialogue(chat, variables), answer) for chat in chats)
+        call = self._call(prompts, {n: given[n] for n in NAMES if n in given}, REPLY_TOKENS)
+        shown = self.codec.markers(self.decoder.end_ids())
+
+        def text_of(ids: np.ndarray) -> TextStream:
+            # A reply starts afresh, and a continuation keeps its leading space.
+            before = ids.tolist() if variables.get("continue_final_message") else ()
+            return TextStream(tokenizer, call.options.stop, before, shown)
+
+        return replace(call, text_of=text_of, is_chat=True)
+
+    def scoring(self, pairs: Iterable[Any], batch_size: int | None, progress: bool | None) -> Call:
+        prompts, context = [], self.decoder.architecture.longest_text
+        for index, pair in enumerate(pairs):
+            before, after = (
+                check_ids(p, self.vocab_size, f"Pair {index}") for p in self._ids(*pair)
+            )
+            if not before or len(before + after) > context:
+                raise ValueError(
+                    f"Pair {index} has {len(before)} and {len(after)} tokens. A prompt needs at "
+                    f"least one, and both have to fit in the context of {context}."
+                )
+            prompts.append(Prompt(np.array(before + after, "int32"), scored=len(after)))
+        given = {"max_new_tokens": 0, "batch_size": batch_size, "progress": progress}
+        options = resolve(given, {}, end_ids=[], vocab_size=self.vocab_size, default_length=0)
+        return Call(self.generator(), prompts, options, logprobs=0)
+
+    def checked(self, prompt: Any, index: int = 0, options: Options | None = None) -> list[int]:
+        row = check_ids(prompt, self.vocab_size, f"Prompt {index}")
+        check_length(row, self.decoder.architecture.longest_text)
+        if options:
+            options.check_room(row)
+        return row
+
+    def _call(self, given: Iterable[Prompt], asked: Mapping[str, Any], default_length: int) -> Call:
+        options, prompts = self.decoder.generation_options(asked, default_length), []
+        grammar = options.constraint and Grammar.of(options.constraint, self.codec, self.vocab_size)
+        for index, prompt in enumerate(given):
+            if prompt.grammar and (grammar or asked.get("stop")):
+                raise ValueError(
+                    "Enforced tools or a response_format cannot be combined with `stop` or with "
+                    "another constraint, which could cut them short."
+                )
+            ids = np.array(self.checked(prompt.ids, index, options), "int32")
+            prompts.append(Prompt(ids, grammar=grammar) if grammar else prompt._replace(ids=ids))
+        drafter = self._drafter(asked.get("draft"))
+        return Call(self.generator(), prompts, options, new_drafter=drafter)
+
+    def _dialogue(self, messages: Messages, variables: dict[str, Any]) -> Dialogue:
+        dialogue = Dialogue(self.codec, messages, variables)
+        if "tools" in dialogue.unread:
+            raise TypeError(
+                "'tools' is neither a variable of this chat template nor an option. With "
+                'tool_choice="auto", they are described in the first message.'
+            )
+        if dialogue.unread:
+            raise TypeError(
+                f"{dialogue.unread[0]!r} is neither a variable of this chat template nor one of "
+                f"the options {', '.join(NAMES)}."
+            )
+        return dialogue
+
+    def _turn(self, dialogue: Dialogue, answer: Schema | None) -> Prompt:
+        grammar = None
+        if dialogue.must_call or dialogue.is_strict or answer is not None:
+            grammar = reply_grammar.for_reply(dialogue, answer, self.codec, self.vocab_size)
+        return Prompt(dialogue.ids, grammar=grammar, new_reader=dialogue.reader_maker())
+
+    def _ids(self, prompt: Any, continuation: Any) -> tuple[Any, Any]:
+        """Texts are encoded together, as in training. A token across the seam counts as new."""
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            prompt = self._dialogue(prompt, {}).ids
+        if not (isinstance(prompt, str) or isinstance(continuation, str)):
+            return prompt, continuation
+        encode = self.decoder.required_tokenizer().encode
+        if not isinstance(prompt, str):
+            return prompt, encode(continuation, add_special_tokens=False)
+        if not isinstance(continuation, str):
+            return encode(prompt), continuation
+        alone, both = encode(prompt), encode(prompt + continuation)
+        if shared := shared_length(alone, both):
+            return both[:shared], both[shared:]
+        return alone, encode(continuation, add_special_tokens=False)
+
+    def _drafter(self, draft: Any) -> Callable[[], Drafter] | None:
+        if draft is None:
+            return None
+        if isinstance(draft, str) and draft == "ngram":
+            return NgramDrafter
+        if not isinstance(draft, Caller):
+            raise ValueError(f'draft is {draft!r:.60}, but must be "ngram" or a model.')
+        if not (
+            self.codec.vocabulary_digest == draft.codec.vocabulary_digest
+            if self.decoder.tokenizer and draft.decoder.tokenizer
+            else self.vocab_size == draft.vocab_size
+        ):
+            raise ValueError(
+                "The draft model has another tokenizer. Give one with the same tokens."
+            )
+        return functools.partial(ModelDrafter, draft.generator().as_draft)
