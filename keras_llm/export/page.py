@@ -6,7 +6,7 @@ import hashlib
 import shutil
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from keras_llm.architecture.parameters import count_parameters
 from keras_llm.export.interface import cache_arrays
@@ -14,9 +14,6 @@ from keras_llm.models.decoder import Decoder
 from keras_llm.support.files import peek_json, read_optional_json, write_json
 from keras_llm.text.control import TRUSTED_ROLES
 from keras_llm.text.tokenizer import codec_of
-
-if TYPE_CHECKING:
-    pass
 
 CDN = "https://cdn.jsdelivr.net/npm"
 MANIFEST = "web.json"
@@ -28,8 +25,18 @@ LIBRARIES = {
     ),
     "@huggingface/tokenizers": ("0.2.0", ["tokenizers.min.mjs"]),
     "@huggingface/jinja": ("0.5.13", ["index.js"]),
+    "markdown-it": ("15.2.2", ["browser/markdown-it.esm.min.mjs"]),
 }
-_OWN = ("index.html", "style.css", "chat.js", "worker.js", "download.js", "decoder.js")
+SHARED_FILES = (
+    "index.html",
+    "style.css",
+    "chat.js",
+    "conversation.js",
+    "get.js",
+)  # with the server
+_OWN = (*SHARED_FILES, "worker.js", "markdown.js", "download.js", "decoder.js")
+_FIRST_RELEASED = ("index.html", "style.css", "chat.js", "worker.js", "download.js", "decoder.js")
+_OPTIONAL = ("markdown-it",)  # without a copy it comes from the CDN, or replies are plain text
 LARGEST_MODEL = 19 * 10**8  # WebAssembly has 4 GiB, and holds a model twice while it loads
 LONGEST_CONTEXT = 4096  # beyond it, the cache would not fit beside the model
 
@@ -44,9 +51,14 @@ def check_model(decoder: Decoder, int8: bool) -> None:
         )
 
 
+def _has(node_modules: Path, package: str) -> bool:
+    found = read_optional_json(node_modules / package / "package.json").get("version")
+    return found == LIBRARIES[package][0]
+
+
 def check_libraries(node_modules: Path) -> None:
     for package, (version, _) in LIBRARIES.items():
-        if read_optional_json(node_modules / package / "package.json").get("version") != version:
+        if not (_has(node_modules, package) or package in _OPTIONAL):
             wanted = " ".join(f"{name}@{pinned}" for name, (pinned, _) in LIBRARIES.items())
             raise FileNotFoundError(
                 f"{node_modules} does not have {package} {version}. Run `npm install {wanted}`."
@@ -99,7 +111,8 @@ def files_of(folder: Path) -> list[Path]:
     if not manifest.keys() >= {"files", "libraries", "cache"}:
         return []
     written = manifest.get("page") or {}  # the first release did not record them
-    present = [folder / name for name in _OWN if (folder / name).is_file()]
+    names = _OWN if written else _FIRST_RELEASED
+    present = [folder / name for name in names if (folder / name).is_file()]
     own = [path for path in present if not written or written.get(path.name) == _describe(path)]
     copies = [p for p in folder.glob("lib-*") if f"./{p.name}" in manifest["libraries"].values()]
     return [folder / MANIFEST, *own, *copies]
@@ -115,9 +128,9 @@ def _libraries(folder: Path, node_modules: Path | None) -> dict[str, str]:
     """Each file's address. It has the version in it, so a browser may keep the file for ever."""
     addresses = {}
     for package, (version, names) in LIBRARIES.items():
-        for name in names:
-            addresses[name] = f"{CDN}/{package}@{version}/dist/{name}"
-            if node_modules:
+        for path in names:
+            addresses[name := Path(path).name] = f"{CDN}/{package}@{version}/dist/{path}"
+            if node_modules and _has(node_modules, package):
                 addresses[name] = f"./lib-{version}-{name}"
-                shutil.copyfile(node_modules / package / "dist" / name, folder / addresses[name])
+                shutil.copyfile(node_modules / package / "dist" / path, folder / addresses[name])
     return addresses

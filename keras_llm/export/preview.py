@@ -24,12 +24,16 @@ class _Handler(SimpleHTTPRequestHandler):
         del self.headers["If-Modified-Since"]  # too coarse for two exports in one second
         return super().send_head()
 
+    def send_response(self, code: int, message: str | None = None) -> None:
+        super().send_response(code, message)
+        # A library's name has its version. A failure is never kept, so that Retry can mend it.
+        lasting = code == HTTPStatus.OK and self.path.startswith("/lib-")
+        self.send_header("Cache-Control", "max-age=31536000" if lasting else "no-cache")
+
     def end_headers(self) -> None:
         # Only an isolated page may run WebAssembly on several threads.
         self.send_header("Cross-Origin-Opener-Policy", "same-origin")
         self.send_header("Cross-Origin-Embedder-Policy", "require-corp")
-        versioned = getattr(self, "path", "").startswith("/lib-")
-        self.send_header("Cache-Control", "max-age=31536000" if versioned else "no-cache")
         super().end_headers()
 
     def log_message(self, *_: Any) -> None:

@@ -1,79 +1,130 @@
-// The page. The model runs in worker.js. Text only ever reaches the document as a text node.
+// The page's controls. worker.js gets the replies: from a model in this browser, or from a server.
 
+import { Conversation } from "./conversation.js";
+import { get } from "./get.js";
+import { renderer } from "./markdown.js";
+
+const STORE = `keras-llm ${location.pathname}`;
+const PATIENCE = 10_000; // milliseconds with no news of a download
 const element = (id) => document.getElementById(id);
-const [log, input] = [element("messages"), element("input")];
+const [input, key, progress] = ["input", "key", "progress"].map(element);
+const conversation = new Conversation(element("messages"));
 
-let worker;
+let worker, watchdog;
 let ready = false;
-let messages = [];
-let reply = null; // the bubble that is being written
+let reply = null; // the message that is being written
+let stopping = false;
 
 function say(text, problem = false) {
   element("status").textContent = text;
   element("status").classList.toggle("problem", problem);
 }
 
+// Send and Stop lie apart, so the second click of a double one cannot land on the other.
 function refresh() {
   element("send").disabled = !ready;
   element("send").hidden = reply !== null;
   element("stop").hidden = reply === null;
-  log.ariaBusy = String(reply !== null);
+  conversation.log.ariaBusy = String(reply !== null);
 }
 
-function addBubble(role, text) {
-  const bubble = Object.assign(document.createElement("p"), { className: role, dir: "auto" });
-  bubble.textContent = text;
-  log.append(bubble);
-  log.scrollTop = log.scrollHeight;
-  return bubble;
+// Each tab keeps its own conversation and draft. A reply that a reload cuts short says so.
+function save() {
+  const messages = conversation.messages.map((m) => (m === reply ? { ...m, note: "Stopped" } : m));
+  try {
+    sessionStorage.setItem(STORE, JSON.stringify({ messages, draft: input.value, key: key.value }));
+    onbeforeunload = null;
+  } catch {
+    // There is no room, or storage is off. The browser then asks before it leaves the page.
+    onbeforeunload = () => (messages.length || input.value ? false : undefined);
+  }
 }
 
-function finishReply() {
-  reply = null;
+function restore() {
+  try {
+    const saved = JSON.parse(sessionStorage.getItem(STORE));
+    input.value ||= saved.draft;
+    key.value = saved.key;
+    for (const message of saved.messages) conversation.add(message);
+  } catch {
+    // Nothing was saved.
+  }
+}
+
+function finishReply(note) {
+  if (reply) conversation.show(Object.assign(reply, { note }));
+  [reply, stopping, progress.hidden] = [null, false, true];
   refresh();
+  save();
   if (document.activeElement === document.body) input.focus();
 }
 
-// Takes back a message that got no reply, so that it can be edited.
+// A message that got no reply goes back into the box, before whatever has been typed since.
 function withdraw() {
-  if (reply?.isConnected) {
-    input.value ||= messages.at(-1).content;
-    messages.pop();
-    reply.previousSibling.remove();
-    reply.remove();
+  if (conversation.messages.includes(reply) && !reply.content && !reply.reasoning) {
+    const [{ content }] = conversation.cut(-2);
+    input.setRangeText(input.value ? `${content}\n` : content, 0, 0, input.value ? "preserve" : "end");
   }
-  finishReply();
+  finishReply("Failed");
+}
+
+function awaitDownload() {
+  clearTimeout(watchdog);
+  element("retry").hidden = true;
+  watchdog = setTimeout(() => {
+    say("The download has stalled. Wait, or check the connection and retry.", true);
+    element("retry").hidden = false;
+  }, PATIENCE);
 }
 
 const handlers = {
-  manifest({ name, temperature, topK, template }) {
+  manifest(manifest) {
+    const { name, temperature, topK, template, welcome } = manifest;
     document.title = element("name").textContent = name;
     element("temperature").value ||= temperature;
     element("top-k").value ||= topK;
+    element("unlock").hidden = true;
+    conversation.log.dataset.welcome = welcome;
     if (!template) input.placeholder = "Text to continue (this is not a chat model)";
+    awaitDownload();
+    renderer(manifest).then(
+      (render) => conversation.useMarkdown(render),
+      ({ message }) => (conversation.log.dataset.welcome += ` Replies are plain text: ${message}`),
+    );
+  },
+  locked() {
+    say(key.value ? "That key is wrong." : "This server needs its API key.", true);
+    [element("unlock").hidden, progress.hidden] = [false, true];
+    key.focus();
   },
   progress({ loaded, total }) {
-    element("progress").value = loaded / total;
+    progress.value = loaded / total;
     say(`Downloading ${(loaded / 1e6).toFixed(0)} of ${(total / 1e6).toFixed(0)} MB`);
+    awaitDownload();
   },
   starting: () => say("Starting the model…"),
   ready({ cached }) {
-    ready = element("progress").hidden = true;
+    ready = progress.hidden = true;
     say(cached ? "Ready. The model came from this browser's cache." : "Ready.");
     refresh();
   },
-  text({ piece, speed }) {
-    const following = log.scrollHeight - log.scrollTop - log.clientHeight < 48;
-    if (piece) reply.append(piece);
-    if (following) log.scrollTop = log.scrollHeight;
-    if (speed) element("speed").textContent = `${speed.toFixed(1)} tokens/s`;
+  reading({ read, total }) {
+    if (total - read < 64 && progress.hidden) return;
+    Object.assign(progress, { value: read / total, hidden: false });
+    say(`Reading ${read.toLocaleString()} of ${total.toLocaleString()} tokens`);
   },
-  done({ full }) {
-    if (reply.isConnected) {
-      messages.push({ role: "assistant", content: reply.textContent });
-      if (full) say(`The context of ${full} tokens is full. Start a new chat.`, true);
-    }
-    finishReply();
+  text({ piece = "", reasoning = "", speed }) {
+    if (!progress.hidden) say("");
+    progress.hidden = true;
+    reply.content += piece;
+    reply.reasoning += reasoning;
+    conversation.show(reply);
+    if (speed < Infinity) element("speed").textContent = `${speed.toFixed(1)} tokens/s`;
+  },
+  done({ full, cut }) {
+    const isShown = conversation.messages.includes(reply);
+    say(full && isShown ? `The context of ${full} tokens is full. Start a new chat.` : "", true);
+    finishReply(stopping ? "Stopped" : cut ? "Cut short: it reached its length limit" : undefined);
   },
   refused({ reason }) {
     say(reason, true);
@@ -82,35 +133,46 @@ const handlers = {
   failed({ reason }) {
     say(`${ready ? "The model failed" : "The model could not be loaded"}: ${reason}`, true);
     ready = element("retry").hidden = false;
-    element("progress").hidden = true;
     withdraw();
   },
 };
 
+function handle(event) {
+  clearTimeout(watchdog);
+  element("retry").hidden = true;
+  handlers[event.type](event);
+}
+
 // A new worker each time: a module that failed to load is never fetched again by the same one.
 function start() {
   worker?.terminate();
-  element("retry").hidden = true;
-  element("progress").hidden = false;
+  progress.hidden = false;
   say("Loading…");
+  awaitDownload();
   worker = new Worker("worker.js", { type: "module" });
-  worker.onmessage = ({ data }) => handlers[data.type](data);
-  worker.onerror = (event) => handlers.failed({ reason: event.message ?? "a script is missing." });
+  worker.onmessage = ({ data }) => handle(data);
+  worker.onerror = async ({ message }) => {
+    const missing = await get("worker.js").then(() => undefined, (error) => error.message);
+    handle({ type: "failed", reason: missing ?? message ?? "worker.js could not be run." });
+  };
+  worker.postMessage({ type: "load", key: key.value });
 }
 
 element("composer").onsubmit = (event) => {
   event.preventDefault();
   if (!ready || reply || !input.value.trim()) return;
-  messages.push({ role: "user", content: input.value });
-  addBubble("user", input.value);
-  reply = addBubble("assistant", "");
+  conversation.add({ role: "user", content: input.value });
+  const messages = conversation.messages.map(({ role, content }) => ({ role, content }));
+  reply = conversation.add({ role: "assistant", content: "", reasoning: "" });
   input.value = "";
   say("");
   refresh();
+  save();
   const [temperature, topK] = ["temperature", "top-k"].map((id) => element(id).valueAsNumber);
   worker.postMessage({ type: "reply", messages, temperature, topK });
 };
 
+input.oninput = onpagehide = save;
 input.onkeydown = (event) => {
   // Safari ends a composition before its Enter arrives, and marks that key with 229.
   const composing = event.isComposing || event.keyCode === 229;
@@ -120,18 +182,27 @@ input.onkeydown = (event) => {
   }
 };
 
-const stop = () => worker.postMessage({ type: "stop" });
+function stop() {
+  stopping = reply !== null;
+  if (stopping) worker.postMessage({ type: "stop" });
+}
+
 element("stop").onclick = stop;
 document.onkeydown = (event) => {
   if (event.key === "Escape" && !event.isComposing) stop();
 };
 element("retry").onclick = start;
+element("unlock").onsubmit = (event) => {
+  event.preventDefault();
+  start();
+};
 element("new-chat").onclick = () => {
   stop();
-  messages = [];
-  log.replaceChildren();
+  conversation.cut(0);
+  save();
   if (ready) say("");
   input.focus();
 };
 
+restore();
 start();

@@ -1,14 +1,8 @@
 // Fetches the model's files, and keeps each under the hash of its content.
 
-const CACHE = `keras-llm ${new URL(".", location).pathname}`;
+import { get } from "./get.js";
 
-export async function get(address, options) {
-  const response = await fetch(address, options).catch(() => {
-    throw new Error(`${address} could not be downloaded. Check the connection.`);
-  });
-  if (!response.ok) throw new Error(`${address} could not be downloaded (HTTP ${response.status}).`);
-  return response;
-}
+const CACHE = `keras-llm ${new URL(".", location).pathname}`;
 
 // `files` maps names to { sha256, size }. Gives their bytes by name, and whether all were cached.
 export async function download(files, onProgress) {

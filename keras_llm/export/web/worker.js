@@ -1,27 +1,27 @@
 // Loads the model and writes replies, away from the page's own thread.
 
-import { ChatEncoder, Decoder, TextStream, choose } from "./decoder.js";
-import { download, get } from "./download.js";
+import { get, getModule } from "./get.js";
 
 const CHUNK = 32; // prompt tokens in one step: the logits of each are held, and Stop must wait
 const send = (type, fields) => postMessage({ ...fields, type });
 const fail = (error) => send("failed", { reason: error?.message ?? String(error) });
+const WELCOME = "The model runs in this browser. What you type stays here.";
 let stopped = false;
 
 async function load() {
   const manifest = await (await get("web.json", { cache: "no-cache" })).json();
-  send("manifest", manifest);
+  send("manifest", { ...manifest, welcome: WELCOME });
   const address = (name) => new URL(manifest.libraries[name], location).href;
-  const [ort, { Tokenizer }, { Template }] = await Promise.all(
-    ["ort.wasm.min.mjs", "tokenizers.min.mjs", "index.js"].map((name) => import(address(name))),
-  );
+  const libraries = ["ort.wasm.min.mjs", "tokenizers.min.mjs", "index.js"].map(address);
+  const [{ download }, { ChatEncoder, Decoder, TextStream, choose }, ort, { Tokenizer }, { Template }] =
+    await Promise.all(["download.js", "decoder.js", ...libraries].map(getModule));
   const progress = (loaded, total) => send("progress", { loaded, total });
   const { contents, cached } = await download(manifest.files, progress);
+  const [mjs, wasm] = ["mjs", "wasm"].map((kind) => address(`ort-wasm-simd-threaded.${kind}`));
+  await (await get(mjs)).arrayBuffer();
+  ort.env.wasm.wasmBinary = await (await get(wasm)).arrayBuffer();
+  ort.env.wasm.wasmPaths = { mjs, wasm };
   send("starting");
-  ort.env.wasm.wasmPaths = {
-    mjs: address("ort-wasm-simd-threaded.mjs"),
-    wasm: address("ort-wasm-simd-threaded.wasm"),
-  };
   ort.env.wasm.numThreads = crossOriginIsolated ? Math.min(navigator.hardwareConcurrency, 4) : 1;
   const session = await ort.InferenceSession.create(contents["model.onnx"]);
   const pipeline = await new Response(contents["tokenizer.json"]).json();
@@ -30,6 +30,8 @@ async function load() {
     manifest,
     decoder: new Decoder(ort, session, manifest.cache),
     tokenizer,
+    TextStream,
+    choose,
     chat: manifest.template && new ChatEncoder(manifest, tokenizer, pipeline, Template),
   };
   send("ready", { cached });
@@ -46,7 +48,7 @@ function readMessages() {
 }
 
 async function reply(model, { messages, temperature, topK }) {
-  const { chat, decoder, manifest, tokenizer } = model;
+  const { chat, decoder, manifest, tokenizer, TextStream, choose } = model;
   const prompt = chat ? chat.encode(messages) : tokenizer.encode(messages.at(-1).content).ids;
   if (prompt.length >= manifest.context) {
     const reason =
@@ -58,6 +60,7 @@ async function reply(model, { messages, temperature, topK }) {
   const unread = decoder.unread(prompt);
   let [made, first, full] = [0, 0, 0];
   while (!stopped && !full) {
+    if (!made) send("reading", { read: prompt.length - unread.length, total: prompt.length });
     const logits = await decoder.step(unread.splice(0, CHUNK));
     await readMessages();
     if (unread.length) continue;
@@ -72,8 +75,9 @@ async function reply(model, { messages, temperature, topK }) {
   send("done", { full });
 }
 
-const loading = load().catch(fail);
+let loading;
 onmessage = async ({ data }) => {
   stopped = data.type === "stop";
-  if (!stopped) await reply(await loading, data).catch(fail);
+  if (data.type === "load") loading = load().catch(fail);
+  if (data.type === "reply") await reply(await loading, data).catch(fail);
 };
