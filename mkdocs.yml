@@ -4,6 +4,7 @@ nav:
   - index.md
   - models.md
   - generation.md
+  - serving.md
   - packed.md
   - saving.md
   - sizing.md

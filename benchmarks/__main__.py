@@ -6,7 +6,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import applications, generation, gpu, packed, report, resources, training
+from benchmarks import applications, generation, gpu, packed, report, resources, serving, training
 from benchmarks.models import PUBLISHED
 from benchmarks.worker import BACKENDS
 
@@ -20,6 +20,8 @@ PARTS = {
     "prefix": applications.prefix,
     "drafts": applications.drafts,
     "constraint": applications.constraint,
+    "serving": serving.speed,
+    "soak": serving.soak,
     "start": resources.start,
     "memory": resources.memory,
     "chat": resources.chat,

@@ -83,12 +83,14 @@ class LlamaCpp:
         said = self._program("bench", *sizes, *warm, "-fa", attention, "-r", rounds, "-o", "json")
         return [ns / 1e9 for ns in json.loads(re.findall(r'"samples_ns": (\[.*?\])', said)[0])]
 
+    def server(self, slots: int, attention: str) -> list[Any]:
+        command = ["llama-server", "-m", self.file, "-t", _THREADS, "-fa", attention, "-np", slots]
+        return [*command, "-c", 512 * slots, "--threads-http", slots + 2]
+
     def many(self, prompts: list[list[int]], replies: list[int], slots: int) -> float:
         seconds = []
         for attention in ("on", "off"):
-            command = ["llama-server", "-m", self.file, "-t", _THREADS, "-fa", attention]
-            command += ["-np", slots, "-c", 512 * slots, "--threads-http", slots + 2]
-            with clients.serving(*command) as address:
+            with clients.serving(*self.server(slots, attention)) as address:
                 seconds.append(clients.complete_all(address, prompts, replies, slots)[0])
         return min(seconds)
 

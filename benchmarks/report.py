@@ -32,6 +32,8 @@ def spread(samples: Sequence[float]) -> str:
     """The median, and half of the range as a share of it."""
     median = statistics.median(samples)
     text = f"{median:,.0f}" if median >= 100 else f"{median:.3g}"
+    if len(samples) == 1:
+        return text
     return f"{text} ±{(max(samples) - min(samples)) / 2 / median:.0%}"
 
 

@@ -1,14 +1,17 @@
-"""The exported chat page, in headless Chromium."""
+"""The chat page, exported and served, in Chromium, and in Firefox and WebKit if they are there."""
 
 import contextlib
 import http.client
+import json
 import os
+import re
 import shutil
 import threading
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from scripted import saying, serving, speaking_model
 
 import keras_llm
 from helpers import PROSE, fresh_model
@@ -75,14 +78,22 @@ def ask(page, text):
     page.fill("#input", text)
     page.press("#input", "Enter")
     expect(page.locator("#send")).to_be_visible()
+    expect(page.locator("#messages [aria-busy]")).to_have_count(0)
     return page.locator("#messages p").all_text_contents()
 
 
 def test_korean_emoji_and_markup_stream_as_text(page, taught):
+    page.add_init_script("""window.pieces = [];
+      Worker = class extends Worker {
+        constructor(...given) {
+          super(...given);
+          this.addEventListener("message", ({ data }) => data.piece && pieces.push(data.piece));
+        }
+      };""")
     with served(taught[1]) as (address, _):
         visit(page, address)
         assert ask(page, "hi") == ["hi", REPLY]
-        pieces = page.evaluate("[...messages.lastChild.childNodes].map(node => node.data)")
+        pieces = page.evaluate("pieces")
         assert pieces[:2] == ["안", "녕"] and "🐹" in pieces
         expect(page.locator("#speed")).to_contain_text("tokens/s")
         assert ask(page, "<img src=x onerror=alert(2)>")[2] == "<img src=x onerror=alert(2)>"
@@ -172,7 +183,159 @@ def test_int8_with_libraries_from_the_cdn_and_the_stop_button(page, taught, tmp_
         page.fill("#input", "hi")
         page.evaluate("composer.requestSubmit(); document.getElementById('stop').click()")
         expect(page.locator("#send")).to_be_visible()
-        assert len(page.text_content(".assistant")) < len(REPLY)
+        expect(page.locator(".note")).to_have_text("Stopped")
+        assert len(page.text_content(".answer")) < len(REPLY)
+
+
+@pytest.mark.parametrize(
+    "name", ["tokenizers.min.mjs", "simd-threaded.wasm", "decoder.js", "worker.js"]
+)
+def test_a_missing_file_is_named_and_retry_finds_it(page, taught, tmp_path, name):
+    folder = shutil.copytree(taught[1], tmp_path / "site")
+    (file,) = folder.glob(f"*{name}")
+    file.unlink()
+    with served(folder) as (address, _):
+        page.goto(address)
+        expect(page.locator("#status")).to_contain_text(f"{file.name} is missing")
+        shutil.copy(taught[1] / file.name, folder)
+        page.click("#retry")
+        expect(page.locator("#send")).to_be_enabled()
+
+
+def test_a_stalled_download_says_so(page, taught):
+    page.clock.install()
+    page.context.route("**/model.onnx*", lambda route: None, times=1)
+    with served(taught[1]) as (address, _):
+        with page.context.expect_event("request", lambda request: "model.onnx" in request.url):
+            page.goto(address)
+        page.clock.run_for(11_000)
+        expect(page.locator("#status")).to_contain_text("stalled")
+        page.click("#retry")
+        expect(page.locator("#send")).to_be_enabled()
+
+
+@pytest.fixture(params=["exported", "served"])
+def either(request, taught):
+    """The address of one page or the other, with the same model."""
+    with (
+        served(taught[1]) if request.param == "exported" else serving(taught[0], 256) as (
+            address,
+            _,
+        )
+    ):
+        yield address
+
+
+def test_nothing_typed_is_lost(page, either):
+    visit(page, either)
+    assert ask(page, "hi") == ["hi", REPLY]
+    page.fill("#input", paste := "한" * 300)
+    page.evaluate("composer.requestSubmit(); input.value = 'x'")
+    expect(page.locator("#input")).to_have_value(f"{paste}\nx")
+    page.reload()
+    expect(page.locator("#messages p")).to_have_text(["hi", REPLY])
+    expect(page.locator("#input")).to_have_value(f"{paste}\nx")
+
+
+def test_a_long_prompt_shows_its_progress(page, taught):
+    watch = """window.said = [];
+      const status = document.getElementById("status");
+      new MutationObserver(() => said.push(status.textContent))
+        .observe(status, { childList: true });"""
+    with served(taught[1]) as (exported, _), serving(speaking_model()) as (address, _), saying("a"):
+        for each, text in ((exported, "한" * 70), (address, "한" * 300)):
+            visit(page, each)
+            page.evaluate(watch)
+            ask(page, text)
+            assert len({line for line in page.evaluate("said") if line.startswith("Reading")}) > 1
+
+
+CODE = f"print('<b>{'wide ' * 60}')\n"
+MARKDOWN = f"**Bold** <script>alert(1)</script>\n\n```python\n{CODE}```\n"
+MARKDOWN += "[a](javascript:alert(1)) ![b](/b.png) [c](https://example.org)"
+
+
+def test_markdown_is_safe_and_code_scrolls_and_is_copied(page, either):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    saved = {"messages": [{"role": "assistant", "content": MARKDOWN}], "draft": "", "key": ""}
+    page.add_init_script(f"sessionStorage['keras-llm /'] = {json.dumps(json.dumps(saved))}")
+    visit(page, either)
+    expect(page.locator("#messages strong")).to_have_text("Bold")
+    assert not page.locator("#messages :is(script, img, b, [href^=javascript])").count()
+    assert page.locator("pre").evaluate("pre => pre.scrollWidth > pre.clientWidth")
+    assert page.evaluate("messages.scrollWidth === messages.clientWidth")
+    expect(page.locator("pre code")).to_have_css("font-family", re.compile("monospace"))
+    page.click(".copy")
+    expect(page.locator(".copy")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == CODE
+
+
+def test_a_double_click_is_one_action_and_the_view_follows(page):
+    lines = "<think>Hm.</think>" + "a\n" * 400
+    at_end = "messages.scrollHeight - messages.scrollTop - messages.clientHeight < 2"
+    with serving(speaking_model()) as (address, _), saying(lines, pause=0.02):
+        visit(page, address)
+        page.fill("#input", "hi")
+        page.dblclick("#send")
+        expect(page.locator("details")).to_have_text("ReasoningHm.")
+        page.set_viewport_size({"width": 390, "height": 300})
+        expect(page.locator(".answer br").nth(25)).to_be_attached()
+        assert page.evaluate(f"{at_end} && messages.scrollTop > 0")
+        page.fill("#input", "a draft")
+        page.dblclick("#stop", delay=80)
+        expect(page.locator(".note")).to_have_text("Stopped")
+        assert page.locator(".user").count() == 1 and page.input_value("#input") == "a draft"
+
+
+def test_the_page_asks_for_a_key(page, taught):
+    with serving(taught[0], 256, api_key="open") as (address, _):
+        page.goto(address)
+        page.fill("#key", "open")
+        page.press("#key", "Enter")
+        expect(page.locator("#send")).to_be_enabled()
+        assert ask(page, "hi") == ["hi", REPLY]
+
+
+@pytest.fixture(scope="module", params=["geckodriver", "WebKitWebDriver"])
+def driver(request):
+    """The system's own browsers, which Playwright cannot drive. WebKit needs a display."""
+    webdriver, is_webkit = pytest.importorskip("selenium.webdriver"), "WebKit" in request.param
+    if not (program := shutil.which(request.param)) or (is_webkit and "DISPLAY" not in os.environ):
+        pytest.skip(f"Needs {request.param}.")
+    if is_webkit:
+        made = webdriver.WebKitGTK(
+            webdriver.WebKitGTKOptions(), webdriver.WebKitGTKService(program)
+        )
+    else:
+        (options := webdriver.FirefoxOptions()).add_argument("-headless")
+        made = webdriver.Firefox(options, webdriver.FirefoxService(program))
+    with made:
+        yield made
+
+
+def test_a_conversation_in_other_browsers(driver, either):
+    from selenium.webdriver import ActionChains
+    from selenium.webdriver.support.wait import WebDriverWait
+
+    def until(condition):
+        WebDriverWait(driver, 60, 0.05).until(
+            lambda _: driver.execute_script(f"return {condition}")
+        )
+
+    driver.get(either)
+    until("!send.disabled")
+    driver.find_element("id", "input").send_keys("hi")
+    ActionChains(driver).double_click(driver.find_element("id", "send")).perform()
+    answered = (
+        f"document.querySelector('.answer p:not(.plain)')?.textContent === {json.dumps(REPLY)}"
+    )
+    until(f"{answered} && !send.hidden && !document.querySelector('.note')")
+    driver.execute_script(
+        "input.value = '한'.repeat(300); composer.requestSubmit(); input.value = 'x'"
+    )
+    until("input.value.length === 302")
+    driver.refresh()
+    until(f"{answered} && input.value.length === 302")
 
 
 def test_the_preview_answers_only_to_this_machines_names(taught):

@@ -26,6 +26,14 @@ _ACTIVATIONS = {"Identity": "linear", "Tanh": "tanh", "ReLU": "relu", "GELU": "g
 _MODULES = "modules.json"
 
 
+def is_for_embedding(source: Source) -> bool:
+    """It is sentence-transformers', or was saved with no head."""
+    source.fetch([_MODULES])
+    kind = str((source.config().get("architectures") or [""])[0])
+    is_bare = kind.endswith("Model") and not kind.endswith("LMHeadModel")
+    return is_bare or (source.folder / _MODULES).is_file()
+
+
 def read_recipe(source: Source) -> tuple[dict[str, Any], list[np.ndarray]] | None:
     """The arguments of an `Embedder` and its own weights. None for a plain checkpoint."""
     source.fetch([_MODULES])

@@ -10,7 +10,7 @@ import warnings
 
 import typer
 
-from keras_llm.cli import checkpoints, doctor, export, sizing, text, training
+from keras_llm.cli import checkpoints, doctor, export, serve, sizing, text, training
 from keras_llm.cli.common import USER_ERRORS, note
 
 app = typer.Typer(
@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 COMMANDS = (
-    *(text.generate, text.chat),
+    *(text.generate, text.chat, serve.serve),
     *(checkpoints.convert, checkpoints.verify),
     *(sizing.inspect, sizing.pick),
     *(training.train_tokenizer, training.pretrain, training.finetune),

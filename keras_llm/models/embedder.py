@@ -16,12 +16,21 @@ from keras_llm.layers.base import register
 from keras_llm.layers.pooling import pool
 from keras_llm.models import feeding
 from keras_llm.models.backbone import Backbone
+from keras_llm.models.decoder import Decoder
 from keras_llm.models.inputs import MASK, with_mask
 from keras_llm.models.task import Task
 from keras_llm.support.fields import Config
 from keras_llm.text.tokenizer import codec_of
 
 _SKIPPED = "prompt_length"  # an input [B, 1]: the first tokens, which the pooling leaves out
+
+
+def usual_recipe(decoder: Decoder) -> dict[str, Any]:
+    """What sentence-transformers does with a checkpoint that says nothing about it."""
+    kind = (decoder.config.get("architectures") or ["ForCausalLM"])[0]
+    templated = bool(decoder.tokenizer and decoder.tokenizer.chat_template)
+    pooling = "lasttoken" if kind.endswith("ForCausalLM") else "mean"
+    return {"pooling": pooling, "as_messages": templated}
 
 
 @register
@@ -109,10 +118,7 @@ class Embedder(Task):
                 recipe["max_length"], decoder.architecture.context
             )
         else:
-            kind = (decoder.config.get("architectures") or ["ForCausalLM"])[0]
-            templated = bool(decoder.tokenizer and decoder.tokenizer.chat_template)
-            pooling = "lasttoken" if kind.endswith("ForCausalLM") else "mean"
-            recipe = {"pooling": pooling, "as_messages": templated}
+            recipe = usual_recipe(decoder)
         model = cls(backbone, **recipe | options)
         if "dense" not in options:
             model._set_own_weights(values)
@@ -122,10 +128,10 @@ class Embedder(Task):
         skipped = inputs.get(_SKIPPED, 0) if isinstance(inputs, Mapping) else 0
         inputs = with_mask(inputs)
         real = ops.cast(inputs[MASK], "bool")
-        hidden, positions = (
-            self.backbone(inputs, training=training),
-            ops.cumsum(ops.cast(real, "int32"), 1),
-        )
+        return self._pooled(self.backbone(inputs, training=training), real, skipped)
+
+    def _pooled(self, hidden: Tensor, real: Tensor, skipped: Tensor) -> Tensor:
+        positions = ops.cumsum(ops.cast(real, "int32"), 1)
         counted = real & (positions > skipped)
         x = ops.concatenate([pool(hidden, counted, mode, positions) for mode in self.pooling], -1)
         for layer in self.dense:

@@ -1,0 +1,108 @@
+"""`keras-llm serve`."""
+
+from __future__ import annotations
+
+import importlib.util
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from keras_llm.cli.common import Backend, Revision, SourceName, Token, note, use_backend
+from keras_llm.cli.text import Draft, Dtype, Quantize, model_of
+
+if TYPE_CHECKING:
+    from keras_llm.models.served import Served
+
+_EXTRA = ("fastapi", "uvicorn", "prometheus_client")
+LONGEST_USUAL_CONTEXT = 32768
+
+
+def serve(
+    context: typer.Context,
+    source: SourceName,
+    host: Annotated[str, typer.Option(help="0.0.0.0 opens it to other machines.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="KERAS_LLM_API_KEY", help="Clients have to send it.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(help="A name by which clients reach it. Can be repeated.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(help="A web site whose pages may call it. Can be repeated.")
+    ] = None,
+    tokens: Annotated[
+        int | None,
+        typer.Option(
+            "--context", min=2, help="Tokens of a prompt and its reply. Else up to 32,768."
+        ),
+    ] = None,
+    slots: Annotated[int, typer.Option(min=1, max=256, help="Replies in one step.")] = 16,
+    queue: Annotated[int, typer.Option(min=0, max=4096, help="Replies that may wait.")] = 256,
+    quantize: Quantize = None,
+    draft: Draft = None,
+    dtype: Dtype = "auto",
+    backend: Backend = None,
+    revision: Revision = None,
+    token: Token = None,
+) -> None:
+    """Serve a model with OpenAI's API, and a chat page."""
+    if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
+        raise ImportError(
+            f"The server needs {missing[0]}. Install the `serve` extra: "
+            "pip install 'keras_llm[serve]'"
+        )
+    if api_key == "":
+        raise ValueError("--api-key is empty. Give a key, or leave the option out.")
+    use_backend(backend)
+    from keras_llm.models.generating import caller_of
+    from keras_llm.serving import app, guard, limits, service, warming
+
+    bound, params = app.bind(host, port), context.params
+    address, port = bound.getsockname()[:2]
+    is_local = guard.is_loopback(address)
+    if not (is_local or api_key):
+        warnings.warn(
+            f"Anyone who can reach {host} can use this server. Set --api-key.", stacklevel=1
+        )
+    hosts = [host, *allow_host] if allow_host else [host if is_local else "*"]
+    origins = [origin.rstrip("/") for origin in allow_origin or ()]
+    access = guard.Access(api_key, [name.lower() for name in hosts], origins)
+
+    model = _served(params)
+    longest = model.caller.decoder.architecture.longest_text
+    if tokens and tokens > longest:
+        raise ValueError(f"--context is {tokens}, but this model's is {longest}.")
+    drafter: Any = draft
+    if draft not in (None, "ngram"):
+        drafter = caller_of(model_of(params | {"source": draft, "revision": None}))
+    tokens = tokens or min(longest, LONGEST_USUAL_CONTEXT, max(model.tokens_that_fit(), 256))
+    chosen = limits.Limits(tokens, slots, queue)
+    note("Compiling.")
+    warming.warm_up(model, chosen, drafter)
+    application = app.make_app(service.Service(model, chosen, drafter), access)
+    bound.listen()
+    shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    print(f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/", flush=True)
+    note(f"Ready, with a context of {tokens:,} tokens. The API is at /v1. Ctrl-C stops the server.")
+    app.run(application, bound)
+
+
+def _served(params: dict[str, Any]) -> Served:
+    from keras_llm.checkpoints.sentence_folder import is_for_embedding
+    from keras_llm.checkpoints.source import Source
+    from keras_llm.models import Embedder
+    from keras_llm.models.served import Served
+
+    source, path = params["source"], Path(params["source"]).expanduser()
+    name = path.resolve().name if path.exists() else source  # clients are told no path
+    try:
+        embeds = is_for_embedding(Source(source, params["revision"], params["token"]))
+    except OSError:  # an adapter or a .keras file. Of anything else, loading says what is wrong
+        embeds = False
+    if not embeds:
+        return Served(model_of(params), name)
+    given = {key: params[key] for key in ("dtype", "revision", "token", "quantize")}
+    return Served(Embedder.from_pretrained(source, **given), name)

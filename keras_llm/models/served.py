@@ -1,0 +1,67 @@
+"""A model as a server needs it: to generate, if it has a head, and to embed."""
+
+from __future__ import annotations
+
+import numpy as np
+import psutil
+from keras import ops
+
+from keras_llm.backends import backend
+from keras_llm.generation.engine import Engine
+from keras_llm.generation.generator import Generator
+from keras_llm.generation.options import PromptTooLongError
+from keras_llm.generation.sequences import Sequences, chunk_for
+from keras_llm.models.calling import Caller
+from keras_llm.models.causal_lm import CausalLM
+from keras_llm.models.embedder import Embedder, usual_recipe
+from keras_llm.models.generating import caller_of
+from keras_llm.sizing.counts import cache_bytes
+
+_SHARE_OF_MEMORY = 0.4  # a cache is held twice while its batch grows
+
+
+class Served:
+    def __init__(self, model: CausalLM | Embedder, name: str) -> None:
+        decoder, self.name = model._decoder, name
+        decoder.required_tokenizer()
+        self.generates = isinstance(model, CausalLM)
+        if isinstance(model, CausalLM):
+            self.caller = caller_of(model)
+            self._embedder = Embedder(model.backbone, **usual_recipe(decoder))
+        else:
+            generator = Generator(Engine(decoder, model.backbone.weights))
+            self.caller, self._embedder = Caller(decoder, lambda: generator), model
+
+    def tokens_that_fit(self) -> int:
+        """In the caches of all rows."""
+        decoder, free = self.caller.decoder, backend.describe_device().free_bytes
+        free = psutil.virtual_memory().available if backend.device() == "cpu" else free
+        each = cache_bytes(decoder.architecture, 1024, decoder.policy.compute_dtype) / 1024
+        return int(_SHARE_OF_MEMORY * free / each) if free and each else 2**62
+
+    def row_to_embed(self, item: str | list[int], context: int) -> list[int]:
+        if not item:
+            raise ValueError("input has an empty text.")
+        row, was_cut = self._embedder._row(item)
+        if was_cut or len(row) > context:
+            size = f"{'over ' * was_cut}{len(row)} tokens"
+            raise PromptTooLongError(size, min(self._embedder._limit, context))
+        return row
+
+    def embed(self, row: list[int], dimensions: int | None) -> np.ndarray:
+        """Of length 1. It is read in the steps that prompts are, which are compiled already."""
+        embedder, decoder = self._embedder, self.caller.decoder
+        width = embedder.truncate_dim or embedder._width
+        if dimensions and dimensions > width:
+            raise ValueError(f"dimensions is {dimensions}, but this model's vectors have {width}.")
+        with decoder.beside():
+            cache, chunks = Sequences(self.caller.generator().engine, 1), []
+            while rest := row[int(cache.lengths[0]) :]:
+                size = chunk_for(len(rest))
+                chunks.append(decoder.normalized(cache.read([rest[:size]], size, [len(row)])))
+            hidden = ops.concatenate(chunks, axis=1)
+            real = ops.arange(hidden.shape[1])[None] < len(row)
+            prompt = embedder.prompts.get(embedder.default_prompt_name or "")
+            pooled = embedder._pooled(hidden, real, embedder._prompt_length(prompt))
+        vector = ops.convert_to_numpy(pooled)[0, : dimensions or width]
+        return vector / max(np.linalg.norm(vector), 1e-12)

@@ -1,0 +1,181 @@
+"""A job's results in OpenAI's shapes, whole or as a stream of events."""
+
+from __future__ import annotations
+
+import json
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from typing import Any
+
+from keras_llm.generation.rows import Event
+from keras_llm.generation.transcripts import Piece
+from keras_llm.serving.bodies import Generation
+from keras_llm.serving.limits import Refusal
+from keras_llm.serving.runner import Job
+
+Json = dict[str, Any]
+
+
+class Answer(ABC):
+    """`vocabulary` gives a token's bytes. It is there only if log-probabilities are wanted."""
+
+    prefix: str
+    kinds: tuple[str, str]  # whole, and streamed
+
+    def __init__(self, job: Job, body: Generation, model: str, vocabulary: Any) -> None:
+        self.job, self.body, self.vocabulary = job, body, vocabulary
+        self.head: Json = {
+            "id": f"{self.prefix}-{uuid.uuid4().hex}",
+            "object": self.kinds[body.stream],
+        }
+        self.head |= {"created": int(time.time()), "model": model}
+
+    @abstractmethod
+    def choice(self, index: int, pieces: list[Piece]) -> Json:
+        """Of some pieces of a row, or of all."""
+
+    def opening(self, index: int) -> list[Json]:
+        """What a stream sends before a row's first piece."""
+        return []
+
+    async def whole(self) -> Json:
+        async for _ in self.job.steps():
+            pass
+        choices = [self._choice(i, t.pieces) for i, t in enumerate(self.job.transcripts)]
+        return self.head | {"choices": choices, "usage": self.usage()}
+
+    async def events(self) -> AsyncIterator[str]:
+        begun, counts = set[int](), self.body.stream_options.include_usage
+        head = self.head | ({"usage": None} if counts else {})
+        try:
+            async for pieces in self.job.steps():
+                lines = [self._progress()] if self.body.return_progress and not begun else []
+                for index, piece in pieces:
+                    choices = [] if index in begun else self.opening(index)
+                    if piece.parts or not piece.event or self.vocabulary:
+                        choices.append(self._choice(index, [piece]))
+                    lines += [_event(head | {"choices": [choice]}) for choice in choices]
+                    begun.add(index)
+                if lines:
+                    yield "".join(lines)
+        except Refusal as refusal:  # a client takes a stream that merely ends for a whole one
+            yield _event(refusal.body())
+            return
+        if counts:
+            yield _event(head | {"choices": [], "usage": self.usage()})
+        yield "data: [DONE]\n\n"
+
+    def _choice(self, index: int, pieces: list[Piece]) -> Json:
+        reason = (
+            None if pieces[-1].event else self.job.transcripts[index].completion().finish_reason
+        )
+        return {"index": index, **self.choice(index, pieces), "finish_reason": reason}
+
+    def _progress(self) -> str:
+        row = self.job.rows[0]
+        return f": read {row.read} of {len(row.request.prompt)}\n\n"
+
+    def usage(self) -> Json:
+        firsts = self.job.rows[:: self.body.n]
+        prompt = sum(len(row.request.prompt) for row in firsts)
+        new = sum(len(transcript.events) for transcript in self.job.transcripts)
+        counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        return counts | {"prompt_tokens_details": {"cached_tokens": sum(r.reused for r in firsts)}}
+
+    def spelt(self, token: int) -> tuple[str, list[int]]:
+        """A part of a character is written in escapes, so that no two tokens look alike."""
+        raw = self.vocabulary.decode_bytes([token])
+        try:
+            return raw.decode(), list(raw)
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw), list(raw)
+
+
+def _event(value: Json) -> str:
+    return f"data: {json.dumps(value)}\n\n"
+
+
+class ChatAnswer(Answer):
+    prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def opening(self, index: int) -> list[Json]:
+        """With no log-probabilities, which OpenAI's SDK would count twice here."""
+        delta = {"role": "assistant", "content": ""}
+        return [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}]
+
+    def choice(self, index: int, pieces: list[Piece]) -> Json:
+        def values(kind: str) -> list[Any]:
+            return [part.value for piece in pieces for part in piece.parts if part.kind == kind]
+
+        content, calls = (
+            "".join(values("content")),
+            list(map(self._call, enumerate(values("call")))),
+        )
+        message: Json = (
+            {} if self.body.stream else {"role": "assistant", "content": None if calls else ""}
+        )
+        own = {"content": content, "reasoning_content": "".join(values("reasoning"))}
+        message |= {name: value for name, value in (own | {"tool_calls": calls}).items() if value}
+        stops = self.job.rows[index].options.stop_token_ids
+        events = [e for *_, e in pieces if e and not (e.reason == "stop" and e.token in stops)]
+        logprobs = {"content": list(map(self._logprobs, events))} if self.vocabulary else None
+        return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
+
+    def _call(self, numbered: tuple[int, Json]) -> Json:
+        index, call = numbered
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        own = call | {"function": call["function"] | {"arguments": arguments}}
+        return own | {"index": index} if self.body.stream else own
+
+    def _logprobs(self, event: Event) -> Json:
+        def entry(token: int, logprob: float | None) -> Json:
+            text, raw = self.spelt(token)
+            return {"token": text, "logprob": logprob, "bytes": raw}
+
+        top = [entry(*each) for each in (event.top or {}).items()]
+        return entry(event.token, event.logprob) | {"top_logprobs": top}
+
+
+class TextAnswer(Answer):
+    """`echoes` holds the text of each prompt, if it is to be repeated."""
+
+    prefix, kinds = "cmpl", ("text_completion", "text_completion")
+
+    def __init__(self, *given: Any, echoes: list[str]) -> None:
+        super().__init__(*given)
+        self._echoes, self._offsets = echoes, [0] * len(self.job.rows)
+        self._unechoed = set(range(len(self.job.rows)) if echoes else ())
+
+    def choice(self, index: int, pieces: list[Piece]) -> Json:
+        row, text = self.job.rows[index], "".join(piece.text for piece in pieces)
+        events = [piece.event for piece in pieces if piece.event]
+        if index in self._unechoed:
+            self._unechoed.remove(index)
+            text = self._echoes[index // self.body.n] + text
+            events = [Event(row.text[0]), *row.scores, *events]
+        return {
+            "text": text,
+            "logprobs": self._logprobs(index, events) if self.vocabulary else None,
+        }
+
+    def _logprobs(self, index: int, events: list[Event]) -> Json:
+        tokens, offsets = [self.spelt(event.token) for event in events], []
+        for _, raw in tokens:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in raw)  # characters begun
+        return {
+            "tokens": [text for text, _ in tokens],
+            "token_logprobs": [event.logprob for event in events],
+            "top_logprobs": list(map(self._top, events)),
+            "text_offset": offsets,
+        }
+
+    def _top(self, event: Event) -> dict[str, float] | None:
+        if event.logprob is None:
+            return None
+        top: dict[str, float] = {}
+        for token, logprob in [*(event.top or {}).items(), (event.token, event.logprob)]:
+            top.setdefault(self.spelt(token)[0], logprob)
+        return top

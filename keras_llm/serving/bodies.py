@@ -1,0 +1,229 @@
+"""The fields of each request. One that is not listed is refused by its name."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from starlette.requests import ClientDisconnect, Request
+
+from keras_llm.serving import limits
+from keras_llm.serving.limits import Refusal
+
+# These change no answer. `model` is among them: there is only one.
+_IGNORED = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
+_IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "cache_control", "include_obfuscation"}
+_IGNORED |= {"annotations", "parsed", "parsed_arguments", "index"}  # a reply that is sent back
+Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
+Count = Annotated[int, Field(ge=0, le=2**31)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {k: v for k, v in fields.items() if v is not None and k not in _IGNORED}
+
+    @classmethod
+    async def read(cls, request: Request) -> Self:
+        raw = await _bytes_of(request)
+        return await asyncio.to_thread(cls._parse, raw)
+
+    @classmethod
+    def _parse(cls, raw: bytes) -> Self:
+        try:
+            return cls.model_validate(shallow_json(raw))
+        except ValidationError as failure:
+            # Of the cases of a union, the one that got furthest is the one that was meant.
+            errors = failure.errors(include_input=False)
+            error = max((e for e in errors if e["loc"][:1] == errors[0]["loc"][:1]), key=_depth)
+            steps = [str(step) for step in error["loc"] if not _names_a_type(step)]
+            name, is_extra = ".".join(steps), error["type"] == "extra_forbidden"
+            problem = "This field is not supported" if is_extra else error["msg"]
+            raise Refusal(f"{name or 'The body'}: {problem}.", param=name or None) from None
+
+
+def _depth(error: Any) -> tuple[int, bool]:
+    return len(error["loc"]), not error["type"].endswith("_type")
+
+
+def _names_a_type(step: int | str) -> bool:
+    return "[" in str(step) or step in ("str", "int", "constrained-str")
+
+
+async def _bytes_of(request: Request) -> bytes:
+    too_large = Refusal(f"The body is larger than {limits.BODY_BYTES:,} bytes.", 413)
+    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
+        raise too_large
+    raw = bytearray()
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            async for chunk in request.stream():
+                raw += chunk
+                if len(raw) > limits.BODY_BYTES:
+                    raise too_large
+    except (TimeoutError, ClientDisconnect):
+        raise Refusal(f"The body did not arrive in {limits.BODY_SECONDS} seconds.", 408) from None
+    return bytes(raw)
+
+
+def shallow_json(raw: bytes) -> Any:
+    too_deep = Refusal(f"The body is nested more than {limits.NESTING} levels deep.")
+    try:
+        value = json.loads(raw)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise Refusal(f"The body is not valid JSON: {error}.") from None
+    level = [value]
+    for _ in range(limits.NESTING):
+        inner = (
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
+        )
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    if level:
+        raise too_deep
+    return value
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class Schema(Body):
+    name: str = ""
+    description: str = ""
+    strict: bool = True
+    value: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Schema = Schema()
+
+
+class Generation(Body):
+    max_tokens: Count | None = None
+    n: int = Field(1, ge=1, le=limits.CHOICES)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    stop: Stop | Annotated[list[Stop], Field(max_length=limits.STOPS)] | None = None
+    seed: int | None = None
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    # As vLLM and llama.cpp have them.
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: Count | None = None
+    ignore_eos: bool = False
+    return_progress: bool = False
+
+    def options(self) -> dict[str, Any]:
+        same = {"temperature", "min_p", "logit_bias", "presence_penalty", "frequency_penalty"}
+        return self.model_dump(include=same | {"repetition_penalty"}) | {
+            "stop": self.stop or None,
+            "seed": self.seed and self.seed % 2**64,
+            "top_k": self.top_k and max(self.top_k, 0),
+            "top_p": 1e-9 if self.top_p == 0 else self.top_p,  # the likeliest token alone
+            "min_new_tokens": self.min_tokens,
+            "stop_token_ids": [] if self.ignore_eos else None,
+        }
+
+    def answer_schema(self) -> dict[str, Any] | None:
+        return (
+            None if self.response_format.type == "text" else self.response_format.json_schema.value
+        )
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Called(Body):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(Body):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: Called
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class Function(Body):
+    name: str = Field(pattern=r"^[\w.-]{1,64}$")
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    strict: bool | None = None
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class ChatBody(Generation):
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
+    tools: list[Tool] = Field([], max_length=limits.TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    modalities: list[Literal["text"]] = []
+
+
+Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
+Prompts = (
+    str
+    | Ids
+    | Annotated[list[str], Field(min_length=1, fail_fast=True)]
+    | Annotated[list[Ids], Field(min_length=1, fail_fast=True)]
+)
+
+
+def as_list(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str) or isinstance(given[0], int) else given
+
+
+class CompletionBody(Generation):
+    prompt: Prompts
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
+    best_of: Literal[1] = 1
+    suffix: Literal[""] = ""
+
+
+class EmbeddingBody(Body):
+    input: Prompts
+    dimensions: int | None = Field(None, ge=1)
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class MarkdownBody(Body):
+    text: str = Field(max_length=2**16)

@@ -1,0 +1,54 @@
+"""The chat page: the exported one's files, but for the two that reach the model and Markdown."""
+
+from __future__ import annotations
+
+import asyncio
+from importlib import resources
+from pathlib import PurePath
+from typing import Any
+
+from fastapi import APIRouter
+from markdown_it import MarkdownIt
+from starlette.requests import Request
+from starlette.responses import Response
+
+from keras_llm.export.page import SHARED_FILES
+from keras_llm.models.served import Served
+from keras_llm.serving.bodies import MarkdownBody
+from keras_llm.serving.limits import as_json
+
+_HOMES = dict.fromkeys(SHARED_FILES, "export") | {"worker.js": "serving", "markdown.js": "serving"}
+PATHS = {"/": "index.html"} | {f"/{name}": name for name in _HOMES}
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_POLICY = (
+    "default-src 'self'; img-src data:; style-src-attr 'unsafe-inline'; frame-ancestors 'none'"
+)
+# Markup stays text. An image would make the browser fetch an address that the model chose.
+_markdown = MarkdownIt("js-default", {"breaks": True}).disable("image")
+
+
+def routes(model: Served) -> APIRouter:
+    router, decoder = APIRouter(), model.caller.decoder
+    defaults = decoder.generation_options({}, 1)
+    manifest: dict[str, Any] = {"name": model.name, "temperature": defaults.temperature}
+    manifest |= {"topK": defaults.top_k, "template": bool(model.caller.codec.templates)}
+
+    async def file(request: Request) -> Response:
+        name = PATHS[request.scope["path"]]
+        content = (resources.files(f"keras_llm.{_HOMES[name]}") / "web" / name).read_bytes()
+        headers = {"Cache-Control": "no-cache", "Content-Security-Policy": _POLICY}
+        return Response(content, headers=headers, media_type=_TYPES[PurePath(name).suffix])
+
+    for path in PATHS:
+        router.get(path)(file)
+
+    @router.get("/web.json")
+    async def settings() -> Response:
+        return as_json(manifest)
+
+    @router.post("/markdown")
+    async def markdown(request: Request) -> Response:
+        body = await MarkdownBody.read(request)
+        return as_json({"html": await asyncio.to_thread(_markdown.render, body.text)})
+
+    return router

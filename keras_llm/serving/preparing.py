@@ -1,0 +1,82 @@
+"""From a request's body to a call. This tokenizes, so it runs beside the event loop."""
+
+from __future__ import annotations
+
+import functools
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+from keras_llm.generation import options
+from keras_llm.generation.calls import Call
+from keras_llm.models.calling import Caller
+from keras_llm.serving.bodies import ChatBody, CompletionBody, Message, as_list
+from keras_llm.serving.limits import Limits, Refusal, too_long
+from keras_llm.text import chat, dialogue
+
+# Through these a request could bring a template, or set what has a field or a flag of its own.
+_NOT_VARIABLES = {*options.NAMES, *chat.OPTIONS, *dialogue.OPTIONS, "messages", "tools"}
+_COMPLETION_TOKENS = 16  # OpenAI's default
+
+
+@dataclass
+class Preparer:
+    caller: Caller
+    limits: Limits
+    draft: Any = None
+
+    def chat(self, body: ChatBody) -> Call:
+        variables = body.chat_template_kwargs
+        if barred := sorted(variables.keys() & _NOT_VARIABLES):
+            message = f"chat_template_kwargs cannot set {barred[0]}."
+            raise Refusal(message, param="chat_template_kwargs")
+        if body.top_logprobs and not body.logprobs:
+            raise Refusal("top_logprobs needs logprobs to be true.", param="top_logprobs")
+        messages = list(map(self._message, body.messages))
+        tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
+        said = [message["content"] for message in messages]
+        self.check_size("".join([*said, *map(json.dumps, tools)]))
+        own = {"tool_choice", "parallel_tool_calls", "reasoning_effort", "continue_final_message"}
+        given = variables | body.model_dump(include=own, exclude_none=True)
+        lengths = body.max_completion_tokens, body.max_tokens, self.limits.context
+        given |= self._options(body, next(length for length in lengths if length is not None))
+        given |= {"tools": tools} if tools else {}
+        call = self.caller.chats([messages], given, body.answer_schema())
+        return self._checked(call).repeated(body.n, body.top_logprobs if body.logprobs else None)
+
+    def completion(self, body: CompletionBody) -> Call:
+        prompts = as_list(body.prompt)
+        for prompt in prompts:
+            self.check_size(prompt)
+        length = _COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens
+        given = self._options(body, length) | {"json_schema": body.answer_schema()}
+        call = self._checked(self.caller.texts(prompts, given))
+        if body.echo and body.logprobs is not None:
+            call = replace(call, prompts=[p._replace(scored=len(p.ids) - 1) for p in call.prompts])
+        return call.repeated(body.n, body.logprobs)
+
+    def check_size(self, prompt: str | list[int]) -> None:
+        """Tokenizing a long text takes seconds, so one that cannot fit is refused unread."""
+        is_text = isinstance(prompt, str)
+        if len(prompt) > self.limits.context * (self._longest_token if is_text else 1):
+            unit = "characters" if is_text else "tokens"
+            raise too_long(f"{len(prompt)} {unit}", self.limits.context)
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.caller.codec.pipeline.get_vocab()))
+
+    def _options(self, body: Any, length: int) -> dict[str, Any]:
+        own = {"max_new_tokens": length, "draft": self.draft, "batch_size": self.limits.slots}
+        return body.options() | own
+
+    def _checked(self, call: Call) -> Call:
+        if (longest := max(len(prompt.ids) for prompt in call.prompts)) >= self.limits.context:
+            raise too_long(f"{longest} tokens", self.limits.context)
+        return call
+
+    def _message(self, message: Message) -> dict[str, Any]:
+        fields = {k: v for k, v in message.model_dump(exclude_none=True).items() if v != []}
+        if not isinstance(message.content, str):
+            fields["content"] = "\n".join(part.text for part in message.content)
+        return fields | {"role": "system"} if message.role == "developer" else fields
