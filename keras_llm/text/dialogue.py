@@ -79,7 +79,7 @@ def _shows_calls(codec: Codec, variables: dict[str, Any]) -> bool:
     """Whether the template writes a call and its result. Some drop them, and some fail."""
     function = {"name": "KerasLlmCall", "arguments": {}}
     call = {"id": "a23456789", "type": "function", "function": function}
-    probe = [
+    probe: list[Message] = [
         {"role": "user", "content": "Hi"},
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": "KerasLlmResult", "tool_call_id": call["id"]},
