@@ -21,6 +21,7 @@ from scripted import (
 
 from helpers import HELLO, steps_taken
 from keras_llm.models.generating import reply_call
+from keras_llm.models.served import Served
 from keras_llm.text.replies import ReplyReader
 from keras_llm.text.reply_formats import format_of
 from keras_llm.text.tokenizer import codec_of
@@ -89,11 +90,37 @@ def test_any_other_text_is_left_as_it_is(name, text):
         ("qwen", "<tool_call>" + "[" * 5000),
         ("gemma4", "<|tool_call>call:weather{city:Rome}<tool_call|>"),
         ("llama", '{"name": "Ada", "age": 36}'),
+        ("qwen", '<tool_call>{"name": "weather", "arguments": {"a": 1e999}}</tool_call>'),
+        ("llama", '{"name": "weather", "kind": "noun"}'),
+        ("llama", '{"example": {"name": "weather", "parameters": {}}}'),
         ("llama", 'Write {"name": "weather", "parameters": {}}.'),
     ],
 )
 def test_what_only_looks_like_a_call_stays_text(name, text):
     assert parsed(name, [text]) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen", "A call opens with <tool_call> and then has"),
+        ("llama", '{"name": "Ada", "age": 3'),
+        ("llama", '{"city": "Rome", "weather": "we'),
+    ],
+)
+def test_a_cut_drops_nothing_that_could_not_have_become_a_call(name, text):
+    assert parsed(name, text, is_cut=True) == ("", text, [])
+    assert parsed("qwen", REPLIES["qwen"][1] + " So far", is_cut=True) == ("", "So far", [CALL])
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"$ref": "#/definitions/Code"}, {"allOf": [{"type": "string"}]}, {"const": "7"}],
+)
+def test_a_string_between_tags_is_known_wherever_its_schema_says_so(schema):
+    tools = {"f": {"properties": {"code": schema}, "definitions": {"Code": {"type": "string"}}}}
+    text = "<tool_call>f<arg_key>code</arg_key><arg_value>7</arg_value></tool_call>"
+    assert parsed("glm", text, tools=tools)[2] == [{"name": "f", "arguments": {"code": "7"}}]
 
 
 def test_variants():
@@ -164,6 +191,56 @@ def test_a_grammar_allows_what_the_model_would_write(name, strict):
         assert is_whole == is_allowed, each
 
 
+def allows(name, text, answer=None, **given):
+    model = speaking_model()
+    call = Served(model, "").caller.chats(
+        [HELLO], given | {"chat_template": template_of(name)}, answer
+    )
+    ids, grammar = model.tokenizer.encode(text), call.prompts[0].grammar.copy()
+    steps = enumerate([*ids, 256])
+    return all(grammar.allowed(ids[:at], [256], True)[token] for at, token in steps)
+
+
+@pytest.mark.parametrize("key", ["name", "city"])
+def test_bare_json_may_be_a_call_or_the_answer(key):
+    answer = {"properties": {key: {"type": "string"}}, "required": [key], "type": "object"}
+    given = {"answer": answer | {"additionalProperties": False}, "tools": TOOLS}
+    call = '{"name": "weather", "parameters": {"city": "A", "days": 3, "at": [true]}}'
+    for text in (call, f'{{"{key}": "west"}}', f'{{"{key}": "weather"}}'):
+        assert allows("llama", text, tool_choice="auto", **given), text
+    assert not allows("llama", call.replace("3", "0"), tool_choice="auto", **given)
+
+
+@pytest.mark.parametrize("key", ["$ref", "anyOf", "allOf"])
+def test_parameters_may_be_composed(key):
+    point = {"properties": {"x": {"type": "integer"}}, "required": ["x"]}
+    parameters = {"$defs": {"P": point}, key: "#/$defs/P" if key == "$ref" else [point]}
+    given = {"tools": [{"function": {"name": "f", "parameters": parameters}}]}
+    call = '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>'
+    assert allows("qwen", call, tool_choice="required", **given)
+    assert not allows("qwen", call.replace("1", "null"), tool_choice="required", **given)
+
+
+@pytest.mark.parametrize("name", ["qwen", "glm"])
+def test_a_strict_tool_does_not_refuse_the_schema_of_another(name):
+    properties = {"city": {"type": "string", "format": "town"}, "days": {"not": {"const": 0}}}
+    properties |= {"code": {"type": "string"}, "more": {}}
+    loose = {"name": "weather", "parameters": {"properties": properties}}
+    tools = [{"function": loose}, {"function": {"name": "time", "strict": True}}]
+    assert allows(name, REPLIES[name][1], tools=tools, tool_choice="auto")
+    with pytest.raises(ValueError, match="The tool weather"):
+        allows(name, "", tools=[{"function": loose | {"strict": True}}], tool_choice="auto")
+
+
+def test_a_message_may_be_continued_inside_its_reasoning():
+    begun = [*HELLO, {"role": "assistant", "content": "<think>\nHm,"}]
+    with saying(" rain.\n</think>\n\nYes"):
+        (reply,) = speaking_model().complete(begun, continue_final_message=True)
+    assert (reply.reasoning, reply.content) == ("rain.", "Yes")
+    with pytest.raises(ValueError, match="continue_final_message cannot"):
+        speaking_model().chat(begun, continue_final_message=True, tools=TOOLS, tool_choice=TOOLS[0])
+
+
 def test_reasoning_leaves_room_for_the_call():
     options = {"tool_choice": TOOLS[1], "max_new_tokens": 120, "parallel_tool_calls": False}
     never = {speaking_model().tokenizer.encode("</think>")[0]: -99}
@@ -219,6 +296,9 @@ def test_a_call_goes_back_in_the_form_that_the_template_wants(arguments):
     assert json.dumps(TOOLS[0]["function"]) in prompt and prompt.endswith(
         'hi there;assistant:<tool_call>\n{"name": "time", "arguments": {"a": 1}}\n</tool_call>;'
         "user:<tool_response>\n9\n</tool_response>;"
+    )
+    assert prompt_of(unaware, [*messages, messages[-1], *HELLO], **options).endswith(
+        "</tool_call>;user:" + "<tool_response>\n9\n</tool_response>\n" * 2 + "hi there;"
     )
     assert "weather" not in prompt_of(usual, HELLO, tools=TOOLS, tool_choice="none")
     with pytest.raises(TypeError, match='tool_choice="auto"'):

@@ -11,7 +11,7 @@ from keras_llm.generation import grammar
 from keras_llm.text.codec import Codec
 from keras_llm.text.control import Tokens
 from keras_llm.text.dialogue import Dialogue
-from keras_llm.text.notations import Notation, Schema, is_plain_string, properties_of
+from keras_llm.text.notations import Notation, Schema, is_plain_string, loosened, properties_of
 
 _NEWLINE = r'"\n"'
 _ANY, _NEWLINES, _NOTHING = "/(?s:.*)/", r"/\n{0,2}/", '""'
@@ -23,9 +23,14 @@ def for_reply(
     dialogue: Dialogue, schema: Schema | None, codec: Codec, size: int
 ) -> grammar.Grammar:
     """`schema` is the answer's, if that is to be JSON."""
+    if dialogue.continues:
+        raise ValueError(
+            "continue_final_message cannot be combined with enforced tools or a response_format, "
+            "which apply to a whole reply."
+        )
     writer = _Writer(dialogue, codec, vocabulary := grammar.vocabulary_of(codec, size))
     text, reasoning_end = writer.reply(schema), writer.reasoning_end
-    grammar.check(text, "tool's schema" if dialogue.tools else "json_schema", vocabulary)
+    grammar.check(text, "json_schema", vocabulary)
     return grammar.Grammar.of(text, codec, size, reasoning_end)
 
 
@@ -34,6 +39,7 @@ class _Writer:
 
     def __init__(self, dialogue: Dialogue, codec: Codec, vocabulary: Any) -> None:
         self.dialogue, self.format, self.rules = dialogue, dialogue.format, list[str]()
+        self.vocabulary = vocabulary
         added = codec.pipeline.get_added_tokens_decoder()
         self.ids = {token.content: index for index, token in added.items()}
         self.marker = re.compile(f"({Tokens(self.ids).pattern.pattern})")
@@ -71,13 +77,11 @@ class _Writer:
         """`after_text` is their first marker, if any text may come before that."""
         format, (opening, closing) = self.format, self.format.around
         before, after = format.usual.split("ARGUMENTS")
-        arguments = {name: self.arguments(each) for name, each in self.dialogue.tools.items()}
+        arguments = {name: self.arguments_of(name) for name in self.dialogue.tools}
 
         def call(lead: str, skipped: str = "") -> str:
             head = (lead + before).removeprefix(skipped)
-            ways = (
-                f"{self.literal(head.replace('NAME', n))} {rule}" for n, rule in arguments.items()
-            )
+            ways = (f"{self.head(head.replace('NAME', n))} {rule}" for n, rule in arguments.items())
             return f"({' | '.join(ways)}) {self.literal(after)}"
 
         first = f"{self.text_until(after_text) if after_text else ''} {call(opening, after_text)}"
@@ -85,12 +89,34 @@ class _Writer:
         more = f"({call(format.between or '')})*" if several else ""
         return f"{first} {more} {self.literal(closing)}"
 
+    def head(self, text: str) -> str:
+        """One that is bare JSON is cut as JSON is, or the lexer would not allow a JSON answer."""
+        pieces = re.findall(r'"[^"]*"|[,:] |.', text) if text.startswith("{") else [text]
+        return " ".join(map(self.literal, pieces))
+
+    def arguments_of(self, tool: str) -> str:
+        """A tool that is not strict gets as much of its schema as can be enforced."""
+        parameters, first = self.dialogue.tools[tool], len(self.rules)
+        try:
+            rule = self.arguments(parameters)
+            text = "\n".join([f"start: {rule}", *self.rules[first:]])
+            grammar.check(text, "schema", self.vocabulary)
+            return rule
+        except ValueError as error:
+            if tool in self.dialogue.strict:
+                raise ValueError(f"The tool {tool}: {error}") from None
+        del self.rules[first:]
+        return self.arguments(loosened(parameters))
+
     def arguments(self, parameters: Schema) -> str:
         if not (notation := self.format.notation):
-            return self.json({"type": "object", "additionalProperties": False, **parameters})
+            # Beside these, it would forbid the properties that they bring.
+            is_composed = parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+            closed = {} if is_composed else {"additionalProperties": False}
+            return self.json({"type": "object", **closed, **parameters})
         if others := sorted(parameters.keys() - _OF_AN_OBJECT):
             raise ValueError(
-                f"A tool's parameters have {others[0]}, which cannot be enforced in this model's "
+                f"Its parameters have {others[0]}, which cannot be enforced in this model's "
                 "format. Give only properties and required."
             )
         shared = {k: parameters[k] for k in ("$defs", "definitions") if k in parameters}

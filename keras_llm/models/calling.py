@@ -120,7 +120,7 @@ class Caller:
 
     def _turn(self, dialogue: Dialogue, answer: Schema | None) -> Prompt:
         grammar = None
-        if dialogue.must_call or dialogue.is_strict or answer is not None:
+        if dialogue.strict or answer is not None:
             grammar = reply_grammar.for_reply(dialogue, answer, self.codec, self.vocab_size)
         return Prompt(dialogue.ids, grammar=grammar, new_reader=dialogue.reader_maker())
 

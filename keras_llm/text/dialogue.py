@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +28,8 @@ class Dialogue:
     Attributes:
         tools: The parameters of each that may be called, by its name.
         must_call: The reply has to be calls.
-        is_strict: A call has to satisfy its schema, if there is one.
+        strict: The tools whose calls have to satisfy their schemas.
+        continues: The reply goes on from the last message.
         unread: The variables that have no effect.
         is_thinking: The prompt has opened the reasoning.
         may_think: Or the reply may open it.
@@ -46,13 +48,15 @@ class Dialogue:
             variables.pop("tools", None)
         has_calls = any(m.get("tool_calls") or m["role"] == "tool" for m in messages)
         if choice is not None and has_calls and not _shows_calls(codec, variables):
-            messages = [_as_text(m, self.format) for m in with_arguments(messages, json.loads)]
+            messages = _all_as_text(with_arguments(messages, json.loads), self.format)
         if choice is not None and self.tools and "tools" not in read:
             messages = _with_tools(messages, tools, self.format)
         chat = with_fitting_arguments(codec, messages, variables, decode=choice is not None)
         self.unread, text = chat.unread(), chat.text()
         self.ids, thought, end = chat.encode(text)[0], self.format.thought, text.rstrip()
-        self.is_thinking = end.endswith(thought.opening)
+        self.continues = chat.continues
+        begun = messages[-1]["content"].rpartition(thought.closing)[2] if chat.continues else ""
+        self.is_thinking = end.endswith(thought.opening) or thought.opening in begun
         self.may_think = thought.closing in template and not end.endswith(thought.closing)
 
     def _choose(self, tools: Any, choice: Any) -> None:
@@ -68,7 +72,8 @@ class Dialogue:
             Config({"tool_choice": choice}, {}).choice("tool_choice", choices)
         self.tools = {} if choice == "none" else self.tools
         self.must_call = choice not in (None, "auto", "none")
-        self.is_strict = bool(choice and self.tools) and any(f.get("strict") for f in functions)
+        marked = {each.get("name") for each in functions if each.get("strict") and choice}
+        self.strict = {name for name in self.tools if self.must_call or name in marked}
 
     def reader_maker(self) -> Callable[[], ReplyReader]:
         most_calls = None if self.is_parallel else 1
@@ -111,8 +116,18 @@ def _with_tools(messages: Sequence[Any], tools: Any, format: ReplyFormat) -> lis
     return [m | {"content": f"{told}{m.get('content', '')}"} if m is first else m for m in messages]
 
 
+def _all_as_text(messages: list[dict[str, Any]], format: ReplyFormat) -> list[Message]:
+    """For a template that would drop calls and their results. Some need the roles to alternate."""
+    turns: list[Message] = []
+    for before, message in itertools.pairwise([{"role": None}, *messages]):
+        turn = _as_text(message, format)
+        if before["role"] == "tool" and turn["role"] == "user":
+            turn = {**turn, "content": f"{turns.pop()['content']}\n{turn.get('content', '')}"}
+        turns.append(turn)
+    return turns
+
+
 def _as_text(message: dict[str, Any], format: ReplyFormat) -> Message:
-    """For a template that would drop calls and their results."""
     content = message.get("content", "")
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,11 +29,14 @@ _KINDS |= {"array": list, "object": dict}
 _REMARKS = {"type", "title", "description", "default", "examples"}
 
 
-def _refuse(constant: str) -> Any:
-    raise ValueError(f"JSON has no {constant}.")
+def _finite(number: str) -> float:
+    if not math.isfinite(value := float(number)):
+        raise ValueError(f"JSON has no {value}.")
+    return value
 
 
-JSON = json.JSONDecoder(strict=False, parse_constant=_refuse)  # models put newlines in strings
+# Not strict, because models put newlines in strings.
+JSON = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_finite)
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,15 @@ def is_plain_string(schema: Any) -> bool:
     return isinstance(schema, Mapping) and schema.get("type") == "string" and schema.keys() <= known
 
 
+def loosened(parameters: Schema) -> Schema:
+    """Only the names, and which are strings."""
+    properties = {
+        key: {"type": "string"} if "string" in _types(schema, parameters) else True
+        for key, schema in properties_of(parameters).items()
+    }
+    return {"properties": properties, "additionalProperties": not properties}
+
+
 def _read_brackets(text: str, at: int) -> tuple[Any, int]:
     """Spells JSON's relatives as JSON: bare keys, other quotes, and Python's calls and words."""
     pieces, depth = list[str](), 0
@@ -107,9 +120,10 @@ def _typed(text: str, schema: Any, root: Schema) -> Any:
 def _types(schema: Any, root: Schema, depth: int = 0) -> list[str]:
     if not isinstance(schema, Mapping) or depth > 3:
         return []
-    cases = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
+    cases = [case for key in ("anyOf", "oneOf", "allOf") for case in schema.get(key, ())]
     if name := str(schema.get("$ref", "")).rpartition("/")[2]:
-        cases.append(root.get("$defs", {}).get(name))
-    own = schema.get("type") or ["string" for x in schema.get("enum", ()) if isinstance(x, str)]
+        cases += [root.get(key, {}).get(name) for key in ("$defs", "definitions")]
+    values = [*schema.get("enum", ()), schema.get("const")]
+    own = schema.get("type") or ["string" for value in values if isinstance(value, str)]
     inner = [name for case in cases for name in _types(case, root, depth + 1)]
     return [*([own] if isinstance(own, str) else own), *inner]

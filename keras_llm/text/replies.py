@@ -10,6 +10,8 @@ from typing import Any, Literal, NamedTuple
 from keras_llm.text.notations import JSON, Schema
 from keras_llm.text.reply_formats import ReplyFormat
 
+_ARGUMENTS = {"arguments", "parameters"}
+
 
 class Part(NamedTuple):
     """More of a reply's `content` or `reasoning`, or one whole call."""
@@ -110,15 +112,23 @@ class ReplyReader:
             yield from self._said(text[: found.start()].rstrip())
             text, calls, at, self._trims = text[end:], calls + more, 0, True
         if is_cut:
-            begun = [text.find(start) for start in self._format.starts if start in text]
-            begun += [found.start()] if (found := head.search(text)) else []
-            text = text[: min(begun, default=0 if calls else None)].rstrip()
+            starts = "|".join([*map(re.escape, self._format.starts), head.pattern])
+            begun = (found.start() for found in re.finditer(starts, text, re.DOTALL))
+            cuts = (at for at in (0, *begun) if self._may_be_a_call(text[at : at + 200]))
+            text = text[: next(cuts, None)].rstrip()
         yield from self._said(text.rstrip() if calls else text)
         for name, arguments in calls[: self._most_calls]:
             function = {"name": name, "arguments": arguments}
             # Mistral's templates want nine letters or digits.
             id = secrets.token_hex(5)[:9]
             yield Part("call", {"id": id, "type": "function", "function": function})
+
+    def _may_be_a_call(self, text: str) -> bool:
+        """Up to a tool's name, it has only the format's words, or their beginnings."""
+        format, tools = self._format, self._tools
+        lead = re.split("|".join(map(re.escape, tools)), text, maxsplit=1)[0]
+        known = " ".join([*format.starts, *format.around, format.usual, "type function", *tools])
+        return all(word in known for word in re.findall(r"\w+", lead))
 
     def _calls_after(self, head: re.Match[str]) -> tuple[list[tuple[str, Any]], int]:
         text, name, notation = head.string, head.groupdict().get("name"), self._format.notation
@@ -129,8 +139,8 @@ class ReplyReader:
         listed = value if isinstance(value, list) else [value]
         calls = [(name, value)] if name else list(map(_unwrapped, listed))
         tail = re.compile(self._format.tail).match(text, end)
-        # With no marker before it, only the name tells a call from any other JSON.
-        is_known = head[0] or all(name in self._tools for name, _ in calls)
+        # With no marker before it, only its name and its keys tell a call from any other JSON.
+        is_known = head[0] or (calls[0][0] in self._tools and value.keys() & _ARGUMENTS)
         if not (tail and calls and is_known and all(isinstance(a, dict) for _, a in calls)):
             raise ValueError("It is no call.")
         return calls, tail.end()

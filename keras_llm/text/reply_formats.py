@@ -92,7 +92,7 @@ LLAMA = ReplyFormat(
     signs=("ipython", '"parameters"'),
     starts=("<|python_tag|>",),
     starts_alone=("{",),
-    head=r'(<\|python_tag\|>)?(?=\s*\{\s*"(name|type)")',
+    head=r'(<\|python_tag\|>|^)(?=\s*\{\s*"(name|type)")',
     tail=r"\s*;?",
     usual='{"name": "NAME", "parameters": ARGUMENTS}',
     between=None,
