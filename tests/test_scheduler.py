@@ -166,16 +166,17 @@ def test_a_shared_prefix_is_read_once(name, batch_size):
 
 
 @torch_only
-def test_conversations_that_take_turns_each_keep_their_cache():
-    model = fresh_model("gemma3")
-    chats = [[{"role": "user", "content": letter * 90}] for letter in "abc"]
+@pytest.mark.parametrize(("name", "opening"), [("gemma3", ""), ("llama", "shared " * 30)])
+def test_conversations_that_take_turns_each_keep_their_cache(name, opening):
+    model = fresh_model(name)
+    chats = [[{"role": "user", "content": opening + letter * 90}] for letter in "abc"]
     for chat in chats:
         chat += [{"role": "assistant", "content": model.chat(chat, **ENDLESS)}, *HELLO]
     for chat in chats:
         with steps_taken() as steps:
             reply = model.chat(chat, max_new_tokens=3)
         assert sum(map(sum, steps)) < 90
-        assert reply == fresh_model("gemma3").chat(chat, max_new_tokens=3)
+        assert reply == fresh_model(name).chat(chat, max_new_tokens=3)
 
 
 @torch_only

@@ -150,3 +150,17 @@ def test_a_draft_model_with_other_tokens_is_refused():
     other._decoder.tokenizer = keras_llm.train_tokenizer([PROSE], vocab_size=300)
     with pytest.raises(ValueError, match="another tokenizer"):
         shared_model("llama").generate("a", draft=other)
+
+
+@torch_only
+def test_a_drafter_that_fails_harms_no_other_call(eager):
+    model = shared_model("llama")
+    first, second = (model.stream("ab", **ENDLESS, **own) for own in ({}, {"draft": "ngram"}))
+    opening, _ = next(first), next(second)
+    with (
+        mock.patch.object(NgramDrafter, "available", return_value=3),
+        mock.patch.object(NgramDrafter, "propose", side_effect=MemoryError),
+    ):
+        assert opening + "".join(first) == model.generate("ab", **ENDLESS)
+    with pytest.raises(MemoryError):
+        list(second)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from keras_llm.backends import Tensor, backend
+from keras_llm.generation.drafters import Drafter
 from keras_llm.generation.engine import Engine, power_of_two
 from keras_llm.generation.pacing import WIDTHS, Offer, Pace
 from keras_llm.generation.rows import Row
@@ -110,7 +111,7 @@ class Batch:
         for index, (drafter, count) in offers.items():
             if (count := min(count, width - unread[index])) > 0:
                 started = time.perf_counter()
-                drafts[index] = self._usable(rows[index], drafter.propose(rows[index].text, count))
+                drafts[index] = self._drafts(rows[index], drafter, count)
                 self.pace.note_draft(drafter, (time.perf_counter() - started) / count)
         needed = max(min(unread[i] + len(drafts.get(i, ())), width) for i in rows)
         return power_of_two(needed, 1), drafts
@@ -121,6 +122,13 @@ class Batch:
         count = min(drafter.available(row.text), row.budget - len(row.events) - 1)
         steady = self.regime(len(row.text)) == self.regime(len(row.text) + count)
         return (drafter, count) if count > 0 and steady else None
+
+    def _drafts(self, row: Row, drafter: Drafter, count: int) -> list[int]:
+        try:
+            return self._usable(row, drafter.propose(row.text, count))
+        except Exception as error:  # the drafter and the grammar are this row's alone
+            row.error = error
+            return []
 
     def _usable(self, row: Row, drafts: list[int]) -> list[int]:
         ends = row.options.stop_token_ids

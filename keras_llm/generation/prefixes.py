@@ -10,6 +10,7 @@ from keras_llm.generation.sequences import LONGEST_CHUNK, Sequences
 from keras_llm.generation.tokens import shared_length
 
 MOST_KEPT, KEPT_SLOTS = 4, 8192  # the latest is kept whatever its size
+_REWRITTEN = 8  # the tokens at a prompt's end that a template may change in the next turn
 
 
 @dataclass(eq=False)
@@ -43,6 +44,13 @@ class Prefix:
         is_past = self.row.finished and row.call is not self.row.call
         return LONGEST_CHUNK if is_past and not row.request.is_turn else 1
 
+    def is_superseded_by(self, row: Row) -> bool:
+        """Another conversation with the same beginning leaves this one its cache, if both fit."""
+        shared = self.shared_with(row)
+        if self.row.request.is_turn and 2 * self.cache.slots <= KEPT_SLOTS:
+            return shared >= len(self.row.request.prompt) - _REWRITTEN
+        return 2 * shared >= self.length
+
     def needs_a_mark(self, length: int) -> bool:
         return length < self.length and not self.cache.can_forget(self.length)
 
@@ -71,10 +79,10 @@ class Prefixes:
         row.marks = {mark: best.row.marks[mark] for mark in sorted(below)[-1:]}
         return best, length
 
-    def cache_of(self, prefix: Prefix, length: int) -> Sequences:
-        """A cache with one row and that many tokens. One that is mostly needed is not copied."""
+    def cache_of(self, row: Row, prefix: Prefix, length: int) -> Sequences:
+        """A cache for the row, with that many tokens."""
         needs_a_mark = prefix.needs_a_mark(length)
-        if prefix in self._kept and 2 * length >= prefix.length:
+        if prefix in self._kept and prefix.is_superseded_by(row):
             self._kept.remove(prefix)
             cache = prefix.cache
         else:

@@ -194,7 +194,7 @@ class Scheduler:
             cache, index = (source.cache, source.index) if source else (self._blank_cache(), 0)
             batch.seat(row, cache, index, kept, owned=False)
             return False
-        cache = self._prefixes.cache_of(source, kept) if source else Sequences(self.engine, 1)
+        cache = self._prefixes.cache_of(row, source, kept) if source else Sequences(self.engine, 1)
         if joins:
             self._seat(row, cache)
         else:
