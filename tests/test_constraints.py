@@ -10,6 +10,7 @@ import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scripted import speaking_model
 
 import keras_llm
 from helpers import HELLO, PROSE, SMOLLM2, published, shared_model, steps_taken
@@ -72,6 +73,12 @@ def test_a_pydantic_class(model):
 @given(st.lists(st.text(max_size=5) | st.sampled_from(["a.*", " a ", '"\\']), min_size=1))
 def test_choices_are_taken_literally(model, choices):
     assert set(model.generate(["a"] * 3, choices=choices, temperature=1, seed=0)) <= set(choices)
+
+
+@torch_only
+@pytest.mark.parametrize("text", ["<think>", "a </think> b", "<go>", "<done>", "[ARGS]<go>"])
+def test_a_choice_may_spell_an_added_token(text):
+    assert speaking_model().generate("a", choices=[text]) == text
 
 
 @pytest.mark.parametrize("stops", [{}, {"stop_token_ids": []}])

@@ -22,6 +22,10 @@ _END = "<|end of the constraint|>"
 _vocabularies: weakref.WeakKeyDictionary[Codec, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
+class DeadEndError(ValueError):
+    """A row's own options let it go no further."""
+
+
 def definition(given: Mapping[str, Any]) -> str | None:
     """The one constraint among the options, checked, and as llguidance spells it."""
     named = [name for name in NAMES if given.get(name) is not None]
@@ -118,7 +122,7 @@ class Grammar:
     def _checked(self) -> Any:
         if self._matcher.is_error():
             problem = self._matcher.get_error().partition("\n")[0]
-            raise ValueError(f"The constraint could not be followed any further: {problem}")
+            raise DeadEndError(f"The constraint could not be followed any further: {problem}")
         return self._matcher
 
     def allowed(self, tokens: list[int], stop_ids: Collection[int], may_stop: bool) -> np.ndarray:
@@ -126,6 +130,11 @@ class Grammar:
         matcher = self._after(tokens)
         mask = np.frombuffer(matcher.compute_logit_bias(), "uint8") > 0
         mask[self.vocabulary.eos_token] = False
+        only = int(mask.argmax())
+        if np.count_nonzero(mask) == 1 and not matcher.validate_tokens([only]):
+            # llguidance forces an added token where the text spells it, and then refuses it.
+            initial = self.vocabulary.decode_str([only])[:1]
+            mask[[only, self.vocabulary.greedy_tokenize(initial)[0]]] = False, True
         mask = mask[: self._size]
         if self._checked().is_accepting() and (stops := [i for i in stop_ids if i < self._size]):
             mask[stops] = False

@@ -13,6 +13,7 @@ from keras import ops
 from keras_llm.backends import Step, Tensor, backend
 from keras_llm.generation import sampling
 from keras_llm.generation.engine import power_of_two
+from keras_llm.generation.grammar import DeadEndError
 from keras_llm.generation.rows import Event, Row
 
 FEWEST_CANDIDATES, FEWEST_LISTED = 64, 8
@@ -138,7 +139,7 @@ def _change_logits(place: Place, own: Callable[[str], np.ndarray]) -> None:
     elif not may_stop:
         bias[[token for token in options.stop_token_ids if token < len(bias)]] = -np.inf
     if bias.max() == -np.inf and not drafts:
-        raise ValueError("logit_bias, min_new_tokens or the constraint leave no token to choose.")
+        raise DeadEndError("logit_bias, min_new_tokens or the constraint leave no token to choose.")
 
 
 def deliver(places: Places, events: Sequence[Event]) -> None:
