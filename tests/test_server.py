@@ -93,6 +93,19 @@ def test_an_echo_has_transformers_log_probabilities(client, new):
     assert "".join(chunk.choices[0].text for chunk in chunks) == f"ab{text}"
 
 
+@torch_only
+def test_offsets_count_only_what_the_text_has(client):
+    given = {"model": "tiny", "echo": True, "logprobs": 0}
+    (choice,) = client.completions.create(prompt="a b", max_tokens=0, **given).choices
+    assert choice.logprobs.tokens[1:] == [" ", "a", " ", "b"]  # the tokenizer adds the first two
+    assert choice.logprobs.text_offset == [0, 0, 0, 1, 2]
+    with serving(speaking_model()) as (address, _), saying("é<go>x-yz"):
+        create = client_of(address).completions.create
+        (choice,) = create(prompt="<go>한", stop="-y", **given).choices
+    assert choice.text == "<go>한éx"
+    assert choice.logprobs.text_offset == [0, 4, 5, 5, 5, 6, 6, 6, 7, 7]
+
+
 class Sky(pydantic.BaseModel):
     colour: Literal["blue", "회색"]
     windy: bool

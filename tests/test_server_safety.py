@@ -176,8 +176,9 @@ def test_a_client_that_does_not_read_stalls_nobody(server):
     assert slow.getresponse().read().endswith(b"data: [DONE]\n\n")
 
 
-def test_a_step_that_fails_is_an_error_and_the_server_goes_on(server):
-    with mock.patch.object(Sequences, "decode", side_effect=MemoryError):
+@pytest.mark.parametrize("error", [MemoryError, ValueError])
+def test_a_step_that_fails_is_an_error_and_the_server_goes_on(server, error):
+    with mock.patch.object(Sequences, "decode", side_effect=error):
         assert ask(server[0], CHAT, LONG)[0] == 500
         last = ask(server[0], CHAT, LONG | {"stream": True})[1].split("data: ")[-1]
     assert json.loads(last)["error"]["type"] == "server_error"

@@ -6,7 +6,7 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from typing import Any
 
 from keras_llm.generation.rows import Event
@@ -139,34 +139,46 @@ class ChatAnswer(Answer):
 
 
 class TextAnswer(Answer):
-    """`echoes` holds the text of each prompt, if it is to be repeated."""
+    """`echoes` holds each prompt's text, if it is to be repeated. `hidden` tokens add no text."""
 
     prefix, kinds = "cmpl", ("text_completion", "text_completion")
 
-    def __init__(self, *given: Any, echoes: list[str]) -> None:
+    def __init__(self, *given: Any, echoes: list[str], hidden: Collection[int]) -> None:
         super().__init__(*given)
-        self._echoes, self._offsets = echoes, [0] * len(self.job.rows)
+        self._echoes, self._hidden, self._ends = echoes, hidden, [0] * len(self.job.rows)
         self._unechoed = set(range(len(self.job.rows)) if echoes else ())
 
     def choice(self, index: int, pieces: list[Piece]) -> Json:
         row, text = self.job.rows[index], "".join(piece.text for piece in pieces)
-        events = [piece.event for piece in pieces if piece.event]
+        echo, echoed = "", []
         if index in self._unechoed:
             self._unechoed.remove(index)
-            text = self._echoes[index // self.body.n] + text
-            events = [Event(row.text[0]), *row.scores, *events]
-        return {
-            "text": text,
-            "logprobs": self._logprobs(index, events) if self.vocabulary else None,
-        }
+            echo, echoed = self._echoes[index // self.body.n], [Event(row.text[0]), *row.scores]
+        if not self.vocabulary:
+            return {"text": echo + text, "logprobs": None}
+        offsets, new = self._offsets_in(echo, echoed), [p.event for p in pieces if p.event]
+        self._ends[index] += len(echo)
+        for event in new:
+            offsets.append(self._ends[index])
+            if event.token not in self._hidden:
+                self._ends[index] += _characters(self.vocabulary.decode_bytes([event.token]))
+        if not self.body.stream:  # the tokens of a stop string lie past the text
+            offsets = [min(offset, len(echo + text)) for offset in offsets]
+        return {"text": echo + text, "logprobs": self._logprobs(echoed + new, offsets)}
 
-    def _logprobs(self, index: int, events: list[Event]) -> Json:
-        tokens, offsets = [self.spelt(event.token) for event in events], []
-        for _, raw in tokens:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in raw)  # characters begun
+    def _offsets_in(self, echo: str, events: list[Event]) -> list[int]:
+        """The tokenizer may have added a token, or a space, that the text does not have."""
+        text, at, offsets = echo.encode(), 0, [0]
+        for event in events:
+            raw = self.vocabulary.decode_bytes([event.token])
+            found = next((r for r in (raw, raw.removeprefix(b" ")) if text.startswith(r, at)), b"")
+            offsets.append(offsets[-1] + _characters(found))
+            at += len(found)
+        return offsets[:-1]
+
+    def _logprobs(self, events: list[Event], offsets: list[int]) -> Json:
         return {
-            "tokens": [text for text, _ in tokens],
+            "tokens": [self.spelt(event.token)[0] for event in events],
             "token_logprobs": [event.logprob for event in events],
             "top_logprobs": list(map(self._top, events)),
             "text_offset": offsets,
@@ -179,3 +191,8 @@ class TextAnswer(Answer):
         for token, logprob in [*(event.top or {}).items(), (event.token, event.logprob)]:
             top.setdefault(self.spelt(token)[0], logprob)
         return top
+
+
+def _characters(raw: bytes) -> int:
+    """How many begin in these bytes."""
+    return sum(byte & 0xC0 != 0x80 for byte in raw)

@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 
 from keras_llm.generation.calls import Call
 from keras_llm.generation.generator import Generator
+from keras_llm.generation.grammar import DeadEndError
 from keras_llm.generation.rows import Row
 from keras_llm.generation.transcripts import Piece, Transcript
 from keras_llm.serving.limits import Limits, Refusal
@@ -109,5 +110,5 @@ class Job:
 
 
 def _refusal_of(error: Exception) -> Refusal:
-    is_the_clients = type(error) is ValueError  # a constraint or a bias that leaves no token
-    return Refusal(str(error) or type(error).__name__, 400 if is_the_clients else 500)
+    status = 400 if isinstance(error, DeadEndError) else 500
+    return Refusal(str(error) or type(error).__name__, status)

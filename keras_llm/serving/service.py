@@ -56,7 +56,8 @@ class Service:
         call = await self._beside(self.preparer.completion, body)
         decode = self.model.caller.decoder.required_tokenizer().decode
         echoes = [p if isinstance(p, str) else decode(p) for p in prompts] if body.echo else []
-        return await self._answer(request, call, body, TextAnswer, echoes=echoes)
+        hidden = self.model.caller.codec.special_tokens
+        return await self._answer(request, call, body, TextAnswer, echoes=echoes, hidden=hidden)
 
     async def embed(self, request: Request) -> Response:
         body = await EmbeddingBody.read(request)
