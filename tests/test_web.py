@@ -214,6 +214,17 @@ def test_a_stalled_download_says_so(page, taught):
         expect(page.locator("#send")).to_be_enabled()
 
 
+def test_the_runtime_does_not_count_as_stalled_while_it_arrives(page, taught):
+    page.add_init_script("""addEventListener("DOMContentLoaded", () => {
+        window.said = [];
+        const note = (all) => said.push(...all.map((each) => each.addedNodes[0]?.data));
+        new MutationObserver(note).observe(document.getElementById("status"), { childList: true });
+    })""")
+    with served(taught[1]) as (address, _):
+        visit(page, address)
+    assert page.evaluate("said").count("Downloading ONNX Runtime") > 1
+
+
 @pytest.fixture(params=["exported", "served"])
 def either(request, taught):
     """The address of one page or the other, with the same model."""

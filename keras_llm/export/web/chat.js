@@ -102,6 +102,10 @@ const handlers = {
     say(`Downloading ${(loaded / 1e6).toFixed(0)} of ${(total / 1e6).toFixed(0)} MB`);
     awaitDownload();
   },
+  receiving() {
+    say("Downloading ONNX Runtime");
+    awaitDownload();
+  },
   starting: () => say("Starting the model…"),
   ready({ cached }) {
     ready = progress.hidden = true;

@@ -19,7 +19,9 @@ async function load() {
   const { contents, cached } = await download(manifest.files, progress);
   const [mjs, wasm] = ["mjs", "wasm"].map((kind) => address(`ort-wasm-simd-threaded.${kind}`));
   await (await get(mjs)).arrayBuffer();
-  ort.env.wasm.wasmBinary = await (await get(wasm)).arrayBuffer();
+  const transform = (chunk, onward) => (send("receiving"), onward.enqueue(chunk));
+  const binary = (await get(wasm)).body.pipeThrough(new TransformStream({ transform }));
+  ort.env.wasm.wasmBinary = await new Response(binary).arrayBuffer();
   ort.env.wasm.wasmPaths = { mjs, wasm };
   send("starting");
   ort.env.wasm.numThreads = crossOriginIsolated ? Math.min(navigator.hardwareConcurrency, 4) : 1;
