@@ -150,9 +150,12 @@ def saying(text, pause=0.0):
     """Every row gives this text, and then stops."""
     tokens = [*speaking_model().tokenizer.encode(text), 256]
 
+    def token_at(place):
+        return tokens[len(place.row.events)] if place.known is None else place.known
+
     def choose(self, logits, places):
         threading.Event().wait(pause)
-        return np.array([tokens[len(p.row.events)] if p else 0 for p in places], "int32")
+        return np.array([token_at(place) if place else 0 for place in places], "int32")
 
     with mock.patch.object(Sampler, "choose", choose):
         yield
