@@ -4,7 +4,7 @@ BIN := .venv/bin
 BACKENDS := jax torch tensorflow
 TESTS := $(BACKENDS:%=test-%)
 
-.PHONY: demo test quick lint thorough differential notebooks docs benchmark benchmark-gpu test-oldest test-cuda browser $(TESTS)
+.PHONY: demo test quick lint thorough differential notebooks docs benchmark benchmark-gpu test-oldest test-cuda browser llama.cpp $(TESTS)
 
 # The demo has an environment of its own, with only what a plain `pip install .` brings.
 demo: .venv-demo/ready
@@ -18,7 +18,12 @@ test: lint
 $(TESTS): test-%: .venv/ready
 	KERAS_BACKEND=$* $(if $(filter torch,$*),,nice -n 3) $(BIN)/python -m pytest -q
 
-test-torch: browser
+test-torch: browser llama.cpp
+
+# It judges the GGUF files. Without it those tests skip.
+llama.cpp: .venv/ready
+	-test -e .venv/llama.cpp/bin/llama-server || \
+		micromamba create -q -y -p "$$PWD/.venv/llama.cpp" -c conda-forge "llama.cpp=9222=cpu*"
 
 browser:
 	-command -v chromium || command -v google-chrome || \

@@ -125,7 +125,8 @@ def test_chat_remembers_and_ctrl_c_stops_only_the_reply(command, folder, monkeyp
         (("generate", checkpoint("llama"), "a"), "no tokenizer"),
         (("chat", checkpoint("llama"), "--template-variable", "x"), "NAME=VALUE"),
         (("convert", checkpoint("llama"), checkpoint("qwen3")), "--overwrite"),
-        (("convert", checkpoint("llama"), "m.gguf"), "not a format"),
+        (("convert", checkpoint("llama"), "m.onnx"), "not a format"),
+        (("convert", checkpoint("llama"), "m.keras", "--quantize", "q8"), "NAME.gguf"),
         (("verify", checkpoint("llama"), "--reference", __file__), "not a file of reference"),
         (
             ("verify", checkpoint("llama"), "--reference", FIXTURES / "logits/gemma4.safetensors"),

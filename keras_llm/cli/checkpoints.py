@@ -16,12 +16,15 @@ def convert(
         Path,
         typer.Argument(
             metavar="OUTPUT",
-            help="NAME.keras, NAME.weights.h5, NAME.weights.json (sharded), or a folder.",
+            help="NAME.keras, NAME.weights.h5, NAME.weights.json (sharded), NAME.gguf or a folder.",
         ),
     ],
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16"] | None,
         typer.Option(help="The default keeps every value as it is stored."),
+    ] = None,
+    quantize: Annotated[
+        Literal["bf16", "q8", "q4"] | None, typer.Option(help="The weights of a GGUF file.")
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an existing OUTPUT.")
@@ -29,11 +32,11 @@ def convert(
     backend: Backend = None,
     revision: Revision = None,
 ) -> None:
-    """Convert a Hugging Face checkpoint to a Keras file, or back."""
+    """Convert a Hugging Face checkpoint to a Keras file, or back, or either to GGUF."""
     use_backend(backend)
     from keras_llm.export import convert as converter
 
-    converter.convert(source, output, dtype, revision, overwrite)
+    converter.convert(source, output, dtype, revision, overwrite, quantize)
     note(f"Wrote {output}")
 
 

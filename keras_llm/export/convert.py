@@ -1,4 +1,4 @@
-"""Converts between Hugging Face checkpoints and Keras' files."""
+"""Converts between Hugging Face checkpoints and Keras' files, and to GGUF."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ def convert(
     dtype: str | None = None,
     revision: str | None = None,
     overwrite: bool = False,
+    quantize: str | None = None,
 ) -> None:
     """The name of `output` chooses its format. Without a `dtype`, no value changes."""
     output = output.expanduser()
@@ -23,22 +24,18 @@ def convert(
         raise ValueError(f"{output} is the source. Choose another output.")
     if is_occupied(output) and not overwrite:
         raise FileExistsError(f"{output} exists. Choose another name, or pass --overwrite.")
-    names_a_file = output.suffix in (
-        ".safetensors",
-        ".gguf",
-        ".onnx",
-        ".bin",
-        ".pt",
-        ".h5",
-        ".json",
-    )
+    names_a_file = output.suffix in (".safetensors", ".onnx", ".bin", ".pt", ".h5", ".json")
     if names_a_file and not output.name.endswith((".weights.h5", ".weights.json")):
         raise ValueError(
             f"{output.name} is not a format to convert to. Give NAME.keras, NAME.weights.h5, "
-            "NAME.weights.json, or a folder for Hugging Face's format."
+            "NAME.weights.json, NAME.gguf, or a folder for Hugging Face's format."
         )
+    if quantize and output.suffix != ".gguf":
+        raise ValueError("--quantize is for NAME.gguf.")
     model = causal_lm.load(source, dtype or placement.AS_STORED, revision)
-    if output.suffix == ".keras":
+    if output.suffix == ".gguf":
+        model.save_gguf(output, quantize=quantize)
+    elif output.suffix == ".keras":
         model.save(output)
     elif output.suffix in (".h5", ".json"):
         model.save_weights(output, max_shard_size=2.0 if output.suffix == ".json" else None)

@@ -169,6 +169,17 @@ class CausalLM(Generating, DecoderGraph, keras.Model):
         """
         saving.save_pretrained(self._decoder, Path(folder).expanduser(), dtype, max_shard_size)
 
+    def save_gguf(self, path: str | os.PathLike[str], *, quantize: str | None = None) -> None:
+        """Write a file for llama.cpp, Ollama or LM Studio, with any adapter merged.
+
+        Args:
+            path: It ends in `.gguf`. An earlier file is replaced.
+            quantize: `"bf16"`, `"q8"` or `"q4"`. By default no value changes.
+        """
+        from keras_llm.models.gguf_files import save_gguf  # its library is slow to import
+
+        save_gguf(self._decoder, Path(path).expanduser(), quantize)
+
     def load_adapter(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         """Merge a LoRA adapter in PEFT's format, from a folder or a Hub id, into the weights."""
         files, decoder = Source(source, revision, marker=adapters.CONFIG), self._decoder

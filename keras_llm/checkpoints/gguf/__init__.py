@@ -1,0 +1,1 @@
+"""How llama.cpp names and lays out a model in a GGUF file. No Keras is imported."""
