@@ -14,9 +14,9 @@ demo: .venv-demo/ready
 test: lint
 	OMP_WAIT_POLICY=PASSIVE $(MAKE) --jobs=3 --output-sync --keep-going $(TESTS)
 
-# Torch has the most to do, so on two cores the others give way to it.
+# TensorFlow has the least to do, so on two cores it gives way to the others.
 $(TESTS): test-%: .venv/ready
-	KERAS_BACKEND=$* $(if $(filter torch,$*),,nice -n 3) $(BIN)/python -m pytest -q
+	KERAS_BACKEND=$* $(if $(filter tensorflow,$*),nice -n 3) $(BIN)/python -m pytest -q
 
 test-torch: browser llama.cpp
 

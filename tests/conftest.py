@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import tempfile
 
@@ -12,6 +13,9 @@ os.environ["TRITON_INTERPRET"] = "1"
 # A run starts cold, and leaves the user's own compiled programs alone.
 _programs = tempfile.TemporaryDirectory()
 os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["NUMBA_CACHE_DIR"] = _programs.name
+
+# Shared models and their traces make a large heap, which Python would search again and again.
+gc.set_threshold(50_000, 20, 20)
 
 pytest.register_assert_rewrite("helpers")
 

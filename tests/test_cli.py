@@ -20,6 +20,7 @@ from helpers import (
     tensors_of,
 )
 from keras_llm import cli
+from keras_llm.generation.calls import Call
 from tiny import FIXTURES
 
 ROOT = FIXTURES.parents[1]
@@ -98,21 +99,24 @@ def test_generate_packs_where_that_loses_nothing(
 
 @pytest.mark.once
 def test_chat_remembers_and_ctrl_c_stops_only_the_reply(command, folder, monkeypatch):
-    conversations, stream = [], keras_llm.Llama.stream
+    prompts, pieces = [], Call.pieces
 
-    def interrupted_once(self, messages, **options):
-        conversations.append(messages)
-        for piece in stream(self, messages, **options):
-            yield piece
-            if len(conversations) == 1:
+    def interrupted_once(call):
+        prompts.append(call.prompts[0].ids.tolist())
+        for *rest, piece in pieces(call):
+            yield *rest, piece
+            if piece.parts and len(prompts) == 1:
                 raise KeyboardInterrupt
 
-    monkeypatch.setattr(keras_llm.Llama, "stream", interrupted_once)
+    monkeypatch.setattr(Call, "pieces", interrupted_once)
     flags = ("--template-variable", "enable_thinking=false")
     code, out, err = command("chat", folder, *BRIEF, *flags, stdin="one\n\ntwo\n/new\nhi there\n")
     first, _, third = out.splitlines()
     assert code == 0 and "[stopped]" in err
-    assert [message["content"] for message in conversations[1]] == ["one", first, "two"]
+    turns = [("user", "one"), ("assistant", first), ("user", "two")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    write = shared_model("llama").tokenizer.apply_chat_template
+    assert prompts[1] == write(messages, tokenize=True, enable_thinking=False)
     assert third == shared_model("llama").chat(HELLO, max_new_tokens=8, enable_thinking=False)
 
 
