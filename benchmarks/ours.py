@@ -18,7 +18,7 @@ from keras_llm.backends import backend
 from keras_llm.backends.devices import SWITCH
 from keras_llm.families import read_config
 from keras_llm.generation.rows import Request
-from keras_llm.generation.sequences import Sequences, slots_for
+from keras_llm.generation.sequences import SHORTEST_CHUNK, Sequences, slots_for
 from keras_llm.models.generating import caller_of
 from keras_llm.models.network import zero_weights
 from keras_llm.sizing.packed import choose_packing
@@ -68,7 +68,8 @@ class Ours(Contestant):
     def generate(self, prompts: list[list[int]], new: int, sample: bool) -> tuple[float, float]:
         """Seconds to the first token, and for each later one. It is `generate_ids`' own loop."""
         given = _GREEDY | ({"temperature": 0.8, "top_k": 50, "top_p": 0.9} if sample else {})
-        given["max_new_tokens"] = new
+        # A short prompt may be read a token in each step, while the other rows run.
+        given["max_new_tokens"] = new + SHORTEST_CHUNK * (len(prompts) > 1)
         if new == 1:  # or it would find the prompt in its cache
             self.model._current_generator().scheduler._start_over()
         started, times = time.perf_counter(), [[] for _ in prompts]
@@ -76,7 +77,7 @@ class Ours(Contestant):
             times[index] += [time.perf_counter()] if event else []
         # While all the rows are in the batch.
         first, last = max(row[0] for row in times), min(row[-1] for row in times)
-        steady = [moment for moment in times[-1] if first <= moment <= last]
+        steady = [moment for moment in times[-1] if first <= moment <= last][:new]
         return first - started, (steady[-1] - steady[0]) / max(len(steady) - 1, 1)
 
     def many(self, prompts: list[list[int]], replies: list[int], slots: int) -> float:
