@@ -3,6 +3,7 @@ import gc
 import os
 import tempfile
 
+import psutil
 import pytest
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -16,6 +17,7 @@ os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["NUMBA_CACHE_DIR"] = _progr
 
 # Shared models and their traces make a large heap, which Python would search again and again.
 gc.set_threshold(50_000, 20, 20)
+_resident = 0
 
 pytest.register_assert_rewrite("helpers")
 
@@ -51,6 +53,15 @@ def exact_products():
 
     with contextlib.nullcontext() if backend.device() == "cpu" else backend.exact_products():
         yield
+
+
+def pytest_runtest_logfinish():
+    """A dropped model is large but has few objects, so it would wait long to be collected."""
+    global _resident
+    if (now := psutil.Process().memory_info().rss) > _resident + 2**28:
+        gc.collect()
+        _resident = psutil.Process().memory_info().rss
+    _resident = min(_resident, now)
 
 
 @pytest.fixture(scope="module")
