@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 _PRODUCTS = re.compile("mm$|matmul|linear|einsum|attention|onednn|multiply_groups")
 _LARGE = 2**20  # numbers in and out
+_CHUNK = 2**11  # slots
 # What is done with these is hidden from the recording, which would repeat this run's result.
 _READS_VALUES = {
     *("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"),
@@ -45,7 +46,11 @@ def record(
     with recorder:
         results = function()
     recorder.graph.output([recorder.node_for(result) for result in results])
-    forward, constants = fx.GraphModule({}, recorder.graph).forward, recorder.constants[::-1]
+    forward: Any = fx.GraphModule({}, recorder.graph).forward
+    # CPython keeps frames in chunks. If this large one just filled its chunk, each call in it
+    # would map and unmap another. One that fits in none gets its own, with room to spare.
+    code, constants = forward.__code__, recorder.constants[::-1]
+    forward.__func__.__code__ = code.replace(co_stacksize=code.co_stacksize + _CHUNK)
     return Program(forward, constants, recorder.has_large_products), results
 
 
