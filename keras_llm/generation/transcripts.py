@@ -52,6 +52,10 @@ class Piece(NamedTuple):
     event: Event | None
 
 
+def values_of(pieces: list[Piece], kind: str) -> list[Any]:
+    return [part.value for piece in pieces for part in piece.parts if part.kind == kind]
+
+
 class Transcript:
     def __init__(self, row: Row, text: TextStream | ExactText, reader: ReplyReader | None) -> None:
         self.row, self._text, self._reader = row, text, reader
@@ -83,16 +87,14 @@ class Transcript:
         return "".join(piece.text for piece in self.pieces)
 
     def completion(self) -> Completion:
-        def values(kind: str) -> list[Any]:
-            return [p.value for piece in self.pieces for p in piece.parts if p.kind == kind]
-
+        calls = values_of(self.pieces, "call")
         return Completion(
             self.text(),
             [event.token for event in self.events],
             [event.logprob or 0.0 for event in self.events],
             [event.top or {} for event in self.events],
-            "length" if self._is_cut() else "tool_calls" if values("call") else "stop",
-            "".join(values("content")),
-            "".join(values("reasoning")) or None,
-            values("call"),
+            "length" if self._is_cut() else "tool_calls" if calls else "stop",
+            "".join(values_of(self.pieces, "content")),
+            "".join(values_of(self.pieces, "reasoning")) or None,
+            calls,
         )

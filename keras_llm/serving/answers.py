@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Collection
 from typing import Any
 
 from keras_llm.generation.rows import Event
-from keras_llm.generation.transcripts import Piece
+from keras_llm.generation.transcripts import Piece, values_of
 from keras_llm.serving.bodies import Generation
 from keras_llm.serving.limits import Refusal
 from keras_llm.serving.runner import Job
@@ -106,17 +106,12 @@ class ChatAnswer(Answer):
         return [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}]
 
     def choice(self, index: int, pieces: list[Piece]) -> Json:
-        def values(kind: str) -> list[Any]:
-            return [part.value for piece in pieces for part in piece.parts if part.kind == kind]
-
-        content, calls = (
-            "".join(values("content")),
-            list(map(self._call, enumerate(values("call")))),
-        )
+        content, reasoning = ("".join(values_of(pieces, kind)) for kind in ("content", "reasoning"))
+        calls = list(map(self._call, enumerate(values_of(pieces, "call"))))
         message: Json = (
             {} if self.body.stream else {"role": "assistant", "content": None if calls else ""}
         )
-        own = {"content": content, "reasoning_content": "".join(values("reasoning"))}
+        own = {"content": content, "reasoning_content": reasoning}
         message |= {name: value for name, value in (own | {"tool_calls": calls}).items() if value}
         stops = self.job.rows[index].options.stop_token_ids
         events = [e for *_, e in pieces if e and not (e.reason == "stop" and e.token in stops)]
