@@ -4,7 +4,7 @@ BIN := .venv/bin
 BACKENDS := jax torch tensorflow
 TESTS := $(BACKENDS:%=test-%)
 
-.PHONY: demo test quick lint thorough differential notebooks docs benchmark benchmark-gpu test-oldest test-cuda browser llama.cpp $(TESTS)
+.PHONY: demo test quick lint thorough differential fuzz notebooks docs benchmark benchmark-gpu test-oldest test-cuda browser llama.cpp $(TESTS)
 
 # The demo has an environment of its own, with only what a plain `pip install .` brings.
 demo: .venv-demo/ready
@@ -45,6 +45,10 @@ thorough:
 
 differential: .venv/ready
 	RANDOM_CONFIGS=1000 KERAS_BACKEND=$${KERAS_BACKEND:-torch} $(BIN)/python -m pytest -q tests/test_differential.py
+
+# Each parser gets three minutes and 4 GB.
+fuzz: .venv/ready
+	ulimit -d 4000000; FUZZ_SECONDS=180 KERAS_BACKEND=torch $(BIN)/python -m pytest -q -s tests/test_fuzz.py
 
 notebooks: .venv/ready
 	for backend in $(BACKENDS); do \

@@ -8,12 +8,14 @@ import re
 import shutil
 import statistics
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks import clients
+from benchmarks import clients, models
+from keras_llm.checkpoints.source import Source
 
-TYPES = {"float32": "F32", "bf16": "BF16", "q8": "Q8_0", "q4": "Q4_0"}
+TYPES = {"float32": "F32", "bf16": "BF16", "q8": "Q8_0", "q4": "Q4_0", "q4_k_m": "Q4_K_M"}
 _THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
@@ -44,11 +46,14 @@ class LlamaCpp:
         plain = Path(scratch, f"{Path(folder).name}.gguf")
         self.file = plain.with_suffix(f".{format}.gguf")
         if not plain.exists():
-            _write_gguf(Path(folder), plain)
+            _run(sys.executable, "-m", "benchmarks.llama_cpp", folder, plain)
         if not self.file.exists():
             _run("llama-quantize", plain, self.file, TYPES[format])
         self.attention: dict[object, str] = {}
         self.repeats, self.unreported = repeats, []
+
+    def path(self) -> str:
+        return str(self.file)
 
     def _program(self, name: str, *arguments: Any) -> str:
         return _run(f"llama-{name}", "-m", self.file, "-t", _THREADS, *arguments)
@@ -105,43 +110,13 @@ class LlamaCpp:
 
 
 def _write_gguf(folder: Path, path: Path) -> None:
-    """The weights in bfloat16. Every prompt comes as token ids, so the tokens are only numbers."""
-    import gguf
-    import torch
-    from safetensors.torch import load_file
+    """In bfloat16. llama.cpp needs a vocabulary, so a model without one gets SmolLM2's."""
+    import keras_llm
 
-    config = json.loads((folder / "config.json").read_text())
-    kind, layers = config["model_type"], config["num_hidden_layers"]
-    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    writer = gguf.GGUFWriter(path, kind)
-    writer.add_block_count(layers)
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(head_dim)
-    writer.add_value_length(head_dim)
-    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
-    writer.add_rope_freq_base(config.get("rope_theta", 1e4))
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([str(token) for token in range(config["vocab_size"])])
-    writer.add_token_merges(["1 0"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], layers)
-    for file in folder.glob("*.safetensors"):
-        for name, tensor in load_file(file).items():
-            if kind == "llama" and re.search("[qk]_proj", name):  # its RoPE pairs neighbours
-                halves = tensor.view(-1, 2, head_dim // 2, *tensor.shape[1:])
-                tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
-            name = names.get_name(name, (".weight", ".bias"))
-            if tensor.ndim == 1:
-                writer.add_tensor(name, tensor.float().numpy())
-            else:
-                bits = tensor.bfloat16().view(torch.uint8).numpy()
-                writer.add_tensor(name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    model = keras_llm.from_pretrained(folder, quantize="bf16")
+    model.tokenizer = model.tokenizer or Source(models.PUBLISHED[models.SMOLLM2]).tokenizer()
+    model.save_gguf(path)
+
+
+if __name__ == "__main__":  # in a process of its own, whose memory is free again before any timing
+    _write_gguf(*map(Path, sys.argv[1:]))

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import safetensors
 
-from keras_llm.checkpoints.source import Source
+from keras_llm.checkpoints.gguf.source import GgufSource
+from keras_llm.checkpoints.opening import open_source
 from keras_llm.checkpoints.writer import write_file
 from keras_llm.support.outputs import staged_file
 
@@ -82,7 +83,11 @@ def record(
     source: str | os.PathLike[str], revision: str | None = None, length: int = LENGTH
 ) -> Reference:
     """Run transformers on seeded random tokens."""
-    config = Source(source, revision).config()
+    files = open_source(source, revision)
+    config, given = files.config(), dict[str, Any](revision=revision, trust_remote_code=False)
+    if isinstance(files, GgufSource):  # transformers unpacks it
+        source = files.repository if files.on_hub else files.folder
+        given["gguf_file"] = files.marker
     try:
         import torch
         import transformers
@@ -91,7 +96,7 @@ def record(
             "Comparing with transformers needs it and Torch. Install keras_llm's `verify` extra, "
             "or give a recorded file with --reference."
         ) from error
-    judge = _load_judge(transformers, source, revision)
+    judge = _load_judge(transformers, source, given)
     blocks = next(
         module
         for name, module in judge.named_modules()
@@ -123,10 +128,8 @@ def record(
     )
 
 
-def _load_judge(transformers: Any, source: str | os.PathLike[str], revision: str | None) -> Any:
-    config = transformers.AutoConfig.from_pretrained(
-        source, revision=revision, trust_remote_code=False
-    )
+def _load_judge(transformers: Any, source: str | os.PathLike[str], given: dict[str, Any]) -> Any:
+    config = transformers.AutoConfig.from_pretrained(source, **given)
     multimodal = hasattr(config, "text_config")
     auto = (
         transformers.AutoModelForImageTextToText
@@ -140,9 +143,7 @@ def _load_judge(transformers: Any, source: str | os.PathLike[str], revision: str
     }
     if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
-    return auto.from_pretrained(
-        source, revision=revision, trust_remote_code=False, use_safetensors=True, **options
-    ).eval()
+    return auto.from_pretrained(source, **given, use_safetensors=True, **options).eval()
 
 
 def compare(model: CausalLM, reference: Reference, tolerance: float = TOLERANCE) -> list[Stage]:
@@ -150,7 +151,7 @@ def compare(model: CausalLM, reference: Reference, tolerance: float = TOLERANCE)
     from keras import ops
 
     from keras_llm.backends import backend
-    from keras_llm.generation.options import check_ids
+    from keras_llm.generation.tokens import check_ids
     from keras_llm.models.decoder import decoder_of
 
     decoder = decoder_of(model)

@@ -1,7 +1,10 @@
 import contextlib
 import gc
+import io
 import os
+import sys
 import tempfile
+import warnings
 
 import psutil
 import pytest
@@ -72,3 +75,17 @@ def traced_here():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(graph, "trace_in_torch", tracing.trace)
         yield
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    from keras_llm import cli
+
+    def call(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "argv", ["keras-llm", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    return call

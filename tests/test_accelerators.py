@@ -40,7 +40,7 @@ from keras_llm.layers.packed import PackedMatrix
 from keras_llm.models import CausalLM
 from keras_llm.models.network import zero_weights
 from keras_llm.sizing.packed import choose_packing
-from keras_llm.training.run import compiled_objective
+from keras_llm.training.run import compiled_step
 from keras_llm.training.settings import read_settings
 from tiny import FIXTURES
 
@@ -49,7 +49,8 @@ SETTINGS = read_settings(
     {"steps": 9, "batch_size": 2, "learning_rate": 0.1}, {"weight_decay": 0}, 32
 )
 BATCH = {
-    "tokens": random_ids(2, 33),
+    **dict.fromkeys(("tokens", "targets"), random_ids(2, 32)),
+    "positions": np.tile(np.arange(16, dtype="int32"), (2, 2)),
     **dict.fromkeys(("weights", "real"), np.ones((2, 32), "float32")),
     "seed": np.zeros(2, "int32"),
 }
@@ -187,7 +188,7 @@ def test_every_step_lowers_without_the_host(name, device, dtype):
             engine, zeros = sequences.engine, np.zeros(2, "int32")
             exported(device, engine.read_token, sequences.state, zeros, zeros, zeros)
             exported(device, engine._chunk, sequences.state, random_ids(2, 32), zeros, zeros)
-        objective = compiled_objective(blank_model(name, f"mixed_{dtype}"), SETTINGS)
+        objective = compiled_step(blank_model(name, f"mixed_{dtype}"), SETTINGS)
         groups = objective.trainable_variables, objective.non_trainable_variables
         groups += objective.optimizer.variables, objective.metrics_variables
         state = tuple([variable.value for variable in group] for group in groups)
@@ -264,7 +265,7 @@ def test_torchs_steps_read_no_value_and_copy_nothing_from_the_host(name):
                     state, result = step(state, ids, rows, rows)
                 assert all(x.is_meta for x in tensors_in(replayed))
             assert result.shape == (2, 96)
-        objective = compiled_objective(blank_model(name, "mixed_bfloat16"), SETTINGS)
+        objective = compiled_step(blank_model(name, "mixed_bfloat16"), SETTINGS)
         batch = keras.tree.map_structure(ops.convert_to_tensor, BATCH)
         # Keras would replace each meta tensor by an empty one, and so cut off its gradient.
         with mock.patch("torch.Tensor.is_meta", False, create=True), operations() as done:

@@ -1,77 +1,34 @@
 """GGUF files that we write, with llama.cpp as the judge."""
 
-import contextlib
-import json
-import shutil
-import sys
-from pathlib import Path
-from urllib.request import Request, urlopen
-
 import gguf
 import numpy as np
 import pytest
-import tokenizers
 import torch
-from tokenizers import decoders, pre_tokenizers
+from tokenizers import pre_tokenizers
 
 import keras_llm
-from benchmarks.clients import serving
 from helpers import PROSE, SMOLLM2, assert_close, fresh_model, log_softmax, logits_of, published
 from keras_llm.families.tiny import LLAMA3
-from tiny import judged_logits, write_checkpoint
+from llama_cpp import (
+    EXPERTS,
+    MODELS,
+    SIZES,
+    TEXTS,
+    by_pattern,
+    drawn,
+    in_bytes,
+    in_pieces,
+    judged,
+    llama_cpp,
+    tensors_in,
+)
+from tiny import judged_logits
 
-pytestmark = [pytest.mark.only_on("torch"), pytest.mark.filterwarnings("ignore:llama.cpp gives")]
-SERVER = shutil.which("llama-server", path=Path(sys.prefix, "llama.cpp/bin"))
-SERVER = SERVER or shutil.which("llama-server")
-judged = pytest.mark.skipif(not SERVER, reason="Needs llama.cpp.")
-SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32, "num_attention_heads": 2}
-SIZES |= {"num_key_value_heads": 1, "num_hidden_layers": 2, "vocab_size": 320, "pad_token_id": 0}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_hidden_layers": 4}
-LINEAR |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
-GEMMA = {"query_pre_attn_scalar": 32, "sliding_window": 5}
-GEMMA4 = {"global_head_dim": 64, "sliding_window": 5, "num_hidden_layers": 4}
-GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-LONG = {"type": "longrope", "short_factor": [1.5] * 12, "long_factor": [3.0] * 12}
-MODELS = {
-    "llama": {"attention_bias": True, "mlp_bias": True, "rope_scaling": LLAMA3},
-    "mistral": {"tie_word_embeddings": True},
-    "mixtral": {"num_local_experts": 4},
-    "qwen2": {"rope_scaling": YARN, "max_position_embeddings": 256},
-    "qwen3": {},
-    "qwen3_moe": EXPERTS | {"norm_topk_prob": True},
-    "qwen3_5_text": LINEAR,
-    "qwen3_5_moe_text": LINEAR | EXPERTS | {"shared_expert_intermediate_size": 32},
-    "gemma": {},
-    "gemma2": GEMMA | {"attn_logit_softcapping": 5.0},
-    "gemma3_text": GEMMA
-    | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
-    "gemma4_text": GEMMA4
-    | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320}
-    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 9.0},
-    "gemma4_text with experts": GEMMA4
-    | {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "top_k_experts": 2}
-    | {"num_experts": 4, "moe_intermediate_size": 32, "attention_k_eq_v": True}
-    | {"num_key_value_heads": 2, "num_global_key_value_heads": 1},
-    "phi3": {"rope_scaling": LONG, "max_position_embeddings": 16384, "partial_rotary_factor": 0.75},
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
-}
+pytestmark = [
+    pytest.mark.only_on("torch"),
+    pytest.mark.filterwarnings("ignore:llama.cpp gives|.*has no field"),
+]
 IDS = np.random.default_rng(0).integers(3, 259, 12).tolist()
-TEXTS = ["12345 and 3.14", "a  1   b \n\n\tc  ", "안녕하세요, 강물", "🐹🐹 ok", "He's THE miller'S"]
-
-
-@contextlib.contextmanager
-def llama_cpp(file):
-    options = ("-c", 256, "-t", 1, "-np", 1, "-fa", "off", "-ctk", "f32", "-ctv", "f32")
-    with serving(SERVER, "-m", file, *options, "--no-warmup") as address:
-
-        def post(path, **body):
-            headers = {"Content-Type": "application/json"}
-            with urlopen(Request(f"{address}/{path}", json.dumps(body).encode(), headers)) as reply:
-                return json.load(reply)
-
-        yield post
 
 
 def their_logprobs(post, ids):
@@ -82,34 +39,22 @@ def their_logprobs(post, ids):
     return [found[token] for token in range(320)]
 
 
-def drawn(name, folder, **options):
-    fields = {"model_type": name.split()[0], **SIZES, **MODELS[name]}
-    write_checkpoint(folder, fields, std=0.1)
-    model = keras_llm.from_pretrained(folder, **options)
-    model.tokenizer = keras_llm.train_tokenizer([PROSE], vocab_size=300, verbose=False)
-    return model
-
-
 @judged
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_gives_transformers_numbers(name, tmp_path, monkeypatch):
+    drawn(name, tmp_path).save_gguf(file := tmp_path / "나의 model.gguf")
+    assert_close(logits_of(keras_llm.from_pretrained(file), [IDS]), judged_logits(tmp_path, [IDS]))
     gelu = torch.nn.functional.gelu
 
-    def from_a_table(x, **options):
+    def from_a_table(x, **_):
         """llama.cpp looks it up, from float16 to float16."""
-        return gelu(x.half().float(), **options).half().float()
+        return gelu(x.half().float(), approximate="tanh").half().float()
 
     monkeypatch.setattr(torch.nn.functional, "gelu", from_a_table)
-    drawn(name, tmp_path).save_gguf(file := tmp_path / "나의 model.gguf")
     expected = log_softmax(judged_logits(tmp_path, np.array([IDS]))[0, -1])
     with llama_cpp(file) as post:
         # One value that falls to the table's next entry moves a Gemma by up to 2e-3.
         assert_close(their_logprobs(post, IDS), expected, 5e-3 if "gemma" in name else 1e-3)
-
-
-def tensors_in(file):
-    tensors = gguf.GGUFReader(file).tensors
-    return {t.name: (t.tensor_type.name, gguf.dequantize(t.data, t.tensor_type)) for t in tensors}
 
 
 @pytest.mark.parametrize(("format", "kind"), [("bf16", "BF16"), ("q8", "Q8_0"), ("q4", "Q4_0")])
@@ -140,40 +85,6 @@ def test_an_adapter_is_merged(tmp_path):
         assert_close(their_logprobs(post, IDS), log_softmax(after), 1e-3)
 
 
-def trained(splits, alphabet=(), **options):
-    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE(**options))
-    pipeline.pre_tokenizer, pipeline.decoder = splits, decoders.ByteLevel()
-    given = {"special_tokens": ["<unk>", "<s>", "</s>"], "show_progress": False}
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=500, initial_alphabet=[*alphabet], **given)
-    pipeline.train_from_iterator([PROSE, *TEXTS[:3] * 2], trainer)
-    return pipeline
-
-
-def in_bytes(*splits, **options):
-    last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not options.pop("ruled", 0))
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    return trained(pre_tokenizers.Sequence([*splits, last]), alphabet, **options)
-
-
-def by_pattern(digits, **options):
-    pattern = (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-    split = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
-    return in_bytes(split, ruled=True, **options)
-
-
-def in_pieces(scheme):
-    splits = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    described = json.loads(trained(splits, unk_token="<unk>").to_str())
-    vocab, described["model"]["byte_fallback"] = described["model"]["vocab"], True
-    vocab |= {f"<0x{byte:02X}>": len(vocab) + byte for byte in range(256)}
-    pipeline = tokenizers.Tokenizer.from_str(json.dumps(described))
-    pipeline.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
-    return pipeline
-
-
 @judged
 @pytest.mark.parametrize(
     ("rule", "make"),
@@ -192,11 +103,11 @@ def test_llama_cpp_gives_our_token_ids(rule, make, tmp_path):
         tmp_path / "m.gguf"
     )
     assert gguf.GGUFReader(tmp_path / "m.gguf").fields["tokenizer.ggml.pre"].contents() == rule
+    read = keras_llm.from_pretrained(tmp_path / "m.gguf").tokenizer
     with llama_cpp(tmp_path / "m.gguf") as post:
         for text in (*TEXTS, PROSE, "The river</s>rose<s>"):
-            assert post("tokenize", content=text, add_special=True)["tokens"] == tokenizer.encode(
-                text
-            )
+            ids = post("tokenize", content=text, add_special=True)["tokens"]
+            assert tokenizer.encode(text) == ids == read.encode(text)
 
 
 @judged
@@ -215,7 +126,7 @@ def test_smollm2_chats_alike(tmp_path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: fresh_model("gpt2"), "GPT2 cannot be written"),
+        (lambda: fresh_model("gemma3n"), "Gemma3n cannot be written"),
         (lambda: keras_llm.Llama(**SIZES, hidden_act="relu"), "activation is relu"),
         (lambda: keras_llm.Gemma2(**SIZES), r"scale is 0\.0625"),
         (lambda: keras_llm.Qwen3MoE(**SIZES, **EXPERTS), "normalize is False"),

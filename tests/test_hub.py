@@ -5,6 +5,7 @@ import io
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlparse
 
 import pytest
@@ -13,6 +14,7 @@ from huggingface_hub import constants, hf_api
 
 import keras_llm
 from helpers import PROSE, shared_model
+from tiny import FIXTURES
 
 pytestmark = pytest.mark.once
 COMMIT = "a" * 40
@@ -133,3 +135,18 @@ def test_a_repository_of_pickles_is_refused_without_downloading_them(hub):
     with pytest.raises(ValueError, match="pickle"):
         keras_llm.from_pretrained("org/open")
     assert "pytorch_model.bin" not in hub.fetched
+
+
+def test_a_tag_downloads_its_file_alone_and_then_works_offline(hub, monkeypatch):
+    content = (FIXTURES / "gguf/llama.gguf").read_bytes()
+    hub.files = {"m-Q4_K_M.gguf": b"x", "m-BF16.gguf": content, "README.md": b"x"}
+    with pytest.raises(ValueError, match=r"as in org/open:Q4_K_M\. It has BF16, Q4_K_M"):
+        keras_llm.from_pretrained("org/open")
+    sizes = keras_llm.inspect("org/open:BF16")
+    assert not list(Path(constants.HF_HUB_CACHE).rglob("*.gguf"))
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert keras_llm.from_pretrained("org/open:bf16").count_params() == sizes.parameters
+    assert hub.fetched == {"m-BF16.gguf"}
+    with pytest.raises(ConnectionError, match="not in the local cache"):
+        keras_llm.from_pretrained("org/other:Q4_K_M")

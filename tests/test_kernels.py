@@ -15,12 +15,16 @@ from keras_llm.backends.native import panels
 from keras_llm.layers.attention import attend
 from keras_llm.layers.mlp import gated
 from keras_llm.layers.packed import PackedMatrix
-from keras_llm.packing import BF16, FORMATS, GROUP, MXFP4, Q4, Q8, Part
+from keras_llm.packing import BF16, BY_NAME, FORMATS, GROUP, MXFP4, Q4, Q8, Part
+from keras_llm.packing.formats import Q4_K
+from keras_llm.packing.stored import StoredPart
 
 # The kernels are the same for all, and Torch compiles nothing for a new shape.
 many = settings(max_examples=60 if keras.config.backend() == "torch" else 6)
 formats = st.sampled_from(list(FORMATS.values()))
-parts = st.lists(st.builds(Part, formats, st.integers(1, 150)), min_size=1, max_size=3)
+parts = st.lists(
+    st.builds(Part, formats, st.integers(1, 150), st.just(False)), min_size=1, max_size=3
+)
 
 
 def normal(*shape, seed=0):
@@ -45,7 +49,7 @@ def packed(parts, inputs, stack=()):
 
 
 def check_product(matrix, x, *owners):
-    """Each input may move by half a step of 16 bits for q8, and of 8 bits for q4."""
+    """Each input may move by half a step of 16 bits for codes of 8, and else of 8 bits."""
     native, formula = both_ways(
         "products.multiply", matrix.multiply, x, *owners, variables=matrix.weights
     )
@@ -53,8 +57,11 @@ def check_product(matrix, x, *owners):
     weights = weights[owners[0]] if owners else weights[None].repeat(len(x), 0)
     groups = np.pad(np.abs(x), [(0, 0), (0, -x.shape[1] % GROUP)]).reshape(len(x), -1, GROUP)
     peaks = groups.max(-1).repeat(GROUP, -1)[:, : x.shape[1]]
-    steps = {BF16: 0, Q8: 0.5 / 32767, Q4: 0.5 / 127, MXFP4: 0}
-    moved = np.concatenate([[steps[format]] * outputs for format, outputs in matrix.parts])
+    if any(part.reordered for part in matrix.parts):  # its groups are other inputs
+        peaks = peaks.max(-1, keepdims=True).repeat(x.shape[1], -1)
+    steps = {16: 0, 32: 0, 8: 0.5 / 32767}
+    each = [steps.get(f.bits, 0.5 / 127) * (f != MXFP4) for f, *_ in matrix.parts]
+    moved = np.repeat(each, [part.outputs for part in matrix.parts])
     sizes = np.einsum("noi,ni->no", np.abs(weights), peaks)
     exact = np.einsum("noi,ni->no", weights, x)
     assert (np.abs(formula - exact) <= 1e-6 * sizes).all()
@@ -79,19 +86,73 @@ def test_products_with_a_stack(parts, inputs, owners):
     check_product(packed(parts, inputs, (4,)), x, np.array(owners, "int32"))
 
 
-@many
-@given(
-    outputs=st.integers(1, 90),
-    groups=st.integers(1, 5),
-    owners=st.lists(st.integers(0, 3), min_size=1, max_size=30).map(sorted),
-)
-def test_products_with_a_stack_in_mxfp4(outputs, groups, owners):
-    random, matrix = np.random.default_rng(outputs), PackedMatrix("matrix")
-    codes = random.integers(256, size=(4, outputs, 16 * groups), dtype="uint8")
-    scales = random.integers(100, 140, size=(4, outputs, groups), dtype="uint8")
-    matrix.allocate([Part(MXFP4, outputs)], GROUP * groups, (4,))
-    matrix.fill_stack(lambda index: packing.Packed(codes[index], scales[index]))
-    check_product(matrix, normal(len(owners), GROUP * groups), np.array(owners, "int32"))
+def drawn(format, shape, random):
+    """Any codes, with fields of the sizes that a checkpoint's have."""
+    *lead, inputs = shape
+    if not format.scales:
+        return packing.pack(normal(*shape), format)
+    codes = random.integers(256, size=(*lead, inputs * format.bits // 8), dtype="uint8")
+    bounds = {"uint8": (100, 140), "int8": (-128, 128), "int16": (-8, 17)}
+    fields = [
+        random.uniform(*bounds.get(f.dtype, (-1, 1)), (*lead, inputs // f.span)).astype(f.dtype)
+        for f in format.fields
+    ]
+    return [codes.view(format.code_dtype), *fields]
+
+
+def taken(parts, inputs, stack=()):
+    random, matrix = np.random.default_rng(inputs), PackedMatrix("matrix")
+
+    def stored(format, outputs, reordered):
+        arrays = drawn(format, (4, outputs, inputs), random)
+        orders = [random.permutation(inputs) for _ in range(4)]
+        return StoredPart(
+            format,
+            outputs,
+            lambda index, start, stop: [array[index, start:stop] for array in arrays],
+            orders.__getitem__ if reordered else None,
+        )
+
+    matrix.allocate(parts, inputs, stack)
+    matrix.take([stored(*part) for part in parts])
+    return matrix
+
+
+# Each way to hold codes and fields. The formats that are left out differ from these in a span.
+BROUGHT = "f32 mxfp4 q4_1 q5_0 q5_1 q4_k q5_k q6_k z4_128 z8_32 b4_64 b8_32".split()
+if keras.config.backend() != "torch":
+    BROUGHT = ["q6_k", "z4_128"]
+
+
+@pytest.mark.parametrize("name", BROUGHT)
+@pytest.mark.parametrize("stack", [(), (4,)], ids=["matrix", "stack"])
+def test_products_in_the_formats_that_checkpoints_bring(name, stack):
+    parts = [Part(BY_NAME[name], 70, reordered=name == "z4_128"), Part(Q4_K, 19)]
+    matrix, owners = taken(parts, 512, stack), np.repeat(np.arange(4, dtype="int32"), [1, 2, 7, 5])
+    for rows in (1, 15):
+        check_product(matrix, normal(rows, 512), *[owners[-rows:]] * len(stack))
+    assert np.array_equal(backend.to_numpy(matrix.unpacked("float32")), matrix.to_numpy())
+
+
+@pytest.mark.only_on("jax")  # it alone fuses the sum
+@pytest.mark.parametrize("name", ["q5_k", "q6_k", "z8_32", "f32"])
+def test_the_formula_for_a_few_rows_without_kernels(name, monkeypatch):
+    monkeypatch.setattr(type(backend), "device", lambda _: "tpu")
+    matrix, x = taken([Part(BY_NAME[name], 40)], 256), normal(2, 256)
+    expected = x.astype("float64") @ matrix.to_numpy().T
+    actual = in_a_step(matrix.multiply, x, variables=matrix.weights)
+    assert_close(actual, expected, 1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.only_on("torch")
+@pytest.mark.parametrize("name", ["q5_k", "q6_k"])
+def test_the_largest_sums_do_not_overflow(name):
+    format, matrix = BY_NAME[name], PackedMatrix("matrix")
+    arrays = drawn(format, (16, 256), np.random.default_rng(0))
+    arrays[0][:] = 255
+    matrix.allocate([Part(format, 16)], 256, ())
+    matrix.take([StoredPart(format, 16, lambda *_: arrays)])
+    check_product(matrix, np.float32([[1], [-1]]).repeat(256, 1))
 
 
 @pytest.mark.parametrize(("format", "largest"), [(Q8, 32767), (Q4, 127)], ids=["q8", "q4"])
@@ -139,8 +200,8 @@ def test_the_packer_gives_numpys_bits(format, outputs, inputs, size, dtype):
     band = (size * normal(outputs, inputs)).astype(dtype)
     arrays = [np.empty(*a) for a in panels.panel_arrays(Part(format, outputs), inputs).values()]
     panels.pack_band(band, format, arrays)
-    rows = panels.from_panels(arrays, outputs).arrays
-    for actual, expected in zip(rows, packing.pack(band, format).arrays, strict=True):
+    rows = panels.from_panels(arrays, outputs)
+    for actual, expected in zip(rows, packing.pack(band, format), strict=True):
         assert np.array_equal(actual, expected)
 
 

@@ -140,9 +140,8 @@ def test_fp8_is_dequantised(block, tmp_path):
         ("llama", {"intermediate_size": 25}, "[24, 16], but config.json calls for [25, 16]"),
         ("qwen3", {"tie_word_embeddings": False}, "missing the tensor lm_head.weight"),
         ("llama", {"num_hidden_layers": 10**9}, "config.json: num_hidden_layers"),
-        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "AWQ"),
-        ("llama", {"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
+        ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config.bits"),
     ],
 )
 def test_a_config_that_does_not_fit(name, changes, message, tmp_path, refused):

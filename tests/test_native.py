@@ -49,9 +49,12 @@ def test_the_kernels_for_another_processor(processor):
 
 
 COMPILE = """
+import re
 from keras_llm.backends.native import compiler, runtime, target
 runtime.runtime()
-print(target.target().lanes, all(map(compiler.compile_kernel, runtime.KERNELS)))
+alike = r"q4_1|q5_[01]|q4_k|[zb][0-9]_(64|128)|b[456]|z8"  # others have the same instructions
+kernels = [name for name in runtime.KERNELS if not re.match(alike, name.split(".")[-1])]
+print(target.target().lanes, all(map(compiler.compile_kernel, kernels)))
 """
 
 

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_llm.backends.native import panels
-from keras_llm.packing import BF16, FORMATS, Q4, Q8, Packed, pack, unpack
+from keras_llm.checkpoints.gguf import blocks
+from keras_llm.packing import BF16, FORMATS, Q4, Q8, pack, unpack
 
 pytestmark = pytest.mark.once
 GGUF = {Q8: gguf.GGMLQuantizationType.Q8_0, Q4: gguf.GGMLQuantizationType.Q4_0}
@@ -20,28 +21,23 @@ def matrix(outputs, inputs, seed=0):
     return (0.05 * np.random.default_rng(seed).standard_t(5, (outputs, inputs))).astype("float32")
 
 
-def as_blocks(packed):
-    """GGUF puts each group's scale before its codes."""
-    parts = (x.view("uint8").reshape(*packed.scales.shape, -1) for x in packed[::-1])
-    return np.concatenate(list(parts), axis=-1).reshape(len(packed.codes), -1)
-
-
 @scaled
 def test_gguf_reads_our_codes_and_scales_to_the_same_weights(format):
     packed = pack(matrix(7, 96), format)
-    assert as_blocks(packed).shape == (7, format.row_bytes(96))
-    expected = gguf.dequantize(as_blocks(packed), GGUF[format])
+    rows = blocks.to_blocks(packed, format).reshape(7, format.row_bytes(96))
+    expected = gguf.dequantize(rows, GGUF[format])
     assert np.array_equal(unpack(packed, format, 96), expected)
 
 
-@scaled
-def test_we_read_ggufs_blocks_to_the_same_weights(format):
-    rows = gguf.quantize(matrix(7, 96), GGUF[format])
-    blocks = rows.reshape(7, 3, -1)
-    codes = blocks[..., 2:].reshape(7, -1).view(format.code_dtype)
-    scales = blocks[..., :2].reshape(7, -1).view("float16")
-    expected = gguf.dequantize(rows, GGUF[format])
-    assert np.array_equal(unpack(Packed(codes, scales), format, 96), expected)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("name", "format"), blocks.KEPT.items(), ids=blocks.KEPT)
+def test_any_bytes_are_the_weights_that_gguf_says_and_come_back(name, format):
+    kind = gguf.GGMLQuantizationType[name]
+    shape = gguf.quant_shape_to_byte_shape((2, 9, 512), kind)
+    rows = np.random.default_rng(0).integers(256, size=shape, dtype="uint8")
+    packed = blocks.from_blocks(rows, format)
+    np.testing.assert_array_equal(unpack(packed, format, 512), gguf.dequantize(rows, kind))
+    assert blocks.to_blocks(packed, format).tobytes() == rows.tobytes()
 
 
 @scaled
@@ -80,4 +76,4 @@ def test_bf16_keeps_bfloat16_weights(inputs):
 def test_rows_come_back_from_their_panels(format, outputs, inputs):
     packed = pack(matrix(2 * outputs, inputs).reshape(2, outputs, inputs), format)
     returned = panels.from_panels(panels.to_panels(packed), outputs)
-    assert [a.tobytes() for a in returned.arrays] == [a.tobytes() for a in packed.arrays]
+    assert [a.tobytes() for a in returned] == [a.tobytes() for a in packed]

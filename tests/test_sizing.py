@@ -120,7 +120,7 @@ def test_flops_equal_torchs_count_for_transformers(tmp_path):
 def test_training_memory_against_xlas_analysis(remat, rank):
     import jax
 
-    from keras_llm.training.run import compiled_objective
+    from keras_llm.training.run import compiled_step
     from keras_llm.training.settings import read_settings
 
     with zero_weights():
@@ -129,8 +129,9 @@ def test_training_memory_against_xlas_analysis(remat, rank):
         model.enable_lora(rank)
     defaults = {"steps": 1, "batch_size": 8, "learning_rate": 1, "weight_decay": 0.1}
     ones = np.ones((8, 128), "float32")
-    batch = {"tokens": np.ones((8, 129), "int32"), "weights": ones, "real": ones}
-    objective = compiled_objective(model, read_settings({"remat": remat}, defaults, 128))
+    batch = dict.fromkeys(("tokens", "targets"), ones.astype("int32"))
+    batch |= {"weights": ones, "real": ones}
+    objective = compiled_step(model, read_settings({"remat": remat}, defaults, 128))
     groups = (objective.trainable_variables, objective.non_trainable_variables)
     groups += (objective.optimizer.variables, objective.metrics_variables)
     state = tuple([variable.value for variable in group] for group in groups)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Literal
+
+import numpy as np
 
 from keras_llm.architecture.base import Dials
 
@@ -77,6 +80,40 @@ class Rope(Dials):
     def channels(self, head_dim: int) -> int:
         """How many leading channels of a head are paired up."""
         return head_dim if self.kind == "proportional" else int(head_dim * self.fraction)
+
+    def frequencies(self, channels: int, long: bool = False) -> np.ndarray:
+        """The angle by which each pair of channels turns from one position to the next."""
+        pair = np.arange(channels // 2, dtype="float32")
+        # Rounded where transformers rounds: at position 100,000, the last bit is 0.01 radians.
+        periods = (self.theta ** (2 * pair / channels).astype("float64")).astype("float32")
+        base = 1 / periods
+        stretched = base / self.factor
+        match self.kind:
+            case "default" | "dynamic":
+                return base
+            case "longrope":
+                factors = self.long_factors if long else self.short_factors
+                return 1 / (np.array(factors, "float32") * periods)
+            case "linear":
+                return stretched
+            case "proportional":
+                return stretched * (pair < int(self.fraction * channels // 2))
+            case "llama3":
+                turns = self.original_context * base / (2 * math.pi)
+                blended = self.fast_turns - self.slow_turns or 1e-9  # Llama 4 blends none
+                kept = np.clip((turns - self.slow_turns) / blended, 0, 1)
+            case "yarn":
+                first, last = (
+                    channels / 2 * math.log(self.original_context / (2 * math.pi * n), self.theta)
+                    for n in (self.fast_turns, self.slow_turns)
+                )
+                if self.truncate:
+                    first, last = math.floor(first), math.ceil(last)
+                first, last = max(first, 0), min(last, channels - 1)
+                kept = 1 - np.clip((pair - first) / (last - first or 0.001), 0, 1)
+            case unknown:
+                raise ValueError(f"The RoPE kind {unknown!r} is not supported.")
+        return kept * base + (1 - kept) * stretched
 
     def describe(self) -> str:
         kind = {"yarn": "YaRN", "llama3": "Llama 3", "longrope": "LongRoPE"}.get(

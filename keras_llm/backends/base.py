@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+import mmap
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,6 +15,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_llm.backends import heap
 from keras_llm.backends.devices import Device
 from keras_llm.backends.in_order import InOrder
 from keras_llm.backends.kernel_routes import KernelRoutes, Tensor, in_step
@@ -21,12 +24,19 @@ from keras_llm.backends.tiles import in_tiles
 Tree: TypeAlias = Any  # tensors nested in lists, tuples and dicts
 # (state, *inputs) -> (new state, output)
 Step: TypeAlias = Callable[..., tuple[Tree, Tensor]]
+_OWN_PAGES = 2**17  # bytes
 _CHEAP_ROWS = 512  # an accelerator multiplies so many in about the time that a kernel takes to read
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """XLA takes over an array that starts at a multiple of 64 bytes, and copies any other."""
-    memory = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + 64, "uint8")
+    if (size := math.prod(shape) * np.dtype(dtype).itemsize) >= _OWN_PAGES:
+        # From the heap, zeros may take memory before they are written, and keep it when freed.
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        with contextlib.suppress(AttributeError, OSError):  # as NumPy does, where Linux has them
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(pages, dtype).reshape(shape)
+    memory = np.zeros(size + 64, "uint8")
     start = -memory.ctypes.data % 64
     return memory[start : start - 64].view(dtype).reshape(shape)
 
@@ -39,7 +49,7 @@ class Backend(KernelRoutes):
     subroutine: Callable[[Step], Step] | None = None
     # Whether its CPU kernels multiply anything but float32 at full speed.
     narrow_types_on_cpu = False
-    compiles_training = True
+    compiles_shapes = True
     revision_is_free = True
 
     @abstractmethod
@@ -175,9 +185,27 @@ class Backend(KernelRoutes):
     def adamw(self, *args: Any, **kwargs: Any) -> keras.Optimizer:
         return keras.optimizers.AdamW(*args, **kwargs)
 
-    def padded_length(self, length: int, longest: int) -> int:
-        """What to pad a training batch to, given the `longest` row. A new size may compile."""
-        return longest
+    def training(self, lean: bool = False) -> AbstractContextManager[Any]:
+        """Around training steps. Each has the memory of the one before, unless they are `lean`."""
+        return heap.managed(lean) if self.device() == "cpu" else nullcontext()
+
+    def run_in_caller(self) -> None:
+        """In a step, asks that the thread which calls it runs it. Only its heap can be kept."""
+
+    def log_softmax_at(self, logits: Tensor, targets: Tensor, slope: bool) -> tuple[Tensor, Tensor]:
+        """The targets' log-probabilities and, for a `slope`, the softmax less their one-hot."""
+        normalizer = ops.logsumexp(logits, axis=-1, keepdims=True)
+        logprobs = (ops.take_along_axis(logits, targets[..., None], axis=-1) - normalizer)[..., 0]
+        if not slope:
+            return logprobs, None
+        is_target = targets[..., None] == ops.arange(logits.shape[-1], dtype="int32")
+        return logprobs, ops.exp(logits - normalizer) - ops.cast(is_target, "float32")
+
+    def step_function(
+        self, step: Callable[..., Tree], compiled: bool
+    ) -> Callable[..., Tree] | None:
+        """A model's `train_function` in which every shape is known, unless Keras' own is one."""
+        return None
 
     # Several processes. The defaults are right for one.
 

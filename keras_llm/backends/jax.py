@@ -153,6 +153,11 @@ class Jax(XlaBackend):
         wrapped.defvjp(lambda *arguments: (function(*arguments), arguments), backward)
         return wrapped
 
+    def run_in_caller(self) -> None:
+        if self.device() == "cpu" and not keras.distribution.distribution():
+            # A program that has a callback is never queued, even if it does not call it.
+            jax.lax.cond(False, lambda: jax.debug.callback(lambda: None), lambda: None)
+
     def dynamic_slice(self, x: Tensor, start: tuple[Tensor, ...], shape: tuple[int, ...]) -> Tensor:
         return jax.lax.dynamic_slice(x, start, shape, allow_negative_indices=False)
 
@@ -198,11 +203,6 @@ class Jax(XlaBackend):
         if array.is_fully_addressable:
             return np.array(array)
         return np.array(multihost_utils.process_allgather(array, tiled=True))
-
-    def padded_length(self, length: int, longest: int) -> int:
-        while longest > 128 and length <= longest // 2:
-            longest //= 2
-        return longest
 
     def join_processes(self, shards_weights: bool) -> None:
         launched = os.environ.keys() & {"KERAS_DISTRIBUTION_NUM_PROCESSES", "TPU_WORKER_HOSTNAMES"}

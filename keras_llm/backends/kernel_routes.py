@@ -16,7 +16,7 @@ from keras_llm.backends.devices import tries
 from keras_llm.backends.native import calls
 from keras_llm.backends.native.layout import PANEL
 from keras_llm.backends.tiles import in_tiles
-from keras_llm.packing import Format, Part
+from keras_llm.packing import FORMATS, Format, Part
 from keras_llm.packing.formats import groups_in
 
 Tensor: TypeAlias = Any
@@ -42,7 +42,7 @@ class KernelRoutes(ABC):
     def multiply_packed(
         self, x: Tensor, parts: Sequence[Part], arrays: list[Tensor], owners: Tensor | None
     ) -> Tensor | None:
-        """`PackedMatrix.multiply`. `arrays` are the codes and scales of each part in turn."""
+        """`PackedMatrix.multiply`. `arrays` are the codes and fields of each part in turn."""
         if not self.runs_kernels():
             return None
         *lead, inputs = x.shape
@@ -65,7 +65,7 @@ class KernelRoutes(ABC):
     ) -> Tensor | None:
         """`layers.unpacking.product`"""
         wanted = in_step.get() and tries("kernels") and not keras.distribution.distribution()
-        wanted = wanted and not format.values
+        wanted = wanted and format.name in FORMATS
         if not (kernel := wanted and self.device() == "gpu" and self.gpu_product()):
             return None
         if owners is not None:
@@ -101,7 +101,7 @@ class KernelRoutes(ABC):
         if not self._takes_floats(query, keys, values, *extra):
             return None
         call = calls.attend((*query.shape,), (*keys.shape,), mask.shape[0], scale, cap, bool(extra))
-        if call and calls.in_tiles(query.shape[2]):
+        if call and calls.attends_in_tiles(query.shape[2]):
             mask = ops.swapaxes(mask, 1, 2)
         return call and self.call_kernels(call, query, keys, values, mask, *extra)
 

@@ -29,7 +29,7 @@ def _product(x: Any, owners: Any, codes: Any, scales: Any, y: Any, *, format: Fo
 
     def add(block: jax.Array, total: jax.Array) -> jax.Array:
         word = block * depth + jnp.arange(depth)[:, None]
-        scale = scales[owner, panel, word // format.bits, lane] if format.scale_dtype else None
+        scale = scales[owner, panel, word // format.bits, lane] if format.scales else None
         for slot in range(x.shape[0]):
             code = codes[owner, panel, word, lane, slot * run // x.shape[0]]
             if format.bits == 4:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -134,7 +135,15 @@ class TensorFlow(XlaBackend):
         return [_checksum(tf.convert_to_tensor(variable)) for variable in variables]
 
     def subroutine(self, step: Step) -> Step:
-        return tf.function(step, autograph=False)
+        functions: dict[object, Any] = {}  # one for each outline, or TensorFlow warns of retracing
+
+        def call(*arguments: Tree) -> Tree:
+            key = _outline(tf.nest.map_structure(_as_argument, arguments))
+            if key not in functions:
+                functions[key] = tf.function(functools.partial(step), autograph=False)
+            return functions[key](*arguments)
+
+        return call
 
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
         value = value.astype(variable.dtype, copy=False)
@@ -181,6 +190,11 @@ class TensorFlow(XlaBackend):
 
     def adamw(self, *args: Any, **kwargs: Any) -> keras.Optimizer:
         return _DenseAdamW(*args, **kwargs)
+
+    def step_function(self, step: Callable[..., Tree], compiled: bool) -> Callable[..., Tree]:
+        # After two shapes, Keras' own would trace again with none, which XLA then compiles anyway.
+        function = tf.function(step, jit_compile=compiled, autograph=False)
+        return lambda batches: function(tf.nest.map_structure(_as_argument, next(iter(batches))))
 
     def scan(
         self, step: Callable[..., Any], carry: Tree, inputs: list[Tensor]

@@ -19,6 +19,7 @@ _ELEMENTS = {
     "float16": "f16",
     "int32": "i32",
     "bfloat16": "bf16",
+    "int16": "i16",
     "int8": "i8",
     "uint8": "ui8",
     "bool": "i1",

@@ -58,7 +58,7 @@ def _from_numpy(value: np.ndarray) -> Tensor:
 
 class Torch(Backend):
     narrow_types_on_cpu = True
-    compiles_training = False
+    compiles_shapes = False
 
     def device(self) -> str:
         return ops.zeros(()).device.type.replace("cuda", "gpu")
@@ -171,8 +171,13 @@ class Torch(Backend):
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return torch.topk(x, k)  # Keras would sort the whole vocabulary
 
-    def padded_length(self, length: int, longest: int) -> int:
-        return length
+    def log_softmax_at(self, logits: Tensor, targets: Tensor, slope: bool) -> tuple[Tensor, Tensor]:
+        # Nothing fuses the formula here, and each of its operations makes an array like the logits.
+        whole, places = torch.log_softmax(logits.detach(), -1), targets[..., None].long()
+        logprobs = whole.gather(-1, places)
+        if not slope:
+            return logprobs[..., 0], None
+        return logprobs[..., 0], whole.exp_().scatter_(-1, places, logprobs.expm1())
 
     def join_processes(self, shards_weights: bool) -> None:
         if shards_weights:

@@ -1,12 +1,11 @@
-"""LoRA adapters in PEFT's format. No Keras is imported."""
+"""LoRA and DoRA adapters in PEFT's format. No Keras is imported."""
 
 from __future__ import annotations
 
-import os
 import re
 import warnings
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,32 +25,62 @@ from keras_llm.checkpoints.tensors import DTYPES, read_header
 from keras_llm.checkpoints.writer import write_file
 from keras_llm.families import ModelConfig
 from keras_llm.support.fields import Config
-from keras_llm.support.files import peek_json, read_json, write_json
+from keras_llm.support.files import read_json, write_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 LABELS = "classifier_config.json"  # ours: PEFT keeps a classifier's head, but not its labels
-# Each would make the result something other than `W + scale * B A`.
-_UNSUPPORTED = (
-    "use_dora lora_bias target_parameters trainable_token_indices "
-    "layer_replication alora_invocation_tokens use_qalora"
-).split()
-_TENSOR = re.compile(
-    r"base_model\.model\.(?P<module>.*?)(\.lora_(?P<half>[AB])|\.base_layer)?\.weight"
-)
-_NOTHING = np.zeros((0, 0), "float32")
+_UNSUPPORTED = "lora_bias target_parameters layer_replication alora_invocation_tokens use_qalora"
+_ROWS = "token_adapter.trainable_tokens_delta"
+# How a tensor's name ends, and what it is to the module before that.
+_ROLES = {
+    **{f"lora_{half}.weight": half for half in "AB"},
+    **{f"lora_embedding_{half}": half for half in "AB"},
+    **dict.fromkeys(("lora_magnitude_vector", "lora_magnitude_vector.weight"), "magnitude"),
+    **dict.fromkeys(("base_layer.weight", "token_adapter.base_layer.weight"), "base"),
+    _ROWS: "rows",
+}
+_START = "base_model.model."
 
 
 @dataclass(frozen=True)
-class Pair:
-    """`a` is [rank, in] and `b` [out, rank]. They add to `base`, or else to the model's tensor."""
+class Change:
+    """What an adapter does to one of a checkpoint's tensors, in this order.
 
-    a: np.ndarray
-    b: np.ndarray
-    scale: float
+    Attributes:
+        base: Takes its place.
+        rows: Take the place of those of `ids`.
+        a: [rank, in], with `b` [out, rank]. It gains `scale * b @ a`.
+        magnitude: DoRA's, the length that each output's weights are then given.
+        by_input: The tensor is [in, out], as an embedding is.
+    """
+
+    a: np.ndarray | None = None
+    b: np.ndarray | None = None
+    scale: float = 1.0
     base: np.ndarray | None = None
+    magnitude: np.ndarray | None = None
+    ids: tuple[int, ...] = ()
+    rows: np.ndarray | None = None
+    by_input: bool = False
+
+    @property
+    def height(self) -> int:
+        """The rows that an embedding or a head needs for it."""
+        return max(0 if self.base is None else len(self.base), max(self.ids, default=-1) + 1)
+
+    def apply(self, tensor: np.ndarray) -> None:
+        if self.base is not None:
+            (tensor := tensor[: len(self.base)])[...] = self.base
+        if self.rows is not None:
+            tensor[list(self.ids)] = self.rows
+        matrix = tensor.T if self.by_input else tensor
+        if self.a is not None and self.b is not None:
+            matrix += self.b @ self.a * self.scale
+        if self.magnitude is not None:
+            matrix *= (self.magnitude / np.linalg.norm(matrix, axis=1))[:, None]
 
 
-Adapter = dict[str, Pair]  # by the name of the checkpoint's tensor that each changes
+Adapter = dict[str, Change]  # by the name of the checkpoint's tensor
 
 
 def merged(value: np.ndarray, links: Iterable[Link], adapter: Adapter) -> np.ndarray:
@@ -60,28 +89,15 @@ def merged(value: np.ndarray, links: Iterable[Link], adapter: Adapter) -> np.nda
         return value
     value = value.astype("float32")
     for link in touched:
-        pair = adapter[link.name]
-        if pair.base is not None:
-            link.view(value)[...] = pair.base
-        if len(pair.a):
-            value[link.region] += pair.a.T @ link.in_our_order(pair.b, 0).T * pair.scale
+        adapter[link.name].apply(tensor := link.in_their_order(link.view(value), link.axis))
+        if link.order is not None:
+            link.view(value)[...] = link.in_our_order(tensor, link.axis)
     return value
 
 
 def adapter_files(folder: Path) -> list[Path]:
     names = (CONFIG, WEIGHTS, LABELS, "generation_config.json")
     return [folder / name for name in names] if (folder / CONFIG).is_file() else []
-
-
-def paths_read(source: object) -> list[Path]:
-    """What loading `source` reads on this disk: itself, and the base that an adapter names."""
-    if (
-        not isinstance(source, str | os.PathLike)
-        or not (path := Path(source).expanduser()).exists()
-    ):
-        return []
-    base = peek_json(path / CONFIG).get("base_model_name_or_path")
-    return [path, Path(base).expanduser()] if base and isinstance(base, str) else [path]
 
 
 def write_adapter(
@@ -93,25 +109,34 @@ def write_adapter(
     score: np.ndarray | None = None,
 ) -> None:
     """`base` names the checkpoint that it is for. If that is `multimodal`, the names are longer."""
-    names, tensors = config.family.tensors, {}
+    names, tensors = config.family.tensors, dict[str, Any]()
     prefix = names.wrapped_prefix if multimodal else names.module_prefix or names.prefix
-    modules = [prefix + name.removesuffix(".weight") for name in adapter]
-    for module, pair in zip(modules, adapter.values(), strict=True):
-        tensors[f"base_model.model.{module}.lora_A.weight"] = np.ascontiguousarray(pair.a)
-        tensors[f"base_model.model.{module}.lora_B.weight"] = np.ascontiguousarray(pair.b)
+    pairs, indices = {}, {}
+    for name, change in adapter.items():
+        module = (names.head if name == HEAD else prefix + name).removesuffix(".weight")
+        if change.a is None or change.b is None:
+            tensors[f"{_START}{module}.{_ROWS}"], indices[module] = change.rows, list(change.ids)
+            continue
+        tensors |= {
+            f"{_START}{module}.lora_A.weight": change.a,
+            f"{_START}{module}.lora_B.weight": change.b,
+        }
+        pairs[module], rank, scale = change, len(change.a), change.scale
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": None,
         **base,
-        "r": len(pair.a),
-        "lora_alpha": pair.scale * len(pair.a),
+        "r": rank,
+        "lora_alpha": scale * rank,
         "fan_in_fan_out": names.conv1d,
         # A pattern, because PEFT would take a listed gate_proj to mean the experts' too.
-        "target_modules": "|".join(map(re.escape, modules)),
+        "target_modules": "|".join(map(re.escape, pairs)),
     }
+    if indices:
+        settings["trainable_token_indices"] = indices
     if score is not None:
-        tensors[f"base_model.model.{SCORE}"] = score
+        tensors[_START + SCORE] = score
         settings |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
     write_file(folder / WEIGHTS, tensors, {"format": "pt"})
     write_json(folder / CONFIG, settings)
@@ -128,61 +153,103 @@ def read_adapter(source: Source, config: ModelConfig) -> Adapter:
     settings.choice("peft_type", ["LORA"])
     settings.choice("bias", ["none", None])
     settings.choice("init_lora_weights", [True, False, None, "gaussian", "eva", "orthogonal"])
-    for name in _UNSUPPORTED:
+    for name in _UNSUPPORTED.split():
         settings.choice(name, [None, False, []])
-    architecture, names = config.architecture, config.family.tensors
-    whole = set(settings.get("modules_to_save") or ())
-    if whole - ({"score", "classifier"} if architecture.headless else set()):
-        settings.refuse("modules_to_save", "empty, but for the head of a keras_llm.Classifier")
-
-    embedding = embedding_link(architecture, names)
-    sizes = {HEAD: embedding.shape, embedding.name: embedding.shape} | {
-        link.name: link.shape if link.transposed else link.shape[::-1]  # [out, in]
-        for weight, links in weight_table(architecture, names)
-        for link in links
-        if weight.path.endswith(".kernel")
-    }
-    adapter = {}
-    for module, found in _modules(path, [*sizes, *[SCORE] * bool(whole)], embedding.name).items():
-        name, shapes = f"{PREFIX.sub('', module)}.weight", {k: v.shape for k, v in found.items()}
-        sizes[SCORE] = (len(found.get("base", ())), architecture.hidden_size)
-        (outputs, inputs), rank = sizes[name], len(found.get("A", ()))
-        wanted = {"A": (rank, inputs), "B": (outputs, rank)} if rank else {}
-        if shapes != wanted | ({"base": (outputs, inputs)} if "base" in found else {}):
+    a, names = config.architecture, config.family.tensors
+    embedding = embedding_link(a, names)
+    shapes, by_input = {HEAD: embedding.shape}, {embedding.name: True}
+    for weight, links in weight_table(a, names):
+        shapes |= {link.name: link.shape for link in links}
+        by_input |= {link.name: not link.transposed for link in links if weight.transposed}
+    by_input[HEAD] = False
+    adapter, shared = Adapter(), None
+    for name, (module, found) in _modules(path, names.head).items():
+        if name == SCORE and not a.headless:
+            settings.refuse("modules_to_save", "without a score, but for a keras_llm.Classifier")
+        if name == SCORE:
+            shapes[SCORE], by_input[SCORE] = (len(found.get("whole", ())), a.hidden_size), False
+        if name not in (shapes if found.keys() == {"whole"} else by_input):
+            raise ValueError(f"{path} holds {module}, which adapts no part of this model.")
+        rank = len(found.get("A", ()))
+        change = Change(
+            found.get("A"),
+            found.get("B"),
+            _alpha(settings, module) / max(rank**0.5 if settings.flag("use_rslora") else rank, 1),
+            found.get("whole", found.get("base")),
+            found.get("magnitude"),
+            _token_ids(settings, module) if "rows" in found else (),
+            found.get("rows"),
+            by_input.get(name, False),
+        )
+        shape = shapes[name]
+        if name in (HEAD, embedding.name):  # it may have been resized
+            shape = (max(shape[0] * (change.base is None), change.height), shape[1])
+            shared = found.get("base", shared)
+        if (given := {role: array.shape for role, array in found.items()}) != _shapes(
+            found, shape, change
+        ):
             raise ValueError(
-                f"{path} has the shapes {shapes} for {module}, which maps {inputs} channels to "
-                f"{outputs}. It is another model's adapter."
+                f"{path} has the shapes {given} for {module}, whose weight is {list(shape)}. It "
+                "is another model's adapter."
             )
-        divisor = max(rank**0.5 if settings.flag("use_rslora") else rank, 1)
-        a, b = found.get("A", _NOTHING), found.get("B", _NOTHING)
-        adapter[name] = Pair(a, b, _alpha(settings, module) / divisor, found.get("base"))
-    if architecture.headless:
-        adapter.pop(HEAD, None)
-    if architecture.tied and HEAD in adapter:  # its base is the embedding, and its pair is not
-        if adapter[HEAD].base is not None:
-            adapter[embedding.name] = Pair(_NOTHING, _NOTHING, 1, adapter[HEAD].base)
-        if not len(adapter[HEAD].a):
-            del adapter[HEAD]
-    return adapter
+        adapter[name] = change
+    if a.tied:
+        adapter = _of_tied(adapter, embedding.name, shared)
+    return {name: change for name, change in adapter.items() if name != HEAD or not a.headless}
 
 
-def _modules(path: Path, known: Collection[str], embedding: str) -> dict[str, dict[str, Any]]:
-    """Each module's "A" and "B". PEFT also saves a head or an embedding whole, as its "base"."""
-    modules: dict[str, dict[str, np.ndarray]] = {}
+def _shapes(found: dict[str, np.ndarray], shape: tuple[int, ...], change: Change) -> dict[str, Any]:
+    """Those that a module's tensors have to have."""
+    wanted: dict[str, Any] = dict.fromkeys(found.keys() & {"base", "whole"}, shape)
+    if found.keys() & {"A", "B", "magnitude"}:
+        (outputs, inputs), rank = shape[:: -1 if change.by_input else 1], len(found.get("A", ()))
+        wanted |= {"A": (rank, inputs), "B": (outputs, rank)}
+        wanted |= {"magnitude": (outputs,)} if "magnitude" in found else {}
+    return wanted | {"rows": (len(change.ids), shape[-1])} if "rows" in found else wanted
+
+
+def _of_tied(adapter: Adapter, embedding: str, base: np.ndarray | None) -> Adapter:
+    """The two share a frozen `base` and trained rows. Nothing else that one gains."""
+    first, last = (adapter.get(name, Change()) for name in (embedding, HEAD))
+    trained = first if first.ids else last
+    first, last = (
+        replace(
+            one, base=base if one.base is None else one.base, ids=trained.ids, rows=trained.rows
+        )
+        for one in (first, last)
+    )
+    others = {name: change for name, change in adapter.items() if name not in (embedding, HEAD)}
+    if first.a is None and last.a is None and np.array_equal(first.base, last.base):  # type: ignore[arg-type]
+        return others | {embedding: first} if first.height else others
+    return others | {embedding: first, HEAD: last}
+
+
+def _token_ids(settings: Config, module: str) -> tuple[int, ...]:
+    listed = settings.get(name := "trainable_token_indices")
+    if isinstance(listed, dict):  # a tied head has the embedding's
+        listed = next(
+            (v for k, v in listed.items() if module.endswith(k)), [*listed.values(), None][0]
+        )
+    own = Config({name: listed}, {}, settings.prefix)
+    return tuple(each.count(key, least=0, most=2**21) for key, each in own.entries(name))
+
+
+def _modules(path: Path, head: str) -> dict[str, tuple[str, dict[str, np.ndarray]]]:
+    """By the name of the tensor that it changes: each module, and its tensors by their roles."""
+    modules: dict[str, tuple[str, dict[str, np.ndarray]]] = {}
     skipped = 0
     for tensor in read_header(path):
-        match = _TENSOR.fullmatch(tensor.name)
-        name = PREFIX.sub("", match["module"]) + ".weight" if match else ""
+        stored = tensor.name.removeprefix(_START)
+        ending = max((end for end in _ROLES if stored.endswith(f".{end}")), key=len, default=None)
+        module = stored.removesuffix(f".{ending or 'weight'}")
+        name = PREFIX.sub("", f"{module}.weight" if ending else stored).replace(head, HEAD)
         if OTHER_MODALITY.match(name):
             skipped += 1
             continue
-        fits = match and (name != embedding if match["half"] else name in (HEAD, SCORE, embedding))
-        if not (match and fits and name in known and tensor.dtype in DTYPES):
-            raise ValueError(
-                f"{path} holds {tensor.name}, which adapts no projection of this model."
-            )
-        found = modules.setdefault(match["module"], {})
-        found[match["half"] or "base"] = tensor.read().astype("float32")
+        if stored == tensor.name or tensor.dtype not in DTYPES or not tensor.shape:
+            raise ValueError(f"{path} holds {tensor.name}, which adapts no part of this model.")
+        found = modules.setdefault(name, (module, {}))[1]
+        found[_ROLES[ending] if ending else "whole"] = tensor.read().astype("float32")
     if not modules:
         raise ValueError(f"{path} holds nothing for the text model.")
     if skipped:

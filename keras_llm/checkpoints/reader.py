@@ -1,4 +1,4 @@
-"""Checks a checkpoint against its config, then reads it weight by weight. No Keras is imported."""
+"""Checks a safetensors checkpoint against its config, then reads it weight by weight."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ import itertools
 import math
 import re
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from keras_llm.architecture import Weight
-from keras_llm.checkpoints.mxfp4 import Mxfp4, join_pairs
+from keras_llm.checkpoints.base import Checkpoint, Floats, ReadRows
+from keras_llm.checkpoints.quantized.coded import Coded
+from keras_llm.checkpoints.quantized.methods import Method
+from keras_llm.checkpoints.quantized.mxfp4 import Mxfp4
 from keras_llm.checkpoints.source import Source
 from keras_llm.checkpoints.table import (
     HEAD,
@@ -28,34 +30,31 @@ from keras_llm.checkpoints.table import (
 from keras_llm.checkpoints.tensors import (
     DTYPES,
     SCALE_SUFFIX,
+    Derived,
     Stored,
     dequantize,
     find_tensors,
-    fp8_block,
 )
 from keras_llm.families import ModelConfig
-from keras_llm.packing import MXFP4, Packed, Part
+from keras_llm.packing import Packed
+from keras_llm.packing.stored import StoredPart, picked
 
 # RoPE tables follow from the config, and activations are never quantised here.
 _ALWAYS_SPARE = r".*rotary_emb\.inv_freq$|.*\.activation_scale$"
+_DTYPES = {"F64": "float32", "F32": "float32", "F16": "float16"}
+_DTYPES |= dict.fromkeys(("BF16", "F8_E4M3", "MXFP4"), "bfloat16")
 
 
-class Checkpoint:
-    """A checkpoint whose tensors are all there, all used and of the right shapes.
-
-    Attributes:
-        config: Its config, untied if the checkpoint has a head of its own.
-    """
-
+class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, source: Source, config: ModelConfig) -> None:
-        self.name, self.config, self._block = source.name, config, fp8_block(config)
+        self.name, self.config, self._method = source.name, config, Method(config)
         found = find_tensors(source)
         head = config.family.tensors.head
         self._tensors = {PREFIX.sub("", n).replace(head, HEAD): t for n, t in found.items()}
         if len(self._tensors) < len(found):
             twin = next(t.name for t in found.values() if t not in self._tensors.values())
             raise ValueError(f"{self.name} holds {twin} twice, under different prefixes.")
-        self._tensors = join_pairs(self._tensors)
+        self._tensors = self._method.matrices(self._tensors)
         embedding = embedding_link(config.architecture, config.family.tensors, self._tensors).name
         if config.architecture.tied and embedding not in self._tensors:  # either name may hold it
             self._tensors = {n.replace(HEAD, embedding): t for n, t in self._tensors.items()}
@@ -75,40 +74,47 @@ class Checkpoint:
                 "audio tensors are skipped.",
                 stacklevel=2,
             )
+        coded = (t for t in self._tensors.values() if isinstance(t, Coded) and not t.format)
+        self.unpacked = frozenset(tensor.dtype for tensor in coded)
 
-    @property
-    def dtypes(self) -> dict[str, str]:
-        """The dtype in which each weight is stored, by its path. A narrower one is bfloat16."""
-        names = {"F64": "float32", "F32": "float32", "F16": "float16"}
-        return {
-            weight.path: names.get(self._tensors[links[0].name].dtype, "bfloat16")
-            for weight, links in self._table
-        }
+    def dtype_of(self, weight: Weight) -> str | None:
+        links = self._table[weight.path]
+        found = {_DTYPES.get(self._tensors[link.name].dtype) for link in links}
+        return found.pop() if len(found) == 1 else None if None in found else "float32"
 
-    @property
-    def dtype(self) -> str:
-        """The dtype that holds most of the parameters."""
-        sizes: Counter[str] = Counter()
-        for (weight, _), dtype in zip(self._table, self.dtypes.values(), strict=True):
-            sizes[dtype] += math.prod(weight.shape)
-        return sizes.most_common(1)[0][0]
+    def parts(self, weight: Weight) -> list[StoredPart | Floats]:
+        matrices, count = self._matrices(weight), math.prod(weight.matrix_shape[:-2])
+        each = len(matrices) // count
+        return [self._part(matrices[index::each], weight) for index in range(each)]
 
-    @property
-    def packing(self) -> dict[str, tuple[Part, ...]]:
-        """Of the weights that stay as they are stored."""
-        kept = (w for w, links in self._table if isinstance(self._tensors[links[0].name], Mxfp4))
-        return {weight.path: (Part(MXFP4, weight.shape[1]),) for weight in kept}
+    def _matrices(self, weight: Weight) -> list[tuple[Link, int]]:
+        links = self._table[weight.path]
+        return [(link, at) for link in links for at in range(math.prod(link.shape[:-2]))]
 
-    def read_packed(self, link: Link, expert: int) -> Packed:
-        tensor = self._tensors[link.name]
-        assert isinstance(tensor, Mxfp4)
-        return tensor.read_packed(link, expert)
+    def _part(self, matrices: list[tuple[Link, int]], weight: Weight) -> StoredPart | Floats:
+        """The same part of each matrix of a stack."""
+        tensors, inputs = (
+            [self._tensors[link.name] for link, _ in matrices],
+            weight.matrix_shape[-1],
+        )
+        outputs, format = math.prod(tensors[0].shape[-2:]) // inputs, tensors[0].format
+        if not format or any(tensor.format != format for tensor in tensors):
+            scaled = any(link.name + SCALE_SUFFIX in self._tensors for link, _ in matrices)
+            return Floats(outputs, not scaled and all(t.dtype == "BF16" for t in tensors))
 
-    def __iter__(self) -> Iterator[tuple[Weight, list[Link]]]:
-        return iter(self._table)
+        def read(matrix: int, start: int, stop: int) -> Packed:
+            link, at = matrices[matrix]
+            rows = link.in_our_order(np.arange(outputs), 0)[start:stop] + at * outputs
+            return picked(tensors[matrix].read_packed, rows)
 
-    def read_into(self, links: list[Link], value: np.ndarray) -> None:
-        """Fill a weight from its tensors."""
+        def order(matrix: int) -> np.ndarray:
+            return np.arange(inputs) if (own := tensors[matrix].order) is None else own
+
+        is_reordered = any(tensor.order is not None for tensor in tensors)
+        return StoredPart(format, outputs, read, order if is_reordered else None)
+
+    def read_into(self, weight: Weight, value: np.ndarray) -> None:
+        links = self._table[weight.path]
         for link in links:
             view = link.view(value)
             if link.name + SCALE_SUFFIX in self._tensors:
@@ -118,10 +124,8 @@ class Checkpoint:
             if link.order is not None:
                 view[...] = link.in_our_order(view, link.axis)
 
-    def row_reader(self, weight: Weight, links: list[Link]) -> Callable[[int, int], np.ndarray]:
-        """Gives the rows from `start` to `stop` of a weight's `matrix_shape`."""
-        inputs = weight.matrix_shape[-1]
-        matrices = [(link, at) for link in links for at in range(math.prod(link.shape[:-2]))]
+    def row_reader(self, weight: Weight) -> ReadRows:
+        inputs, matrices = weight.matrix_shape[-1], self._matrices(weight)
         heights = (math.prod(link.shape[-2:]) // inputs for link, _ in matrices)
         edges = [0, *itertools.accumulate(heights)]
         dequantized = functools.lru_cache(maxsize=1)(self._read_tensor)
@@ -165,32 +169,29 @@ class Checkpoint:
         self._check_tensor(Link(SCORE, (*labels, self.config.architecture.hidden_size)))
         return self._read_tensor(SCORE).astype("float32")
 
-    def is_bfloat16(self, links: list[Link]) -> bool:
-        names = [link.name for link in links]
-        scaled = any(name + SCALE_SUFFIX in self._tensors for name in names)
-        return not scaled and {self._tensors[name].dtype for name in names} <= {"BF16", "MXFP4"}
-
     def _read_tensor(self, name: str) -> np.ndarray:
         tensor, scales = self._tensors[name], self._tensors.get(name + SCALE_SUFFIX)
         if scales is None:
             return tensor.read()
-        return dequantize(tensor.read(), scales.read(), self._block if scales.shape[1:] else None)
+        by_block = scales.shape[1:] and scales.shape != (*tensor.shape[:-1], 1)
+        return dequantize(tensor.read(), scales.read(), self._method.block if by_block else None)
 
     def _head_is_embedding(self) -> bool:
-        embedding = self._table[0][1][0]
+        embedding = next(iter(self._table.values()))[0]
         self._check_tensor(Link(HEAD, embedding.shape))
         return np.array_equal(self._read_tensor(HEAD), self._read_tensor(embedding.name))
 
-    def _check(self) -> list[tuple[Weight, list[Link]]]:
+    def _check(self) -> dict[str, list[Link]]:
         architecture, names = self.config.architecture, self.config.family.tensors
-        table, used = [], {HEAD, SCORE}
+        table, used = {}, {HEAD, SCORE}
         if SCORE in self._tensors and not architecture.headless:
             raise ValueError(f"{self.name} holds {SCORE}. Load it with keras_llm.Classifier.")
         for weight, links in weight_table(architecture, names, self._tensors):
+            links = [self._as_stored(weight, link) for link in links]
             for link in links:
                 self._check_tensor(link)
                 used |= {link.name, link.name + SCALE_SUFFIX}
-            table.append((weight, links))
+            table[weight.path] = links
         patterns = [
             _ALWAYS_SPARE,
             OTHER_MODALITY.pattern,
@@ -198,7 +199,9 @@ class Checkpoint:
         ]
         spare = re.compile("|".join(patterns))
         unused = [
-            t for name, t in self._tensors.items() if name not in used and not spare.match(name)
+            tensor
+            for name, tensor in self._tensors.items()
+            if not (name in used or tensor.is_optional or spare.match(name))
         ]
         if unused:
             more = f" and {len(unused) - 1} more tensors" if unused[1:] else ""
@@ -207,6 +210,13 @@ class Checkpoint:
                 "place. Check that the config belongs to these weights (num_hidden_layers, biases)."
             )
         return table
+
+    def _as_stored(self, weight: Weight, link: Link) -> Link:
+        """A quantiser turns GPT-2's kernels, to have outputs as rows like any other's."""
+        is_turned = self.config.family.tensors.conv1d and weight.transposed and not link.transposed
+        if is_turned and isinstance(self._tensors.get(link.name), Coded | Mxfp4):
+            return replace(link, shape=link.shape[::-1], transposed=True, axis=0)
+        return link
 
     def _check_tensor(self, link: Link) -> None:
         tensor = self._tensors.get(link.name)
@@ -225,10 +235,10 @@ class Checkpoint:
             )
         scales = self._tensors.get(link.name + SCALE_SUFFIX)
         for stored in filter(None, (tensor, scales)):
-            if stored.dtype not in DTYPES and not (isinstance(stored, Mxfp4) and link.transposed):
+            if stored.dtype not in DTYPES and not isinstance(stored, Derived):
                 raise ValueError(
                     f"{stored.name} in {stored.file} has the dtype {stored.dtype}, which is not "
-                    "supported. Load an unquantised or FP8 checkpoint."
+                    "supported. If it is quantised, config.json needs its quantization_config."
                 )
         if scales:
             self._check_scales(tensor, scales)
@@ -236,9 +246,9 @@ class Checkpoint:
             raise ValueError(f"{self.name} is missing the tensor {tensor.name}{SCALE_SUFFIX}.")
 
     def _check_scales(self, tensor: Stored, scales: Stored) -> None:
-        allowed: list[tuple[int, ...]] = [(), (1,)]
-        if self._block and len(tensor.shape) >= 2:
-            blocks = (math.ceil(n / b) for n, b in zip(tensor.shape[-2:], self._block, strict=True))
+        allowed: list[tuple[int, ...]] = [(), (1,), (*tensor.shape[:-1], 1)]
+        if (block := self._method.block) and len(tensor.shape) >= 2:
+            blocks = (math.ceil(n / b) for n, b in zip(tensor.shape[-2:], block, strict=True))
             allowed.append((*tensor.shape[:-2], *blocks))
         if scales.shape not in allowed:
             raise ValueError(

@@ -28,16 +28,16 @@ _MODULES = "modules.json"
 
 def is_for_embedding(source: Source) -> bool:
     """It is sentence-transformers', or was saved with no head."""
-    source.fetch([_MODULES])
     kind = str((source.config().get("architectures") or [""])[0])
     is_bare = kind.endswith("Model") and not kind.endswith("LMHeadModel")
-    return is_bare or (source.folder / _MODULES).is_file()
+    return is_bare or source.holds(_MODULES) or bool(source.pooling())
 
 
 def read_recipe(source: Source) -> tuple[dict[str, Any], list[np.ndarray]] | None:
     """The arguments of an `Embedder` and its own weights. None for a plain checkpoint."""
-    source.fetch([_MODULES])
-    if not (source.folder / _MODULES).is_file():
+    if mode := source.pooling():
+        return {"pooling": mode, "normalize": True, "max_length": None}, []  # as llama.cpp has it
+    if not source.holds(_MODULES):
         return None
     try:
         listed = json.loads(read_text(source.folder / _MODULES))

@@ -10,21 +10,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keras_llm.families import ModelConfig, presets, read_config
-from keras_llm.support.files import read_json
+from keras_llm.checkpoints.tags import tags_among
+from keras_llm.families import ModelConfig, read_config
+from keras_llm.support.files import read_json, read_optional_json
 from keras_llm.support.outputs import recover
 
 if TYPE_CHECKING:
     from keras_llm.text import Tokenizer
 
-_ORIGINAL = "Load the original safetensors checkpoint that it was made from."
 _PICKLE = (
     "pickle weights, which can run code when they are read. Load it once with transformers and "
     "call save_pretrained, which writes safetensors."
 )
 OTHER_FORMATS = {
-    ".gguf": f"GGUF weights, which are llama.cpp's format. {_ORIGINAL}",
-    ".npz": f"MLX weights. {_ORIGINAL}",
+    ".npz": "weights in MLX's first format. Load a checkpoint in safetensors or GGUF.",
     **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt", ".pkl"), _PICKLE),
 }
 
@@ -41,20 +40,20 @@ class Source:
     ) -> None:
         """`marker` is a file that the folder must have."""
         self.name, self.revision, self.token, self.marker = os.fspath(name), revision, token, marker
-        path = Path(name).expanduser()
-        self.on_hub = isinstance(name, str) and not path.exists() and _could_be_hub_id(name)
+        path, self.repository = Path(name).expanduser(), self.name
+        self.on_hub = isinstance(name, str) and not path.exists() and could_be_hub_id(name)
         if self.on_hub:
             import huggingface_hub  # slow to import, and not needed for a folder
 
-            with self._hub_errors():
+            with self.hub_errors():
                 config = huggingface_hub.hf_hub_download(
                     self.name, marker, revision=revision, token=token
                 )
             path = Path(config).parent
         elif not path.exists():
             raise FileNotFoundError(
-                f"{self.name} does not exist. Give a checkpoint's folder or a Hub id such as "
-                "HuggingFaceTB/SmolLM2-135M-Instruct."
+                f"{self.name} does not exist. Give a checkpoint's folder, a GGUF file or a Hub id "
+                "such as HuggingFaceTB/SmolLM2-135M-Instruct."
             )
         elif path.is_file():
             self.refuse_other_formats([path.name])
@@ -80,6 +79,18 @@ class Source:
         found = tokenizer.has_tokenizer(self.folder)
         return tokenizer.Tokenizer.from_folder(self.folder) if found else None
 
+    def generation_config(self) -> dict[str, Any]:
+        self.fetch(["generation_config.json"])
+        return read_optional_json(self.folder / "generation_config.json")
+
+    def pooling(self) -> str | None:
+        """What makes a text's vector, if the weights' own file says."""
+        return None
+
+    def holds(self, name: str) -> bool:
+        self.fetch([name])
+        return (self.folder / name).is_file()
+
     def fetch(self, names: Sequence[str], required: bool = False) -> None:
         """Make sure that `folder` has those of the files that the repository has."""
         absent = [name for name in names if not (self.folder / name).is_file()]
@@ -87,19 +98,21 @@ class Source:
             return
         import huggingface_hub
 
-        listed = self._listing
+        listed = self._files_of_commit
         for name in absent:
             if required if listed is None else name in listed:
-                with self._hub_errors():
+                with self.hub_errors():
                     huggingface_hub.hf_hub_download(
                         self.name, name, revision=self.folder.name, token=self.token
                     )
 
     def file_names(self) -> list[str]:
-        return (self.on_hub and self._listing) or [path.name for path in self.folder.iterdir()]
+        return (self.on_hub and self._files_of_commit) or [
+            path.name for path in self.folder.iterdir()
+        ]
 
     @functools.cached_property
-    def _listing(self) -> list[str] | None:
+    def _files_of_commit(self) -> list[str] | None:
         """The repository's files, or None without a connection: then the cache is all there is."""
         from huggingface_hub import errors, list_repo_files
 
@@ -108,13 +121,37 @@ class Source:
         except (errors.OfflineModeIsEnabled, errors.HTTPError):
             return None
 
+    def files_of_revision(self) -> list[str]:
+        """The files of that revision. Without a connection, those in the cache."""
+        import huggingface_hub as hub
+
+        given: dict[str, Any] = {"revision": self.revision, "token": self.token}
+        try:
+            with self.hub_errors():
+                return hub.list_repo_files(self.repository, **given)
+        except ConnectionError:
+            with self.hub_errors():
+                folder = Path(
+                    hub.snapshot_download(self.repository, **given, local_files_only=True)
+                )
+            return [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
+
+    def _refuse_untagged(self, names: Sequence[str]) -> None:
+        if tags := tags_among(names):
+            usual = "Q4_K_M" if "Q4_K_M" in tags else tags[0]
+            raise ValueError(
+                f"{self.name} holds GGUF files. Choose one, as in {self.name}:{usual}. It has "
+                f"{', '.join(tags)}."
+            )
+
     def refuse_other_formats(self, names: Sequence[str]) -> None:
+        self._refuse_untagged(names)
         for name in sorted(names):
             if (problem := OTHER_FORMATS.get(Path(name).suffix)) and name != "training_args.bin":
                 raise ValueError(f"{self.name} has no safetensors: {name} holds {problem}")
 
     @contextmanager
-    def _hub_errors(self) -> Iterator[None]:
+    def hub_errors(self) -> Iterator[None]:
         from huggingface_hub import errors
 
         login = "run `hf auth login` or set HF_TOKEN"
@@ -122,8 +159,8 @@ class Source:
             yield
         except errors.GatedRepoError as error:
             raise PermissionError(
-                f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
-                f"then {login}."
+                f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.repository}"
+                f", then {login}."
             ) from error
         except errors.RepositoryNotFoundError as error:
             raise FileNotFoundError(
@@ -135,11 +172,14 @@ class Source:
                 f"{self.name} has no revision {self.revision!r}. Give a branch, tag or commit."
             ) from error
         except errors.RemoteEntryNotFoundError as error:
-            raise FileNotFoundError(
-                f"{self.name} has no {self.marker}. If it holds GGUF files, load the original "
-                "safetensors checkpoint instead."
-            ) from error
-        except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
+            if self.marker == "config.json":
+                self._refuse_untagged(self.files_of_revision())
+            raise FileNotFoundError(f"{self.name} has no {self.marker}.") from error
+        except (
+            errors.LocalEntryNotFoundError,
+            errors.HTTPError,
+            errors.OfflineModeIsEnabled,
+        ) as error:
             response = getattr(error, "response", None) or getattr(
                 error.__cause__, "response", None
             )
@@ -159,23 +199,6 @@ def warn_of_revision(name: str | os.PathLike[str], revision: str | None) -> None
         warnings.warn(f"{name} is not on the Hub, so revision has no effect.", stacklevel=3)
 
 
-def config_fields(name: str | os.PathLike[str], revision: str | None = None) -> dict[str, Any]:
-    """The content of a config file, a preset, or the config.json of a folder or a Hub id."""
-    path = Path(name).expanduser()
-    if path.is_file() and path.suffix not in (*OTHER_FORMATS, ".safetensors", ".keras"):
-        return read_json(path)
-    if presets.is_preset(name) and not path.exists():
-        return presets.preset(str(name))
-    if not path.exists() and path.suffix == ".json":
-        raise FileNotFoundError(f"{path} does not exist.")
-    if not path.exists() and len(path.parts) == 1:
-        raise FileNotFoundError(
-            f"{name} is not a file, a folder or a preset, and a Hub id has the form owner/name. "
-            f"The presets are {', '.join(presets.NAMES)}."
-        )
-    return read_json(Source(name, revision).folder / "config.json")
-
-
 def read_config_file(path: Path) -> ModelConfig:
     fields = read_json(path)
     try:
@@ -191,7 +214,7 @@ def read_config_file(path: Path) -> ModelConfig:
     return config
 
 
-def _could_be_hub_id(name: str) -> bool:
+def could_be_hub_id(name: str) -> bool:
     from huggingface_hub import errors, utils
 
     try:

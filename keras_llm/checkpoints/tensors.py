@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -13,8 +14,7 @@ import numpy as np
 import safetensors
 
 from keras_llm.checkpoints.source import Source
-from keras_llm.families import ModelConfig
-from keras_llm.support.fields import Config
+from keras_llm.packing import Format, Packed
 from keras_llm.support.files import read_json, refuse_lfs_pointer
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -28,21 +28,39 @@ DTYPES: dict[str, Any] = {
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
 }
+_INTEGERS = {"U8": "uint8", "I8": "int8", "U32": "uint32", "I32": "int32", "I64": "int64"}
 
 
 @dataclass(frozen=True)
 class Stored:
-    """Where a tensor lies. `dtype` is safetensors' name for it."""
+    """Where a tensor lies. `dtype` is safetensors' name for it.
+
+    If it `is_optional`, a model that has no place for it loses nothing.
+    """
 
     name: str
     file: Path
     offset: int
     shape: tuple[int, ...]
     dtype: str
+    is_optional: bool = field(default=False, kw_only=True)
 
     @property
-    def _numpy_dtype(self) -> Any:
-        return (DTYPES | {"U8": np.uint8, "I32": np.int32, "I64": np.int64})[self.dtype]
+    def _numpy_dtype(self) -> np.dtype:
+        return np.dtype((DTYPES | _INTEGERS)[self.dtype])
+
+    @property
+    def format(self) -> Format | None:
+        """In which it stays packed."""
+        return None
+
+    @property
+    def order(self) -> np.ndarray | None:
+        """The input that each of its packed columns meets, if they are not in turn."""
+        return None
+
+    def read_packed(self, start: int, stop: int) -> Packed:
+        raise NotImplementedError
 
     def read(self) -> np.ndarray:
         # safetensors' own NumPy reader knows no float8.
@@ -52,9 +70,13 @@ class Stored:
     def read_rows(self, start: int, stop: int) -> np.ndarray:
         """Of the tensor as one matrix, with its leading axes merged."""
         width = self.shape[-1]
-        offset = self.offset + start * width * np.dtype(self._numpy_dtype).itemsize
+        offset = self.offset + start * width * self._numpy_dtype.itemsize
         flat = np.fromfile(self.file, self._numpy_dtype, (stop - start) * width, offset=offset)
         return flat.reshape(-1, width)
+
+    def read_columns(self, start: int, stop: int) -> np.ndarray:
+        mapped = np.memmap(self.file, self._numpy_dtype, "r", self.offset, self.shape)
+        return np.array(mapped[:, start:stop])
 
     def read_into(self, target: np.ndarray) -> None:
         """In bands of rows, which need no second copy, and are transposed within the cache."""
@@ -63,35 +85,54 @@ class Stored:
             file.seek(self.offset)
             for start in range(0, len(target), rows):
                 band = target[start : start + rows]
-                stored = file.read(band.size * np.dtype(self._numpy_dtype).itemsize)
+                stored = file.read(band.size * self._numpy_dtype.itemsize)
                 band[...] = np.frombuffer(stored, self._numpy_dtype).reshape(band.shape)
 
-
-def _quantization(config: ModelConfig) -> dict[str, Any]:
-    fields = Config(config.fields, {})
-    return fields.section("quantization_config") or fields.section("quantization")
-
-
-def quantization_method(config: ModelConfig) -> str | None:
-    settings = _quantization(config)
-    return str(settings.get("quant_method", "MLX")) if settings else None
+    def matrix(self, index: int) -> Stored:
+        """One of a stack."""
+        return _OneOf(self.name, self.file, index * self.shape[1], self.shape[1:], self.dtype, self)
 
 
-def fp8_block(config: ModelConfig) -> tuple[int, ...] | None:
-    """The rows and columns that share one FP8 scale. An unknown quantisation is refused."""
-    settings, method = _quantization(config), quantization_method(config)
-    if method and method not in ("fp8", "mxfp4"):
-        raise ValueError(
-            f"quantization_config says that this checkpoint is quantised with {method.upper()}, "
-            "which is not supported. Load the original safetensors checkpoint, or its FP8 one; "
-            'quantize="q8" or "q4" shrinks it as it loads.'
-        )
-    block = settings.get("weight_block_size")
-    if block is None:
-        return None
-    if not isinstance(block, list) or [type(n) is int and n > 0 for n in block] != [True, True]:
-        Config(settings, {}, "quantization_config.").refuse("weight_block_size", "two sizes")
-    return tuple(block)
+class Derived(Stored):
+    """A tensor that is made of others. It has their floats' shape, and gives `read_rows`."""
+
+    def read(self) -> np.ndarray:
+        return self.read_rows(0, math.prod(self.shape[:-1])).reshape(self.shape)
+
+    def read_into(self, target: np.ndarray) -> None:
+        if target.ndim != 2:
+            target[...] = self.read()
+            return
+        for start in range(0, len(target), 4 * _BAND_ROWS):
+            stop = min(start + 4 * _BAND_ROWS, len(target))
+            target[start:stop] = self.read_rows(start, stop)
+
+
+@dataclass(frozen=True)
+class Computed(Derived):
+    """A small one, made whole."""
+
+    compute: Callable[[], np.ndarray]
+
+    def read_rows(self, start: int, stop: int) -> np.ndarray:
+        return self.compute().reshape(-1, self.shape[-1])[start:stop]
+
+
+@dataclass(frozen=True)
+class _OneOf(Derived):
+    """Its `offset` counts the stack's rows."""
+
+    stack: Stored
+
+    @property
+    def format(self) -> Format | None:
+        return self.stack.format
+
+    def read_rows(self, start: int, stop: int) -> np.ndarray:
+        return self.stack.read_rows(self.offset + start, self.offset + stop)
+
+    def read_packed(self, start: int, stop: int) -> Packed:
+        return self.stack.read_packed(self.offset + start, self.offset + stop)
 
 
 def dequantize(weight: np.ndarray, scales: np.ndarray, block: tuple[int, ...] | None) -> np.ndarray:

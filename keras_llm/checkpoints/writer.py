@@ -11,12 +11,13 @@ import safetensors
 from safetensors.numpy import save_file
 
 from keras_llm.architecture import Weight
-from keras_llm.checkpoints import mxfp4
+from keras_llm.checkpoints.quantized import mxfp4
 from keras_llm.checkpoints.table import HEAD, SCORE, Link, weight_table
 from keras_llm.checkpoints.tensors import INDEX, SINGLE, shard_names
 from keras_llm.families import ModelConfig
 from keras_llm.packing import Packed
 from keras_llm.support.files import peek_json, write_json
+from keras_llm.support.progress import if_slow
 
 
 def checkpoint_files(folder: Path) -> list[Path]:
@@ -42,7 +43,7 @@ def write_file(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, s
 
 def _tensors_of(value: np.ndarray | Packed, links: list[Link]) -> Iterator[tuple[str, np.ndarray]]:
     for link in links:
-        if isinstance(value, Packed):
+        if isinstance(value, list):
             yield from mxfp4.as_tensors(link, value).items()
         else:
             yield link.name, np.ascontiguousarray(link.in_their_order(link.view(value), link.axis))
@@ -65,7 +66,9 @@ def write_tensors(
         shards.append(list(held))
         held.clear()
 
-    for weight, links in weight_table(config.architecture, names):
+    for weight, links in if_slow(
+        list(weight_table(config.architecture, names)), "Writing", "weight"
+    ):
         for name, tensor in _tensors_of(read(weight), links):
             if held and size + tensor.nbytes > shard_bytes:
                 flush()

@@ -20,7 +20,7 @@ from keras_llm.models import CausalLM, placement
 from keras_llm.models.causal_lm import class_for
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.network import zero_weights
-from keras_llm.training.objective import Objective
+from keras_llm.training.step import Step
 
 # The largest error, as a share of the largest expected value.
 EXACT = 1e-3
@@ -134,12 +134,13 @@ class Patient:
 
     def _step(self, model: CausalLM) -> tuple[float, np.ndarray]:
         """The loss, and the gradients: at a rate of 1, a step subtracts just those."""
-        objective = Objective(model, 0.0, False)
-        objective.compile(keras.optimizers.SGD(1.0), jit_compile=backend.compiles_training)
+        step = Step(model, 0.0, False)
+        step.compile(keras.optimizers.SGD(1.0), jit_compile=backend.compiles_shapes)
         real = np.ones(self.tokens[:, 1:].shape, "float32")
-        batch = {"tokens": self.tokens, "weights": real / real.size, "real": real}
+        batch = {"tokens": self.tokens[:, :-1], "targets": self.tokens[:, 1:], "real": real}
+        batch["weights"] = real / real.size
         before = self._flat(model)
-        loss = objective.train_on_batch(batch | {"seed": self.tokens[:, 0]}, return_dict=True)
+        loss = step.train_on_batch(batch | {"seed": self.tokens[:, 0]}, return_dict=True)
         return float(loss["loss"]), before - self._flat(model)
 
     def _flat(self, model: CausalLM) -> np.ndarray:

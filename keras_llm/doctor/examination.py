@@ -54,7 +54,7 @@ def examine(families: Sequence[str]) -> Iterator[list[Finding]]:
         checks = _ON_A_CPU if on_cpu else _ELSEWHERE | (_NARROW if name in TYPICAL else {})
         return [_run(name, patients[name], *check) for check in checks.items()]
 
-    threads = min(os.cpu_count() or 1, 8) if backend.compiles_training else 1  # to compile in
+    threads = min(os.cpu_count() or 1, 8) if backend.compiles_shapes else 1  # to compile in
     with (
         warnings.catch_warnings(action="ignore"),
         backend.exact_products(),  # where it is global, one thread must not end it for another

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from keras_llm.checkpoints.adapters import paths_read
+from keras_llm.checkpoints.opening import paths_read
 from keras_llm.models import causal_lm, placement, saving
 from keras_llm.models.decoder import decoder_of
 from keras_llm.support.outputs import is_occupied

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import warnings
 from dataclasses import dataclass
@@ -11,11 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from keras_llm.backends import backend
-from keras_llm.checkpoints.adapters import paths_read
 from keras_llm.checkpoints.writer import checkpoint_files
 from keras_llm.export import page
 from keras_llm.models import CausalLM, quantizing, saving
+from keras_llm.models.causal_lm import load, paths_behind
 from keras_llm.models.decoder import decoder_of
+from keras_llm.models.filling import UNPACKED
+from keras_llm.support import extras
 from keras_llm.support.files import peek_json
 from keras_llm.support.outputs import claimed, is_occupied
 from keras_llm.text.tokenizer import tokenizer_files
@@ -64,11 +65,9 @@ def export_onnx(
     check_request(folder, web, libraries, overwrite)
     from keras_llm.export import graph
 
-    inputs = paths_read(
-        decoder_of(model).provenance.source if isinstance(model, CausalLM) else model
-    )
+    inputs = paths_behind(model)
     if not isinstance(model, CausalLM):
-        model = CausalLM.from_pretrained(model, "float32")
+        model = load(model, "float32", quantize=UNPACKED)
     if quantizing.mode_of(decoder_of(model)):
         raise ValueError("This model is quantised. Export the original, with int8 if you like.")
     if web:
@@ -109,11 +108,7 @@ def _exported_files(folder: Path) -> list[Path]:
 
 def check_request(folder: Path, web: bool, libraries: Path | None, overwrite: bool) -> None:
     """What can be refused before a model is loaded."""
-    if missing := [n for n in ("onnx", "onnxruntime", "torch") if not importlib.util.find_spec(n)]:
-        raise ImportError(
-            f"Exporting needs {', '.join(missing)}. Install keras_llm's `onnx` extra: "
-            '`pip install ".[onnx]"` in its folder.'
-        )
+    extras.require("onnx", "Exporting", "onnx", "onnxruntime", "torch")
     if folder.is_file():
         raise FileExistsError(f"{folder} is a file. The output is a folder.")
     if is_occupied(folder) and not overwrite:

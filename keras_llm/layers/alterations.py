@@ -10,9 +10,9 @@ from typing import Any
 import keras
 
 from keras_llm.backends import backend
-from keras_llm.layers.lora import LowRank
+from keras_llm.layers.lora import LowRank, TokenRows
 from keras_llm.layers.packed import PackedMatrix, pack_weight
-from keras_llm.packing import BY_NAME, Part
+from keras_llm.packing import Part
 
 Alterations = dict[str, dict[str, Any]]  # by the attributes that lead to a layer
 
@@ -46,10 +46,10 @@ def describe(root: keras.Layer, storage: bool = True) -> Alterations:
         found: dict[str, Any] = {}
         if isinstance(layer, PackedMatrix):
             if layer.parts and storage:
-                parts = [[part.format.name, part.outputs] for part in layer.parts]
+                parts = [part.describe() for part in layer.parts]
                 described[path] = {"packed": [parts, [*layer.stack, 0, layer.inputs]]}
             continue
-        if isinstance(layer, LowRank) and layer.parts:
+        if isinstance(layer, LowRank | TokenRows) and layer.weights:
             found["lora"] = layer.settings()
         if storage and getattr(layer, "quantization_config", None):
             found["quantized"] = keras.saving.serialize_keras_object(layer.quantization_config)
@@ -67,7 +67,7 @@ def restore(root: keras.Layer, described: Alterations) -> None:
     with quick_collections():
         for found, layer, parent in altered:
             if "packed" in found:
-                parts = [Part(BY_NAME[name], outputs) for name, outputs in found["packed"][0]]
+                parts = [Part.described(*part) for part in found["packed"][0]]
                 pack_weight(
                     parent, layer.name.removeprefix("packed_"), parts, (*found["packed"][1],)
                 )

@@ -40,6 +40,12 @@ def causal_mask(
     return (keys <= queries) & (keys > queries - window) & (keys >= 0)
 
 
+def same_text(positions: Tensor) -> Tensor:
+    """[B, T, T], for rows that hold several texts. Each starts at position 0."""
+    texts = ops.cumsum(ops.cast(positions == 0, "int32"), axis=1)
+    return texts[:, :, None] == texts[:, None, :]
+
+
 def attend(
     query: Tensor,
     keys: Tensor,
@@ -116,6 +122,7 @@ class GroupedQueryAttention(DialledLayer[Attention]):
         return_memory: bool = False,
         training: bool | None = None,
         lengths: Tensor | None = None,
+        several_texts: bool = False,
     ) -> Any:
         """`memory` is what another layer returned with `return_memory`, for `values="borrowed"`."""
         d, positions = self.dials, positions_or_default(positions, x)
@@ -130,6 +137,7 @@ class GroupedQueryAttention(DialledLayer[Attention]):
         memory = memory or self._remember(keys_and_values, positions, lengths, cache)
         keys, values, key_positions = memory
         mask = causal_mask(positions, key_positions, d.window, d.chunked)
+        mask = mask & same_text(positions) if several_texts else mask
         dropout = self.weight_dropout if training else None
         scale = d.scale or d.head_dim**-0.5
         sinks = ops.convert_to_tensor(self.sinks) if d.sinks else None

@@ -98,7 +98,9 @@ class DecoderBlock(Layer):
         return_memory: bool = False,
         training: bool | None = None,
         lengths: Tensor | None = None,
+        several_texts: bool = False,
     ) -> Any:
+        """If it is `packed`, a row holds several texts, each of which starts at position 0."""
         if self.streams:
             predicted = self.altup.predict(x, training)
             x = predicted[self.streams.active]
@@ -116,7 +118,11 @@ class DecoderBlock(Layer):
                     given["lengths"] = lengths
                 if given or getattr(dials, "mixes_tokens", False):
                     own = cache and cache.within(branch.cache_prefix)
-                    given |= {"positions": positions, "cache": own}
+                    given |= {
+                        "positions": positions,
+                        "cache": own,
+                        "several_texts": several_texts or None,
+                    }
                 # A user's own layer need not know the arguments that are not in use.
                 y = body(inputs[branch.name], **{k: v for k, v in given.items() if v is not None})
                 if given.get("return_memory"):

@@ -26,7 +26,27 @@ def transposed(x: Tensor) -> Tensor:
     return ops.swapaxes(x, -1, -2)
 
 
-def decay_between(faded: Tensor) -> Tensor:
-    """From the summed log decay [..., CHUNK, 1]: what is left at token i of what token j wrote."""
-    causal = backend.constant(np.tri(CHUNK, dtype=bool))
-    return ops.exp(ops.where(causal, faded - transposed(faded), -1e30))
+def fading(log_decay: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """What is left of the state within each chunk, from `log_decay` [B, H, T, R].
+
+    With `positions` [B, T], nothing is left where a text starts.
+
+    Returns:
+        At each token, of the state at the chunk's start, [chunks, B, H, CHUNK, R]. At the chunk's
+        end, of what each token wrote, likewise. At token i, of what token j wrote,
+        [chunks, B, H, R * CHUNK, CHUNK].
+    """
+    faded, heads = ops.cumsum(to_chunks(log_decay), axis=-2), log_decay.shape[-1]
+    from_start, to_end = ops.exp(faded), ops.exp(faded[..., -1:, :] - faded)
+    # TensorFlow broadcasts over at most five axes.
+    flat = ops.reshape(transposed(faded), (-1, log_decay.shape[1] * heads, CHUNK, 1))
+    seen = backend.constant(np.tri(CHUNK, dtype=bool))
+    if positions is not None:
+        starts = to_chunks(ops.cast(positions == 0, "float32")[:, None, :, None])
+        texts = ops.cumsum(starts, axis=-2)
+        from_start = ops.where(texts == 0, from_start, 0.0)
+        to_end = ops.where(texts == texts[..., -1:, :], to_end, 0.0)
+        texts = ops.reshape(texts, (-1, 1, CHUNK, 1))
+        seen = seen & (texts == transposed(texts))
+    between = ops.exp(ops.where(seen, flat - transposed(flat), -1e30))
+    return from_start, to_end, ops.reshape(between, (*ops.shape(faded)[:3], heads * CHUNK, CHUNK))

@@ -17,12 +17,18 @@ def add_taps(layer: Layer, channels: int, conv_width: int, bias: bool = False) -
     layer.conv1d_bias = layer.add_weight((channels,), "zeros", name="conv1d_bias") if bias else None
 
 
-def convolve(layer: Any, x: Tensor, cache: Cache | None) -> Tensor:
-    """Each channel of `x` [B, T, C] mixes its last few values, by `add_taps`'. Gives float32."""
+def convolve(layer: Any, x: Tensor, cache: Cache | None, positions: Tensor | None) -> Tensor:
+    """Each channel of `x` [B, T, C] mixes its last few values, by `add_taps`'. Gives float32.
+
+    With `positions`, a row holds several texts, and none reaches back into another.
+    """
     past, length = layer.conv1d.shape[-1] - 1, ops.shape(x)[1]
     x = ops.pad(x, [(0, 0), (past, 0), (0, 0)]) if cache is None else cache.slide("recent", x)
     x, taps = ops.cast(x, "float32"), ops.cast(layer.conv1d, "float32")
-    mixed = sum(x[:, tap : tap + length] * taps[:, 0, tap] for tap in range(past + 1))
+    seen = [x[:, tap : tap + length] for tap in range(past + 1)]
+    if positions is not None:
+        seen = [ops.where(positions[..., None] >= past - i, one, 0.0) for i, one in enumerate(seen)]
+    mixed = sum(one * taps[:, 0, tap] for tap, one in enumerate(seen))
     return mixed if layer.conv1d_bias is None else mixed + ops.cast(layer.conv1d_bias, "float32")
 
 
@@ -42,7 +48,12 @@ class GatedConvolution(DialledLayer[ShortConv]):
         self.out_proj = self.dense("out_proj", d.channels, width, d.bias)
 
     def call(
-        self, x: Tensor, positions: Tensor | None = None, cache: Cache | None = None
+        self,
+        x: Tensor,
+        positions: Tensor | None = None,
+        cache: Cache | None = None,
+        several_texts: bool = False,
     ) -> Tensor:
         before, after, x = split(self.in_proj(x), [self.dials.channels] * 3)
-        return self.out_proj(after * ops.cast(convolve(self, before * x, cache), x.dtype))
+        mixed = convolve(self, before * x, cache, positions if several_texts else None)
+        return self.out_proj(after * ops.cast(mixed, x.dtype))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 from keras import initializers, ops
 
@@ -18,7 +20,7 @@ from keras_llm.layers.base import (
     to_heads,
 )
 from keras_llm.layers.cache import Cache
-from keras_llm.layers.chunks import decay_between, from_chunks, to_chunks, transposed
+from keras_llm.layers.chunks import fading, from_chunks, to_chunks, transposed
 from keras_llm.layers.convolution import add_taps, convolve
 from keras_llm.layers.norm import make_norm
 
@@ -36,24 +38,25 @@ def delta_step(
     return state, q @ state
 
 
-def delta_chunks(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+def delta_chunks(
+    state: Tensor, *inputs: Tensor, positions: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The same rule for many tokens: matrix products within a chunk, a loop only across chunks."""
-    q, k, v, beta, log_decay = map(to_chunks, inputs)
-    faded = ops.cumsum(log_decay, axis=-2)  # since the start of the chunk
-    total, between = faded[..., -1:, :], decay_between(faded)
+    q, k, v, beta = map(to_chunks, inputs[:4])
+    from_start, to_end, between = fading(inputs[4], positions)
 
     # A token's correction depends on the earlier ones in its chunk: a triangular system, whose
     # solution is `own - carried @ state` for whatever state the chunk starts from.
     inverse = _inverse_of_unit_lower(beta * k @ transposed(k) * between)
-    own, carried = inverse @ (beta * v), inverse @ (beta * k * ops.exp(faded))
+    own, carried = inverse @ (beta * v), inverse @ (beta * k * from_start)
 
     def advance(state: Tensor, chunk: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         own, carried, keys_at_end, decay = chunk
         return state * decay + keys_at_end @ (own - carried @ state), state
 
-    keys_at_end = transposed(k * ops.exp(total - faded))
-    state, starts = backend.scan(advance, state, [own, carried, keys_at_end, ops.exp(total)])
-    y = q * ops.exp(faded) @ starts + (q @ transposed(k) * between) @ (own - carried @ starts)
+    keys_at_end, total = transposed(k * to_end), from_start[..., -1:, :]
+    state, starts = backend.scan(advance, state, [own, carried, keys_at_end, total])
+    y = q * from_start @ starts + (q @ transposed(k) * between) @ (own - carried @ starts)
     return state, from_chunks(y, like=inputs[2])
 
 
@@ -88,12 +91,16 @@ class GatedDeltaNet(DialledLayer[DeltaNet]):
         self.out_proj = self.dense("out_proj", d.num_value_heads * d.value_dim, width)
 
     def call(
-        self, x: Tensor, positions: Tensor | None = None, cache: Cache | None = None
+        self,
+        x: Tensor,
+        positions: Tensor | None = None,
+        cache: Cache | None = None,
+        several_texts: bool = False,
     ) -> Tensor:
-        d = self.dials
+        d, positions = self.dials, positions if several_texts else None
         qkv, gate, write, forget = split(self.in_proj(x), list(d.projections.values()))
         keys_width, values_width = d.num_key_heads * d.key_dim, d.num_value_heads * d.value_dim
-        qkv = ACTIVATIONS[d.activation](convolve(self, qkv, cache))
+        qkv = ACTIVATIONS[d.activation](convolve(self, qkv, cache, positions))
         q, k, v = split(qkv, [keys_width, keys_width, values_width])
         # On Torch, ops.repeat would wait for the device to learn its result's size.
         owners = ops.arange(d.num_value_heads, dtype="int32") * d.num_key_heads // d.num_value_heads
@@ -115,7 +122,9 @@ class GatedDeltaNet(DialledLayer[DeltaNet]):
         v, beta, log_decay, gate = (
             to_heads(t, d.num_value_heads) for t in (v, beta, log_decay, gate)
         )
-        rule = delta_step if x.shape[1] == 1 else delta_chunks
+        rule = (
+            delta_step if x.shape[1] == 1 else functools.partial(delta_chunks, positions=positions)
+        )
         state, y = rule(state, q * d.key_dim**-0.5, k, v, beta, log_decay)
         if cache is not None:
             cache.put("state", state)

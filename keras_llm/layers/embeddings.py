@@ -20,6 +20,7 @@ from keras_llm.layers.base import (
     register,
 )
 from keras_llm.layers.linear import Table
+from keras_llm.layers.lora import TokenRows
 from keras_llm.layers.norm import make_norm
 
 
@@ -73,6 +74,7 @@ class OutputHead(Layer):
         super().__init__(**kwargs)
         self.vocab_size, self.tied, self.soft_cap, self.scale = vocab_size, tied, soft_cap, scale
         self.project: Callable[[Tensor], Tensor] | None = None
+        self.token_rows = TokenRows()
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         if not self.tied:
@@ -83,6 +85,7 @@ class OutputHead(Layer):
             if self.project is None:
                 raise ValueError(f"{self.name} is tied, so it needs the embedding's `scores`.")
             scores = self.project(x)
+            scores = self.token_rows.scores(x, scores) if self.token_rows.ids else scores
         scores = scores if self.scale == 1 else scores * self.scale
         return self.soft_cap * ops.tanh(scores / self.soft_cap) if self.soft_cap else scores
 

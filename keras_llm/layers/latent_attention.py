@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_llm.architecture import Latent
 from keras_llm.backends import Tensor
-from keras_llm.layers.attention import attend, causal_mask
+from keras_llm.layers.attention import attend, causal_mask, same_text
 from keras_llm.layers.base import (
     DialledLayer,
     Kernel,
@@ -62,6 +62,7 @@ class LatentAttention(DialledLayer[Latent]):
         cache: Cache | None = None,
         training: bool | None = None,
         lengths: Tensor | None = None,
+        several_texts: bool = False,
     ) -> Tensor:
         d, positions = self.dials, positions_or_default(positions, x)
         up = ops.reshape(self.kv_b_proj.kernel, (d.kv_rank, d.num_heads, -1))
@@ -83,6 +84,7 @@ class LatentAttention(DialledLayer[Latent]):
             latents, key_positions = cache.extend("latents", latents)
 
         mask = causal_mask(positions, key_positions)
+        mask = mask & same_text(positions) if several_texts else mask
         scale = d.scale or (d.content_dim + d.rope_dim) ** -0.5
         dropout = self.weight_dropout if training else None
         mixed = attend(query, latents, latents, mask, scale, dropout=dropout)[..., : d.kv_rank]

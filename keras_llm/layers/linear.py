@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from keras_llm.backends import Tensor, backend
-from keras_llm.layers.lora import LowRank
+from keras_llm.layers.lora import LowRank, TokenRows
 from keras_llm.layers.packed import OTHER_PACKING, PackedMatrix
 
 
@@ -79,6 +79,7 @@ class Table(_Packable, keras.layers.ReversibleEmbedding):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.packed_embeddings = PackedMatrix("packed_embeddings")
+        self.token_rows = TokenRows()
         self.supports_masking = True  # as a tied head, it is given masked vectors
 
     def packed(self) -> PackedMatrix | None:
@@ -91,6 +92,14 @@ class Table(_Packable, keras.layers.ReversibleEmbedding):
 
     def call(self, inputs: Tensor, reverse: bool = False) -> Tensor:
         """With `reverse`, the product of `inputs` with every token's vector."""
+        y = self._frozen(inputs, reverse)
+        if not self.token_rows.ids:
+            return y
+        return (
+            self.token_rows.scores(inputs, y) if reverse else self.token_rows.looked_up(inputs, y)
+        )
+
+    def _frozen(self, inputs: Tensor, reverse: bool) -> Tensor:
         if matrix := self.packed():
             return matrix.multiply(inputs) if reverse else matrix.rows(inputs, self.compute_dtype)
         if reverse:

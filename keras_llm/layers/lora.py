@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
-from keras_llm.backends import Tensor
+from keras_llm.backends import Tensor, backend
 
 SCOPE = "lora"  # every adapter's path starts with it, as training checkpoints have them
 
@@ -74,3 +75,38 @@ class LowRank(keras.layers.Layer):
                 "saved model did, or only after loading."
             )
         super().load_own_variables(store)
+
+
+class TokenRows(keras.layers.Layer):
+    """Trained vectors for a few `ids`, in the place of a frozen embedding's or head's."""
+
+    def __init__(self) -> None:
+        super().__init__(name=SCOPE, dtype="float32")
+        self.ids: tuple[int, ...] = ()
+        self.built = True
+
+    def allocate(self, ids: Sequence[int], width: int, label: str) -> None:
+        self.ids, self.label = tuple(ids), label
+        self.rows = self.add_weight((len(ids), width), "zeros", autocast=False, name=label)
+
+    def settings(self) -> dict[str, Any]:
+        return {"ids": [*self.ids], "width": self.rows.shape[1], "label": self.label}
+
+    def clear(self) -> None:
+        del self.rows
+        self.ids = ()
+
+    def _chosen(self, ids: Tensor, dtype: Any) -> Tensor:
+        return ops.cast(ids[..., None] == backend.constant(np.array(self.ids, "int32")), dtype)
+
+    def looked_up(self, ids: Tensor, usual: Tensor) -> Tensor:
+        """`usual` [..., width] are the frozen vectors of `ids` [...]."""
+        chosen = self._chosen(ops.cast(ids, "int32"), usual.dtype)
+        kept = 1 - ops.sum(chosen, axis=-1, keepdims=True)
+        return usual * kept + ops.matmul(chosen, ops.cast(self.rows, usual.dtype))
+
+    def scores(self, x: Tensor, usual: Tensor) -> Tensor:
+        """`usual` [..., vocabulary] are the products of `x` with the frozen vectors."""
+        chosen = self._chosen(ops.arange(usual.shape[-1], dtype="int32"), usual.dtype)
+        own = ops.matmul(x, ops.transpose(ops.cast(self.rows, usual.dtype)))
+        return usual * (1 - ops.sum(chosen, axis=-1)) + ops.matmul(own, ops.transpose(chosen))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from keras import initializers, ops
 
 from keras_llm.architecture import StateSpace
@@ -17,7 +19,7 @@ from keras_llm.layers.base import (
     to_heads,
 )
 from keras_llm.layers.cache import Cache
-from keras_llm.layers.chunks import decay_between, from_chunks, to_chunks, transposed
+from keras_llm.layers.chunks import fading, from_chunks, to_chunks, transposed
 from keras_llm.layers.convolution import add_taps, convolve
 from keras_llm.layers.norm import make_norm
 
@@ -33,13 +35,14 @@ def mamba_step(
     return state, read @ state
 
 
-def mamba_chunks(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+def mamba_chunks(
+    state: Tensor, *inputs: Tensor, positions: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The same rule for many tokens. Within a chunk it is attention without a softmax."""
-    x, write, read, log_decay = map(to_chunks, inputs)
+    x, write, read = map(to_chunks, inputs[:3])
     channels, heads = inputs[0].shape[-1], inputs[3].shape[-1]
-    faded = ops.cumsum(log_decay, axis=-2)  # since the start of the chunk
-    to_end = _by_channel(ops.exp(faded[..., -1:, :] - faded), channels)
-    from_start = _by_channel(ops.exp(faded), channels)
+    from_start, to_end, between = fading(inputs[3], positions)
+    from_start, to_end = _by_channel(from_start, channels), _by_channel(to_end, channels)
 
     def advance(state: Tensor, chunk: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         write, x, read, decay = chunk
@@ -50,7 +53,7 @@ def mamba_chunks(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     )
 
     scores = ops.reshape(read @ transposed(write), (-1, 1, CHUNK, CHUNK))
-    between = decay_between(ops.reshape(transposed(faded), (-1, heads, CHUNK, 1)))
+    between = ops.reshape(between, (-1, heads, CHUNK, CHUNK))
     own = from_heads(scores * between @ to_heads(ops.reshape(x, (-1, CHUNK, channels)), heads))
     return state, from_chunks(ops.reshape(own, ops.shape(x)) + carried * from_start, inputs[0])
 
@@ -84,11 +87,16 @@ class Mamba2(DialledLayer[StateSpace]):
         self.out_proj = self.dense("out_proj", d.channels, width, d.bias)
 
     def call(
-        self, x: Tensor, positions: Tensor | None = None, cache: Cache | None = None
+        self,
+        x: Tensor,
+        positions: Tensor | None = None,
+        cache: Cache | None = None,
+        several_texts: bool = False,
     ) -> Tensor:
         d, shared = self.dials, self.dials.num_groups * self.dials.state_dim
         gate, mixed, step = split(self.in_proj(x), d.projections)
-        mixed = ACTIVATIONS[d.activation](convolve(self, mixed, cache))
+        positions = positions if several_texts else None
+        mixed = ACTIVATIONS[d.activation](convolve(self, mixed, cache, positions))
         x, write, read = split(mixed, [d.channels, shared, shared])
 
         gate, step, dt_bias, log_rate, skip = (
@@ -104,7 +112,9 @@ class Mamba2(DialledLayer[StateSpace]):
             step = ops.where(cache.is_real(x.shape[1])[..., None], step, 0.0)
 
         inputs = x * _by_channel(step, d.channels), write, read, -ops.exp(log_rate) * step
-        rule = mamba_step if x.shape[1] == 1 else mamba_chunks
+        rule = (
+            mamba_step if x.shape[1] == 1 else functools.partial(mamba_chunks, positions=positions)
+        )
         state, y = rule(state, *(to_heads(t, d.num_groups) for t in inputs))
         if cache is not None:
             cache.put("state", state)

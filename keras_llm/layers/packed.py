@@ -1,8 +1,9 @@
-"""A large matrix in 16, 8 or 4 bits."""
+"""A large matrix in 16 bits or fewer."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,10 +13,12 @@ from keras import ops
 
 from keras_llm import packing
 from keras_llm.backends import Tensor, backend
+from keras_llm.backends.base import aligned_zeros
 from keras_llm.backends.native import panels
 from keras_llm.backends.native.layout import PANEL
 from keras_llm.layers import unpacking
 from keras_llm.packing import GROUP, Packed, Part
+from keras_llm.packing.stored import StoredPart
 
 DAMAGED = "{} has values that are NaN, infinite or too large for {}. The weights are damaged."
 OTHER_PACKING = (
@@ -39,7 +42,8 @@ class PackedMatrix(keras.layers.Layer):
     def allocate(self, parts: Sequence[Part], inputs: int, stack: tuple[int, ...]) -> None:
         self.parts, self.inputs, self.stack = tuple(parts), inputs, stack
         for index, part in enumerate(parts):
-            for name, (shape, dtype) in panels.panel_arrays(part, inputs).items():
+            order = {"order": ((inputs,), "int32")} if part.reordered else {}
+            for name, (shape, dtype) in (panels.panel_arrays(part, inputs) | order).items():
                 self.add_weight(
                     (*stack, *shape),
                     lambda shape, dtype: backend.blank(shape, dtype),
@@ -49,100 +53,136 @@ class PackedMatrix(keras.layers.Layer):
                     name=f"{part.format.name}_{name}_{index}",
                 )
 
-    def _variables_by_part(self) -> Iterator[tuple[Part, list[keras.Variable]]]:
+    def _variables_by_part(self) -> Iterator[tuple[Part, list[keras.Variable], Any]]:
+        """With the codes and fields, and the input that each column meets if it is reordered."""
         variables = iter(self.weights)
         for part in self.parts:
-            yield part, [next(variables) for _ in panels.panel_arrays(part, self.inputs)]
+            arrays = [next(variables) for _ in range(1 + len(part.format.fields))]
+            yield part, arrays, next(variables) if part.reordered else None
 
-    def _each(self) -> Iterator[tuple[Part, list[Tensor]]]:
-        for part, variables in self._variables_by_part():
-            yield part, [variable.value for variable in variables]
+    def _each(self) -> Iterator[tuple[Part, list[Tensor], Tensor | None]]:
+        for part, variables, order in self._variables_by_part():
+            yield part, [v.value for v in variables], order.value if part.reordered else None
 
     def fill(self, read: panels.ReadRows) -> None:
         """Pack the floats that `read` gives. It counts the rows through the whole stack."""
-        first = 0
-        for part, (codes, *scaled) in self._variables_by_part():
-            scales = [np.empty(variable.shape, variable.dtype) for variable in scaled]
-            backend.fill(codes, functools.partial(self._pack_part, read, first, part, scales))
-            for variable, array in zip(scaled, scales, strict=True):
-                if not np.isfinite(array).all():
-                    raise ValueError(DAMAGED.format(codes.path.rsplit("/", 2)[0], part.format.name))
-                backend.assign(variable, array)
+        first, outputs = 0, sum(part.outputs for part in self.parts)
+        for part, variables, _ in self._variables_by_part():
+            self._write(part, variables, functools.partial(self._pack, read, first, outputs, part))
             first += part.outputs
 
-    def fill_stack(self, read: Callable[[int], Packed]) -> None:
-        """Take each matrix of a stack that is in this format already."""
-        ((_, (codes, scaled)),) = self._variables_by_part()
-        scales = np.empty(scaled.shape, scaled.dtype)
-
-        def write(stack: np.ndarray) -> None:
-            for index in range(len(stack)):
-                stack[index], scales[index] = panels.to_panels(read(index))
-
-        backend.fill(codes, write)
-        backend.assign(scaled, scales)
-
-    def _pack_part(
-        self,
-        read: panels.ReadRows,
-        first: int,
-        part: Part,
-        scales: list[np.ndarray],
-        codes: np.ndarray,
+    def _pack(
+        self, read: panels.ReadRows, first: int, step: int, part: Part, matrix: int, arrays: Packed
     ) -> None:
-        outputs = sum(part.outputs for part in self.parts)
-        for number, index in enumerate(np.ndindex(self.stack)):
-            own = [array[index] for array in (codes, *scales)]
-            panels.pack_rows(read, number * outputs + first, part, self.inputs, own)
+        panels.pack_rows(read, matrix * step + first, part, self.inputs, arrays)
+
+    def take(self, stored: Sequence[StoredPart]) -> None:
+        """Copy parts that are in these formats already."""
+        for own, (part, variables, order) in zip(stored, self._variables_by_part(), strict=True):
+            self._write(part, variables, functools.partial(self._copy, own))
+            if own.order:
+                orders = np.stack([own.order(matrix) for matrix in range(math.prod(self.stack))])
+                backend.assign(order, orders.reshape(order.shape).astype("int32"))
+
+    def _copy(self, stored: StoredPart, matrix: int, arrays: Packed) -> None:
+        panels.copy_rows(functools.partial(stored.read, matrix), stored.part, self.inputs, arrays)
+
+    def _write(
+        self, part: Part, variables: list[keras.Variable], write: Callable[[int, Packed], None]
+    ) -> None:
+        """`write` fills the arrays of one matrix of the stack."""
+        fields = [aligned_zeros(variable.shape, variable.dtype) for variable in variables[1:]]
+
+        def write_all(codes: np.ndarray) -> None:
+            for matrix, index in enumerate(np.ndindex(self.stack)):
+                write(matrix, [array[index] for array in (codes, *fields)])
+
+        backend.fill(variables[0], write_all)
+        for variable, array in zip(variables[1:], fields, strict=True):
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise ValueError(DAMAGED.format(variable.path.rsplit("/", 2)[0], part.format.name))
+            backend.assign(variable, array)
 
     def unpacked(self, dtype: str) -> Tensor:
-        parts = [
-            unpacking.unpacked(part.format, arrays)[..., : part.outputs, : self.inputs]
-            for part, arrays in self._each()
-        ]
+        parts = []
+        for part, arrays, order in self._each():
+            weights = unpacking.unpacked(part.format, arrays)[..., : part.outputs, : self.inputs]
+            if order is not None:
+                weights = ops.take_along_axis(weights, ops.argsort(order)[..., None, :], axis=-1)
+            parts.append(weights)
         return ops.cast(ops.concatenate(parts, axis=-2) if parts[1:] else parts[0], dtype)
 
     def multiply(self, x: Tensor, owners: Tensor | None = None, most: int | None = None) -> Tensor:
         """`x @ matrixᵀ`. For a stack, the arguments are those of `Backend.grouped_matmul`."""
+        if not any(part.reordered for part in self.parts):
+            return self._multiply(x, [(p, arrays) for p, arrays, _ in self._each()], owners, most)
+        ys = []
+        for part, arrays, order in self._each():
+            own = x
+            if order is not None and owners is None:
+                own = ops.take(x, order, axis=-1)
+            elif order is not None:
+                own = ops.take_along_axis(x, ops.take(order, owners, axis=0), axis=-1)
+            ys.append(self._multiply(own, [(part, arrays)], owners, most))
+        return ops.concatenate(ys, axis=-1) if ys[1:] else ys[0]
+
+    def pulled_back(self, y: Tensor) -> Tensor:
+        """`y @ matrix`, for a matrix of one part."""
+        ((part, arrays, order),) = self._each()
+        if part.outputs % PANEL:
+            y = ops.pad(y, [*[(0, 0)] * (len(y.shape) - 1), (0, -part.outputs % PANEL)])
+        x = unpacking.pulled_back(part.format, arrays, y, None, None)[..., : self.inputs]
+        return x if order is None else ops.take(x, ops.argsort(order), axis=-1)
+
+    def _multiply(
+        self, x: Tensor, held: list[tuple[Part, list[Tensor]]], owners: Tensor, most: int | None
+    ) -> Tensor:
         if self.inputs % GROUP:
             x = ops.pad(x, [*[(0, 0)] * (len(x.shape) - 1), (0, -self.inputs % GROUP)])
-        arrays = [variable.value for variable in self.weights]
-        if (y := backend.multiply_packed(x, self.parts, arrays, owners)) is not None:
+        parts, every = [part for part, _ in held], [a for _, arrays in held for a in arrays]
+        if (y := backend.multiply_packed(x, parts, every, owners)) is not None:
             return y
-        parts = []
-        for part, arrays in self._each():
+        ys = []
+        for part, arrays in held:
             if (y := backend.multiply_packed_on_gpu(x, part.format, arrays, owners)) is None:
-                y = unpacking.product(part.format, arrays, x, owners, most)
-            parts.append(y[..., : part.outputs] if part.outputs % PANEL else y)
-        return ops.concatenate(parts, axis=-1) if parts[1:] else parts[0]
+                y = unpacking.differentiable(part.format, arrays, x, owners, most)
+            ys.append(y[..., : part.outputs] if part.outputs % PANEL else y)
+        return ops.concatenate(ys, axis=-1) if ys[1:] else ys[0]
 
     def rows(self, ids: Tensor, dtype: str) -> Tensor:
         """[...] -> [..., inputs]"""
-        ((part, arrays),) = self._each()
+        ((part, arrays, order),) = self._each()
         weights = unpacking.look_up(part.format)(ops.cast(ids, "int32"), *arrays)
-        return ops.cast(weights[..., : self.inputs] if self.inputs % GROUP else weights, dtype)
+        weights = weights[..., : self.inputs] if self.inputs % GROUP else weights
+        weights = weights if order is None else ops.take(weights, ops.argsort(order), axis=-1)
+        return ops.cast(weights, dtype)
 
-    def plain(self) -> Iterator[Packed]:
-        """The rows of each part."""
-        for part, arrays in self._each():
-            yield panels.from_panels(list(map(backend.to_numpy, arrays)), part.outputs)
+    def plain(self) -> Iterator[tuple[Packed, np.ndarray | None]]:
+        """The rows of each part, and the order of its columns."""
+        for part, arrays, order in self._each():
+            rows = panels.from_panels(list(map(backend.to_numpy, arrays)), part.outputs)
+            yield rows, None if order is None else backend.to_numpy(order)
 
     def to_numpy(self) -> np.ndarray:
         """The weights, in float32."""
         pairs = zip(self.parts, self.plain(), strict=True)
-        parts = [packing.unpack(rows, part.format, self.inputs) for part, rows in pairs]
+        parts = [
+            packing.unpack(rows, part.format, self.inputs, order) for part, (rows, order) in pairs
+        ]
         return np.concatenate(parts, axis=-2) if parts[1:] else parts[0]
 
     def save_own_variables(self, store: Any) -> None:
-        arrays = (array for rows in self.plain() for array in rows.arrays)
+        arrays = (a for rows, order in self.plain() for a in (*rows, order) if a is not None)
         for variable, array in zip(self.weights, arrays, strict=True):
             store[variable.name] = array
 
     def load_own_variables(self, store: Any) -> None:
         if set(store.keys()) != {variable.name for variable in self.weights}:
             raise ValueError(OTHER_PACKING)
-        for _, variables in self._variables_by_part():
-            arrays = panels.to_panels(Packed(*(store[variable.name] for variable in variables)))
+        for part, variables, order in self._variables_by_part():
+            arrays = panels.to_panels([store[variable.name] for variable in variables])
+            if part.reordered:
+                variables, arrays = [*variables, order], [*arrays, np.array(store[order.name])]
             for variable, laid_out in zip(variables, arrays, strict=True):
                 if laid_out.shape != variable.shape:
                     raise ValueError(

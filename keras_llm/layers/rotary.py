@@ -2,49 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 from keras import ops
 
 from keras_llm.architecture import Rope
 from keras_llm.backends import Tensor, backend
 from keras_llm.layers.base import DialledLayer, register
-
-
-def frequencies(rope: Rope, channels: int, long: bool = False) -> np.ndarray:
-    """The angle by which each pair of channels turns from one position to the next."""
-    pair = np.arange(channels // 2, dtype="float32")
-    # Rounded where transformers rounds: at position 100,000, the last bit is 0.01 radians.
-    periods = (rope.theta ** (2 * pair / channels).astype("float64")).astype("float32")
-    base = 1 / periods
-    stretched = base / rope.factor
-    match rope.kind:
-        case "default" | "dynamic":
-            return base
-        case "longrope":
-            factors = rope.long_factors if long else rope.short_factors
-            return 1 / (np.array(factors, "float32") * periods)
-        case "linear":
-            return stretched
-        case "proportional":
-            return stretched * (pair < int(rope.fraction * channels // 2))
-        case "llama3":
-            turns = rope.original_context * base / (2 * math.pi)
-            blended = rope.fast_turns - rope.slow_turns or 1e-9  # Llama 4 blends none
-            kept = np.clip((turns - rope.slow_turns) / blended, 0, 1)
-        case "yarn":
-            first, last = (
-                channels / 2 * math.log(rope.original_context / (2 * math.pi * n), rope.theta)
-                for n in (rope.fast_turns, rope.slow_turns)
-            )
-            if rope.truncate:
-                first, last = math.floor(first), math.ceil(last)
-            first, last = max(first, 0), min(last, channels - 1)
-            kept = 1 - np.clip((pair - first) / (last - first or 0.001), 0, 1)
-        case unknown:
-            raise ValueError(f"The RoPE kind {unknown!r} is not supported.")
-    return kept * base + (1 - kept) * stretched
 
 
 @register
@@ -64,7 +27,7 @@ class RotaryEmbedding(DialledLayer[Rope]):
         self.channels = self.dials.channels(input_shape[-1])
         # A pair (a, b) becomes (a cos - b sin, b cos + a sin). With the angle negated for a, both
         # are `own * cos + partner * sin`.
-        short, long = (frequencies(self.dials, self.channels, long) for long in (False, True))
+        short, long = (self.dials.frequencies(self.channels, long) for long in (False, True))
         self.frequencies, self.long = self._paired(-short, short), self._paired(-long, long)
 
     def _paired(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -140,7 +140,7 @@ class DecoderGraph(DecoderModel):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        decoder = serialization.rebuild(config, cls._has_head)
+        decoder = serialization.decoder_from(config, cls._has_head)
         model = cls._around(decoder, config["name"])
         serialization.restore_alterations(model, decoder, config)
         return model

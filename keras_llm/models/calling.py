@@ -14,8 +14,8 @@ from keras_llm.generation.calls import Call, Prompt
 from keras_llm.generation.drafters import Drafter, ModelDrafter, NgramDrafter
 from keras_llm.generation.generator import Generator
 from keras_llm.generation.grammar import Grammar
-from keras_llm.generation.options import NAMES, Options, check_ids, check_length, resolve
-from keras_llm.generation.tokens import shared_length
+from keras_llm.generation.options import NAMES, Options, check_length, resolve
+from keras_llm.generation.tokens import check_ids, shared_length
 from keras_llm.models.decoder import Decoder
 from keras_llm.text.codec import Codec
 from keras_llm.text.dialogue import Dialogue
@@ -67,13 +67,16 @@ class Caller:
 
         return replace(call, text_of=text_of, is_chat=True)
 
-    def scoring(self, pairs: Iterable[Any], batch_size: int | None, progress: bool | None) -> Call:
+    def scoring(
+        self, pairs: Iterable[Any], batch_size: int | None, progress: bool | None, unread: int = 0
+    ) -> Call:
+        """A pair may pass the context by `unread`: its last token is predicted, and never read."""
         prompts, context = [], self.decoder.architecture.longest_text
         for index, pair in enumerate(pairs):
             before, after = (
                 check_ids(p, self.vocab_size, f"Pair {index}") for p in self._ids(*pair)
             )
-            if not before or len(before + after) > context:
+            if not before or len(before + after) > context + unread:
                 raise ValueError(
                     f"Pair {index} has {len(before)} and {len(after)} tokens. A prompt needs at "
                     f"least one, and both have to fit in the context of {context}."

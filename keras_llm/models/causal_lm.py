@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,7 @@ from typing import Any, Self
 import keras
 
 from keras_llm.checkpoints import adapters
+from keras_llm.checkpoints.opening import paths_read
 from keras_llm.checkpoints.source import Source
 from keras_llm.families import FAMILIES, ModelConfig, read_config
 from keras_llm.models import loading, lora, quantizing, saving
@@ -138,15 +140,16 @@ class CausalLM(Generating, DecoderGraph, keras.Model):
         """Load a checkpoint with its tokenizer and generation defaults.
 
         Args:
-            source: A Hub id, a Hugging Face folder, or a `.keras` file. A PEFT adapter there is
-                merged, into the weights beside it or else into the base model that it names.
+            source: A Hub id, a Hugging Face folder, a `.keras` or GGUF file, or a repository of
+                those with a tag, as in `owner/repo:Q4_K_M`. A PEFT adapter is merged, into the
+                weights beside it or else into the base model that it names.
             dtype: `"float32"`, `"bfloat16"`, `"float16"` or a mixed policy. `"auto"` is float32 on
                 a CPU. Elsewhere it is the checkpoint's, or the nearest that the device is good at.
             revision: A branch, tag or commit on the Hub.
             load_weights: False gives random weights and downloads none.
             token: A Hub access token. The default is that of `hf auth login` or HF_TOKEN.
             quantize: A mode of `quantize`. `"bf16"`, `"q8"` and `"q4"` pack each tensor as it is
-                read, so the model never exists in floats.
+                read, so the model never exists in floats. What a checkpoint holds packed stays so.
         """
         return load(source, dtype, revision, token, load_weights, quantize, cls)
 
@@ -181,13 +184,17 @@ class CausalLM(Generating, DecoderGraph, keras.Model):
         save_gguf(self._decoder, Path(path).expanduser(), quantize)
 
     def load_adapter(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
-        """Merge a LoRA adapter in PEFT's format, from a folder or a Hub id, into the weights."""
+        """Merge an adapter in PEFT's format, from a folder or a Hub id, into the weights.
+
+        A packed model keeps it beside them, as in training, so that nothing is rounded again.
+        """
         files, decoder = Source(source, revision, marker=adapters.CONFIG), self._decoder
-        was_tied = decoder.architecture.tied
-        lora.merge(decoder, adapters.read_adapter(files, decoder.config))
+        adapter, tokenizer = adapters.read_adapter(files, decoder.config), files.tokenizer()
+        (lora.attach if quantizing.mode_of(decoder) else lora.merge)(decoder, adapter)
+        if tokenizer and decoder.tokenizer and tokenizer.vocab_size > decoder.tokenizer.vocab_size:
+            decoder.tokenizer = tokenizer
         loading.take_generation_config(decoder, files)
-        if decoder.architecture.tied != was_tied:  # a Keras graph cannot change, so it is made anew
-            self.__dict__ = self._around(decoder, self.name).__dict__
+        refresh_graph(self)
 
     def activations(self, prompt: str | Sequence[int]) -> Activations:
         """The hidden states, attention maps and chosen experts for one text or row of token ids."""
@@ -210,6 +217,19 @@ class CausalLM(Generating, DecoderGraph, keras.Model):
             report = keras.Model.quantize(self, mode, config, **{"verbose": False} | kwargs)
         self._decoder.changed()
         return report
+
+
+def paths_behind(model: CausalLM | str | os.PathLike[str]) -> list[Path]:
+    """What it was loaded from on this disk, or would be. No output may replace those."""
+    return paths_read(decoder_of(model).provenance.source if isinstance(model, CausalLM) else model)
+
+
+def refresh_graph(model: CausalLM) -> None:
+    """If its decoder has another embedding or head now. A Keras graph cannot change."""
+    decoder = decoder_of(model)
+    if not {id(decoder.embed_tokens), id(decoder.lm_head)} <= set(map(id, model.layers)):
+        model.__dict__ = model._around(decoder, model.name).__dict__
+        decoder.views.append(weakref.ref(model))
 
 
 def class_for(config: ModelConfig) -> type[CausalLM]:

@@ -12,6 +12,7 @@ from keras import ops
 
 from keras_llm.backends import Tensor, backend
 from keras_llm.checkpoints.sentence_folder import POOLINGS, read_recipe
+from keras_llm.generation.options import PromptTooLongError
 from keras_llm.layers.base import register
 from keras_llm.layers.pooling import pool
 from keras_llm.models import feeding
@@ -177,7 +178,7 @@ class Embedder(Task):
         for start in range(0, len(rows), size):
             chosen = order[start : start + size]
             batch = [rows[index] for index in chosen]
-            if start and backend.compiles_training:  # so that the last needs no program of its own
+            if start and backend.compiles_shapes:  # so that the last needs no program of its own
                 batch += [[]] * (size - len(batch))
             inputs = feeding.padded(batch, self._decoder.architecture.context)
             inputs[_SKIPPED] = np.full((len(batch), 1), skipped, "int32")
@@ -214,3 +215,19 @@ class Embedder(Task):
             "template_variables": dict(self.template_variables),
             "dense": [{name: layer.get_config()[name] for name in kept} for layer in self.dense],
         }
+
+
+def row_to_embed(embedder: Embedder, item: str | list[int], context: int) -> list[int]:
+    """For a server, which refuses what `encode` would cut."""
+    row, was_cut = embedder._row(item)
+    if was_cut or len(row) > context:
+        size = f"{'over ' * was_cut}{len(row)} tokens"
+        raise PromptTooLongError(size, min(embedder._limit, context))
+    return row
+
+
+def vector_of(embedder: Embedder, hidden: Tensor, length: int) -> np.ndarray:
+    """From the hidden states [1, T, width] of such a row, which is padded on the right."""
+    real = ops.arange(hidden.shape[1])[None] < length
+    skipped = embedder._prompt_length(embedder.prompts.get(embedder.default_prompt_name or ""))
+    return backend.to_numpy(embedder._pooled(hidden, real, skipped))[0, : embedder.truncate_dim]

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from keras_llm.backends import Tree, backend
-from keras_llm.generation.engine import power_of_two
+from keras_llm.generation.tokens import power_of_two
 from keras_llm.models.inputs import IDS, MASK
 
 Rows = list[list[int]]
@@ -38,7 +38,7 @@ def as_items(x: Any) -> list[Any] | None:
 def padded(rows: Rows, longest: int) -> dict[str, np.ndarray]:
     """To few lengths, where each new one would be compiled."""
     length = max(1, *map(len, rows))
-    if backend.compiles_training:
+    if backend.compiles_shapes:
         length = min(power_of_two(length, _SHORTEST), max(longest, length))
     mask = np.arange(length) < np.array([len(row) for row in rows])[:, None]
     ids = np.zeros(mask.shape, "int32")

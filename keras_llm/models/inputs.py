@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_llm.backends import Tensor
-from keras_llm.generation.options import check_ids
+from keras_llm.generation.tokens import check_ids
 
 IDS, MASK = "token_ids", "padding_mask"
 

@@ -1,4 +1,4 @@
-"""Makes a decoder from a Hub id, a Hugging Face folder or a `.keras` file."""
+"""Makes a decoder from a Hub id, a Hugging Face folder, a GGUF file or a `.keras` file."""
 
 from __future__ import annotations
 
@@ -7,35 +7,32 @@ import json
 import os
 import zipfile
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
-from keras_llm.checkpoints import adapters, mxfp4
-from keras_llm.checkpoints.reader import Checkpoint
+from keras_llm.checkpoints import adapters
+from keras_llm.checkpoints.gguf.source import GgufSource
+from keras_llm.checkpoints.opening import open_checkpoint, open_source
+from keras_llm.checkpoints.quantized.methods import Method
 from keras_llm.checkpoints.source import Source, warn_of_revision
-from keras_llm.checkpoints.table import SCORE, Link
+from keras_llm.checkpoints.table import SCORE
 from keras_llm.families import ModelConfig, generation_fields, read_config
 from keras_llm.layers import alterations
 from keras_llm.models import keras_files, lora, quantizing
 from keras_llm.models.decoder import Decoder, decoder_of
+from keras_llm.models.filling import IF_LOSSLESS, UNPACKED, from_checkpoint, packing_for
 from keras_llm.models.network import zero_weights
 from keras_llm.models.placement import AS_STORED, CHOICES, check_memory, choose_dtype
 from keras_llm.models.provenance import sample_of
 from keras_llm.models.saving import DTYPES, fits
 from keras_llm.packing import FORMATS
-from keras_llm.sizing.packed import Packing, choose_packing
 from keras_llm.support.files import read_json, read_optional_json, refuse_lfs_pointer
 
-IF_LOSSLESS = object()  # quantize as "bf16" if the weights are on a CPU and that loses nothing
-_READERS = min(4, os.cpu_count() or 1)
 Prepare = Callable[[ModelConfig], ModelConfig]  # it may refuse a config, or take its head off
 
 
@@ -47,6 +44,7 @@ class Loaded(NamedTuple):
         saved: The model of a `.keras` file. The decoder is its own, unless the dtype changed.
         score: A classifier's head, [labels, width].
         fields: What an adapter adds to the config.
+        packed_as: The format that its floats were given as they were read.
     """
 
     decoder: Decoder
@@ -54,6 +52,7 @@ class Loaded(NamedTuple):
     saved: Any = None
     score: np.ndarray | None = None
     fields: Mapping[str, Any] = {}
+    packed_as: str | None = None
 
 
 def load(
@@ -68,7 +67,7 @@ def load(
     names = ("auto", *DTYPES, "mixed_bfloat16", "mixed_float16")
     if dtype not in (*CHOICES, *names) and not isinstance(dtype, keras.DTypePolicy):
         raise ValueError(f"dtype is {dtype!r}, but must be one of {', '.join(names)}.")
-    if quantize not in (None, IF_LOSSLESS, *quantizing.MODES):
+    if quantize not in (None, IF_LOSSLESS, UNPACKED, *quantizing.MODES):
         raise ValueError(
             f"quantize is {quantize!r}, but must be one of {', '.join(quantizing.MODES)}."
         )
@@ -85,7 +84,7 @@ def load(
             loaded = _from_source(prepare, source, dtype, load_weights, quantize)
     if quantize is IF_LOSSLESS:
         quantize = "bf16" if loaded.saved is not None and _is_bfloat16(loaded.decoder) else None
-    if quantize and quantize != quantizing.mode_of(loaded.decoder):
+    if quantize not in (None, UNPACKED, loaded.packed_as, quantizing.mode_of(loaded.decoder)):
         quantizing.quantize(loaded.decoder, quantize)
     return loaded
 
@@ -95,19 +94,14 @@ def _sources(
 ) -> tuple[Source, Source | None]:
     """The checkpoint, and the adapter that transformers would add to it."""
     try:
-        source = Source(name, revision, token)
+        source = open_source(name, revision, token)
     except FileNotFoundError as no_checkpoint:
         try:
             adapter = Source(name, revision, token, marker=adapters.CONFIG)
         except OSError:
             raise no_checkpoint from None
         return _base_of(adapter), adapter
-    return source, source if _holds_adapter(source) else None
-
-
-def _holds_adapter(source: Source) -> bool:
-    source.fetch([adapters.CONFIG])
-    return (source.folder / adapters.CONFIG).is_file()
+    return source, source if source.holds(adapters.CONFIG) else None
 
 
 def _base_of(adapter: Source) -> Source:
@@ -116,19 +110,20 @@ def _base_of(adapter: Source) -> Source:
     if not (name := settings.get("base_model_name_or_path")):
         raise ValueError(f"{adapter.name} is an adapter that names no base model. {advice}")
     try:
-        base = Source(str(name), settings.get("revision"), adapter.token)
+        base = open_source(str(name), settings.get("revision"), adapter.token)
     except OSError as error:
         raise type(error)(
             f"{adapter.name} is an adapter, whose base model could not be loaded. {advice} {error}"
         ) from error
-    if _holds_adapter(base):
+    if base.holds(adapters.CONFIG):
         raise ValueError(f"{adapter.name} is an adapter, and its base holds another. {advice}")
     return base
 
 
 def _with_adapter(prepare: Prepare, source: Source, adapter: Source, dtype: Any) -> Loaded:
     changes = adapters.read_adapter(adapter, prepare(source.config()))
-    loaded = _from_source(prepare, source, "float32" if dtype is AS_STORED else dtype, True, None)
+    dtype = "float32" if dtype is AS_STORED else dtype
+    loaded = _from_source(prepare, source, dtype, True, UNPACKED)
     decoder = loaded.decoder
     lora.merge(decoder, changes)
     if adapter is not source:
@@ -144,8 +139,7 @@ def _with_adapter(prepare: Prepare, source: Source, adapter: Source, dtype: Any)
 
 def take_generation_config(decoder: Decoder, adapter: Source) -> None:
     """An adapter may have taught the model other tokens to stop at."""
-    adapter.fetch(["generation_config.json"])
-    ends = read_optional_json(adapter.folder / "generation_config.json").get("eos_token_id")
+    ends = adapter.generation_config().get("eos_token_id")
     decoder.stop_also_at([end for end in keras.tree.flatten(ends) if type(end) is int])
 
 
@@ -155,31 +149,25 @@ def _is_bfloat16(decoder: Decoder) -> bool:
     return plain and all(fits(decoder.value(weight), "bfloat16") for weight in matrices)
 
 
-def _packing_for(config: ModelConfig, quantize: Any) -> Packing:
-    name = "bf16" if quantize is IF_LOSSLESS else quantize
-    return choose_packing(config.architecture, name) if name in FORMATS else {}
-
-
 def _from_source(
     prepare: Prepare, source: Source, dtype: Any, load_weights: bool, quantize: Any
 ) -> Loaded:
     config = prepare(source.config())
-    if source.on_hub:  # before a download that would be in vain
+    if source.on_hub and not isinstance(
+        source, GgufSource
+    ):  # before a download that would be in vain
         narrowest = choose_dtype(dtype, config, "bfloat16", {"bfloat16"})
-        check_memory(
-            config, narrowest, _packing_for(config, quantize) | mxfp4.declared_packing(config)
-        )
-    tokenizer = source.tokenizer()
-    source.fetch(["generation_config.json"])
-    generation_config = read_optional_json(source.folder / "generation_config.json")
+        declared = Method(config).least_packing() if load_weights else {}
+        check_memory(config, narrowest, packing_for(config, quantize) | declared)
+    tokenizer, generation_config = source.tokenizer(), source.generation_config()
 
     score = None
     if load_weights:
-        checkpoint = Checkpoint(source, config)
-        decoder, score = _from_checkpoint(checkpoint, dtype, quantize), checkpoint.score()
+        checkpoint = open_checkpoint(source, config)
+        decoder, score = from_checkpoint(checkpoint, dtype, quantize), checkpoint.score()
     else:
-        declared = config.get("dtype") or config.get("torch_dtype") or "float32"
-        decoder = Decoder(config, choose_dtype(dtype, config, declared, {declared}))
+        own = config.get("dtype") or config.get("torch_dtype") or "float32"
+        decoder = Decoder(config, choose_dtype(dtype, config, own, {own}))
     decoder.tokenizer, provenance = tokenizer, decoder.provenance
     provenance.source, provenance.revision = source.name, source.revision
     provenance.multimodal = config.multimodal
@@ -190,37 +178,8 @@ def _from_source(
     if older.get("max_length") == 20:  # a default that was written out
         del older["max_length"]
     decoder.generation_config = generation_config or older
-    return Loaded(decoder, source, score=score)
-
-
-def _from_checkpoint(checkpoint: Checkpoint, dtype: Any, quantize: Any) -> Decoder:
-    matrices = [links for weight, links in checkpoint if weight.role]
-    if quantize is IF_LOSSLESS and not all(map(checkpoint.is_bfloat16, matrices)):
-        quantize = None
-    stored = checkpoint.dtypes
-    flexible = {stored[weight.path] for weight, _ in checkpoint if not weight.float32}
-    chosen = choose_dtype(dtype, checkpoint.config, checkpoint.dtype, flexible)
-    if quantize == "bf16" and dtype == "auto":
-        chosen = "float32"
-    as_stored = checkpoint.packing
-    with zero_weights(_packing_for(checkpoint.config, quantize) | as_stored):
-        decoder = Decoder(checkpoint.config, chosen)
-
-    def fill(entry: tuple[Weight, list[Link]]) -> None:
-        weight, links = entry
-        if (matrix := decoder.packed(weight)) and weight.path in as_stored:
-            matrix.fill_stack(partial(checkpoint.read_packed, links[0]))
-        elif matrix:
-            matrix.fill(checkpoint.row_reader(weight, links))
-        else:
-            backend.fill(decoder.weight(weight.path), partial(checkpoint.read_into, links))
-
-    # Each thread holds a weight, which on a CPU is where it stays, and elsewhere a second copy.
-    with ThreadPoolExecutor(_READERS if backend.device() == "cpu" else 1) as readers:
-        list(readers.map(fill, checkpoint))
-    if dtype in ("auto", AS_STORED, checkpoint.dtype):
-        decoder.provenance.stored_dtypes = stored
-    return decoder
+    packed_as = quantize if load_weights and quantize in FORMATS else None
+    return Loaded(decoder, source, score=score, packed_as=packed_as)
 
 
 def _changes_dtype(saved: dict[str, Any], asked: Any) -> bool:

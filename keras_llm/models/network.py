@@ -6,6 +6,7 @@ The one walk makes the functional graph, given a symbolic input, and decodes, gi
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
 from keras_llm import architecture as dials
 from keras_llm import layers
@@ -32,6 +34,7 @@ from keras_llm.layers.embeddings import (
     TokenEmbedding,
 )
 from keras_llm.layers.experts import DenseAndSparseMLP
+from keras_llm.layers.lora import TokenRows
 from keras_llm.layers.mlp import LowRankBypass
 from keras_llm.layers.norm import make_norm
 from keras_llm.layers.packed import PackedMatrix, pack_weight
@@ -91,9 +94,7 @@ class Network:
                 branch, body=LAYER_FOR[kind](**vars(branch.body), **options(branch.name))
             )
 
-        self.embed_tokens = TokenEmbedding(
-            a.vocab_size, a.hidden_size, a.embedding_scale, **options("embed_tokens")
-        )
+        self.embed_tokens = self.make_embedding()
         self.embed_positions = self.per_layer = self.spread = self.merge = None
         if a.learned_positions:
             self.embed_positions = LearnedPositions(a.context, **options("embed_positions"))
@@ -136,6 +137,10 @@ class Network:
         initializer = kind(stddev=self.architecture.initializer_range)
         return {"name": name, "dtype": self.policy, "kernel_initializer": initializer}
 
+    def make_embedding(self) -> TokenEmbedding:
+        a, options = self.architecture, self._options("embed_tokens")
+        return TokenEmbedding(a.vocab_size, a.hidden_size, a.embedding_scale, **options)
+
     def make_head(self) -> OutputHead:
         a = self.architecture
         options = self._options("lm_head")
@@ -149,9 +154,26 @@ class Network:
         blocks = [f"layers.{index}" for index in range(len(self.layers))]
         first = ("embed_tokens", "embed_positions", "per_layer", "spread")
         paths = (*first, *blocks, "merge", "norm", "lm_head")
-        return {path: layer for path in paths if (layer := self.weight(path)) is not None}
+        return {path: layer for path in paths if (layer := self.layer(path)) is not None}
+
+    def keeps_texts_apart(self, longest: int) -> bool:
+        """Whether texts that share a row get the results that they would get alone."""
+        bodies = (LAYER_FOR[type(body)] for body in self.architecture.bodies if body.mixes_tokens)
+        knows = all("several_texts" in inspect.signature(each.call).parameters for each in bodies)
+        ropes = self.architecture.ropes_that_follow_length
+        return knows and not any(rope.regime(longest) for rope in ropes)
 
     def weight(self, path: str) -> keras.Variable:
+        return self._reached(path)
+
+    def layer(self, path: str) -> keras.Layer:
+        return self._reached(path)
+
+    def owner(self, path: str) -> keras.Layer:
+        """The layer that has the weight of this path."""
+        return self._reached(path.rpartition(".")[0])
+
+    def _reached(self, path: str) -> Any:
         def step(owner: Any, name: str) -> Any:
             return owner[int(name)] if name.isdigit() else getattr(owner, name)
 
@@ -159,7 +181,7 @@ class Network:
 
     def packed(self, weight: Weight) -> PackedMatrix | None:
         owner, _, name = weight.path.rpartition(".")
-        matrix = weight.role and self.weight(f"{owner}.packed_{name}")
+        matrix = weight.role and self.layer(f"{owner}.packed_{name}")
         return matrix if matrix and matrix.parts else None
 
     def packing(self) -> Packing:
@@ -170,7 +192,7 @@ class Network:
         """Replace a weight by a blank packed one."""
         owner, _, name = weight.path.rpartition(".")
         with quick_collections():
-            return pack_weight(self.weight(owner), name, parts, weight.matrix_shape)
+            return pack_weight(self.layer(owner), name, parts, weight.matrix_shape)
 
     def value(self, weight: Weight) -> np.ndarray:
         """A packed weight is unpacked, to float32."""
@@ -185,14 +207,16 @@ class Network:
         caches: Sequence[Cache] | None = None,
         run: Callable[..., Any] = operator.call,
         lengths: Tensor | None = None,
+        training: bool | None = None,
     ) -> Iterator[Tensor]:
         """Yield the residual stream [B, T, width] as it enters the blocks and as it leaves each.
 
         `run(block, x, **inputs)` calls each block. `lengths` [B] are those of the whole texts, if
-        they may not end with the last of these tokens.
+        they may not end with the last of these tokens. `training` overrules Keras' for the
+        embedding's dropout.
         """
         x = maybe(self.embed_positions, self.embed_tokens(token_ids), positions=positions)
-        x = maybe(self.embed_dropout, x)
+        x = maybe(self.embed_dropout, x, **{} if training is None else {"training": training})
         per_layer_inputs = self.per_layer and self.per_layer(x, token_ids)
         yield (x := maybe(self.spread, x))
 
@@ -230,6 +254,33 @@ class Network:
         if self.architecture.tied:
             return self.lm_head(x, scores=self.embed_tokens(x, reverse=True))
         return self.lm_head(x)
+
+    def head_matrix(self, dtype: str) -> tuple[str, Tensor, bool]:
+        """For a loss: its axes, `"vh"` or `"hv"`, its values, and whether any are trained.
+
+        A packed one stays a `PackedMatrix`, unless some of its rows are trained.
+        """
+        weight = next(w for w in weights(self.architecture) if w.role == "head")
+        own = self.token_rows()[-1]
+        if (packed := self.packed(weight)) and not own.ids:
+            return "vh", packed, False
+        if packed:
+            axes, matrix, is_trained = "vh", packed.unpacked(dtype), False
+        else:
+            variable, axes = self.weight(weight.path), "hv" if weight.transposed else "vh"
+            matrix, is_trained = (
+                ops.cast(ops.convert_to_tensor(variable), dtype),
+                variable.trainable,
+            )
+        if not own.ids:
+            return axes, matrix, is_trained
+        matrix = matrix if axes == "vh" else ops.transpose(matrix)
+        return "vh", own.looked_up(ops.arange(matrix.shape[0], dtype="int32"), matrix), True
+
+    def token_rows(self) -> list[TokenRows]:
+        """The embedding's, and those of a head that has a matrix of its own."""
+        own = [self.lm_head.token_rows] if self.lm_head and not self.architecture.tied else []
+        return [self.embed_tokens.table.token_rows, *own]
 
     def cache_spec(self, batch: int, slots: int) -> list[CacheSpec]:
         dtype = self.norm.compute_dtype

@@ -25,7 +25,7 @@ CHOICES = (AS_STORED, TO_TRAIN, TO_ADAPT)
 def choose_dtype(asked: Any, config: ModelConfig, main: str, all_stored: set[str]) -> Any:
     """`main` is the dtype of most of the checkpoint's weights."""
     if asked is AS_STORED:
-        return main if len(all_stored) == 1 else "float32"
+        return next(iter(all_stored)) if len(all_stored) == 1 else "float32"
     if asked not in ("auto", TO_TRAIN, TO_ADAPT):
         return asked
     wanted = {TO_TRAIN: "mixed_bfloat16", TO_ADAPT: "bfloat16"}.get(asked, main)

@@ -16,7 +16,7 @@ from keras_llm.checkpoints.writer import checkpoint_files, write_tensors
 from keras_llm.layers.packed import PackedMatrix
 from keras_llm.models import lora
 from keras_llm.models.decoder import Decoder
-from keras_llm.models.quantizing import describe_quantization
+from keras_llm.models.quantizing import is_keras_quantized
 from keras_llm.packing import MXFP4, Packed
 from keras_llm.support.files import write_json
 from keras_llm.support.outputs import Inputs, claimed, staged
@@ -25,8 +25,8 @@ from keras_llm.text.tokenizer import codec_of, is_as_we_save, tokenizer_files
 DTYPES = ("float32", "bfloat16", "float16")
 # They describe the files that the model came from, and not the ones written here.
 _STALE_FIELDS = (
-    "torch_dtype quantization_config auto_map _name_or_path transformers_weights".split()
-)
+    "torch_dtype quantization_config quantization auto_map _name_or_path transformers_weights"
+).split()
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def write_pretrained(
         raise ValueError(f"dtype is {dtype!r}, but must be one of {', '.join(DTYPES)}.")
     if not isinstance(max_shard_size, int | float) or not max_shard_size > 0:
         raise ValueError(f"max_shard_size is {max_shard_size!r}, but must be gigabytes, above 0.")
-    if describe_quantization(decoder):
+    if is_keras_quantized(decoder):
         raise ValueError(
             "transformers cannot read Keras' quantised weights. Save this model as a .keras file, "
             "or call save_pretrained before quantize."
@@ -98,7 +98,7 @@ def write_pretrained(
 
     def read(weight: Weight) -> np.ndarray | Packed:
         if weight.path in kept:
-            return next(kept[weight.path].plain())
+            return next(kept[weight.path].plain())[0]
         value = value_of(weight)
         with np.errstate(over="ignore"):
             narrowed = value.astype(dtypes[weight.path], copy=False)
@@ -116,13 +116,17 @@ def write_pretrained(
     more = dict(head.fields) if head else {}
     if kept:
         declared = config.get("quantization_config") or {}
+        declared = declared if declared.get("quant_method") == MXFP4.name else {}
         more["quantization_config"] = declared | {"quant_method": MXFP4.name}
     write_description(decoder, folder, main, **more)
 
 
 def _in_mxfp4(decoder: Decoder) -> dict[str, PackedMatrix]:
-    packed = {weight.path: decoder.packed(weight) for weight in weights(decoder.architecture)}
-    return {path: one for path, one in packed.items() if one and one.parts[0].format == MXFP4}
+    """transformers reads it for gpt-oss's experts alone, and for all of them or none."""
+    table = weights(decoder.architecture) if decoder.config.family.model_type == "gpt_oss" else ()
+    stacks = {weight.path: decoder.packed(weight) for weight in table if weight.role == "experts"}
+    kept = {k: one for k, one in stacks.items() if one and {p.format for p in one.parts} == {MXFP4}}
+    return kept if len(kept) == len(stacks) else {}
 
 
 def write_description(decoder: Decoder, folder: Path, dtype: str, /, **more: Any) -> None:

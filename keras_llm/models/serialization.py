@@ -11,9 +11,12 @@ from keras_llm.layers import alterations
 from keras_llm.models import lora, quantizing
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.network import zero_weights
+from keras_llm.packing import Part
+from keras_llm.sizing.packed import Packing
 
 # A file has the lowest version that can hold it, so that an older release opens all that it can.
-PLAIN, PACKED, ADAPTED = 1, 2, 3
+PLAIN, PACKED, ADAPTED, BROUGHT = 1, 2, 3, 4
+_OF_PACKED = {"bf16", "q8", "q4", "mxfp4"}  # the other formats came with BROUGHT
 
 
 def describe(decoder: Decoder, head: bool) -> dict[str, Any]:
@@ -32,19 +35,21 @@ def describe(decoder: Decoder, head: bool) -> dict[str, Any]:
     layers = decoder.top_layers().items()
     if altered := kept({path: alterations.describe(one, storage=False) for path, one in layers}):
         config["alterations_json"] = json.dumps(altered)
-    if packed := kept(quantizing.describe_packing(decoder)):
+    if packed := kept(_describe_packing(decoder)):
         config |= {"format_version": PACKED, "packed": packed}
     if lora.in_use(decoder):
         frozen = list(kept(dict.fromkeys(decoder.frozen_for_lora, True)))
         config |= {"format_version": ADAPTED, "frozen_for_lora": frozen}
+    if any(part[0] not in _OF_PACKED or part[2:] for parts in packed.values() for part in parts):
+        config["format_version"] = BROUGHT
     return config
 
 
-def rebuild(config: dict[str, Any], head: bool) -> Decoder:
-    if config["format_version"] > ADAPTED:
+def decoder_from(config: dict[str, Any], head: bool) -> Decoder:
+    if config["format_version"] > BROUGHT:
         raise ValueError("This model was saved by a later keras_llm. Upgrade keras_llm.")
     parsed = read_config(json.loads(config["config_json"]))
-    packing = quantizing.read_packing(config.get("packed", {}))
+    packing = _read_packing(config.get("packed", {}))
     with zero_weights(packing) if packing else contextlib.nullcontext():
         decoder = Decoder(parsed if head else parsed.without_head(), config["dtype"])
     decoder.generation_config = json.loads(config["generation_config_json"])
@@ -64,3 +69,11 @@ def restore_alterations(model: Any, decoder: Decoder, config: dict[str, Any]) ->
             layer.trainable = True
             alterations.restore(layer, altered.get(path, {}))
         decoder.changed()
+
+
+def _describe_packing(decoder: Decoder) -> dict[str, Any]:
+    return {path: [part.describe() for part in parts] for path, parts in decoder.packing().items()}
+
+
+def _read_packing(description: dict[str, Any]) -> Packing:
+    return {path: tuple(Part.described(*p) for p in parts) for path, parts in description.items()}

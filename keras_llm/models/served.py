@@ -9,11 +9,11 @@ from keras import ops
 from keras_llm.backends import backend
 from keras_llm.generation.engine import Engine
 from keras_llm.generation.generator import Generator
-from keras_llm.generation.options import PromptTooLongError
 from keras_llm.generation.sequences import Sequences, chunk_for
 from keras_llm.models.calling import Caller
 from keras_llm.models.causal_lm import CausalLM
-from keras_llm.models.embedder import Embedder, usual_recipe
+from keras_llm.models.decoder import decoder_of
+from keras_llm.models.embedder import Embedder, row_to_embed, usual_recipe, vector_of
 from keras_llm.models.generating import caller_of
 from keras_llm.sizing.counts import cache_bytes
 
@@ -22,7 +22,7 @@ _SHARE_OF_MEMORY = 0.4  # a cache is held twice while its batch grows
 
 class Served:
     def __init__(self, model: CausalLM | Embedder, name: str) -> None:
-        decoder, self.name = model._decoder, name
+        decoder, self.name = decoder_of(model), name
         decoder.required_tokenizer()
         self.generates = isinstance(model, CausalLM)
         if isinstance(model, CausalLM):
@@ -42,26 +42,17 @@ class Served:
     def row_to_embed(self, item: str | list[int], context: int) -> list[int]:
         if not item:
             raise ValueError("input has an empty text.")
-        row, was_cut = self._embedder._row(item)
-        if was_cut or len(row) > context:
-            size = f"{'over ' * was_cut}{len(row)} tokens"
-            raise PromptTooLongError(size, min(self._embedder._limit, context))
-        return row
+        return row_to_embed(self._embedder, item, context)
 
     def embed(self, row: list[int], dimensions: int | None) -> np.ndarray:
         """Of length 1. It is read in the steps that prompts are, which are compiled already."""
-        embedder, decoder = self._embedder, self.caller.decoder
-        width = embedder.truncate_dim or embedder._width
-        if dimensions and dimensions > width:
-            raise ValueError(f"dimensions is {dimensions}, but this model's vectors have {width}.")
+        decoder = self.caller.decoder
         with decoder.beside():
             cache, chunks = Sequences(self.caller.generator().engine, 1), []
             while rest := row[int(cache.lengths[0]) :]:
                 size = chunk_for(len(rest))
                 chunks.append(decoder.normalized(cache.read([rest[:size]], size, [len(row)])))
-            hidden = ops.concatenate(chunks, axis=1)
-            real = ops.arange(hidden.shape[1])[None] < len(row)
-            prompt = embedder.prompts.get(embedder.default_prompt_name or "")
-            pooled = embedder._pooled(hidden, real, embedder._prompt_length(prompt))
-        vector = ops.convert_to_numpy(pooled)[0, : dimensions or width]
-        return vector / max(np.linalg.norm(vector), 1e-12)
+            vector = vector_of(self._embedder, ops.concatenate(chunks, axis=1), len(row))
+        if dimensions and dimensions > (width := len(vector)):
+            raise ValueError(f"dimensions is {dimensions}, but this model's vectors have {width}.")
+        return vector[:dimensions] / max(np.linalg.norm(vector[:dimensions]), 1e-12)

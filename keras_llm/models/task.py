@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_llm.backends import backend
 from keras_llm.families import ModelConfig
-from keras_llm.generation.options import check_ids
+from keras_llm.generation.tokens import check_ids
 from keras_llm.models import feeding, loading
 from keras_llm.models.backbone import Backbone
 from keras_llm.models.base import DecoderModel

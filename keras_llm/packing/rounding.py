@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
 
 import ml_dtypes
 import numpy as np
 
-from keras_llm.packing.formats import GROUP, Format
+from keras_llm.packing.bits import narrowing, widening
+from keras_llm.packing.formats import GROUP, Field, Format, Packed
 
 # For a format's bits: the codes to which a group's largest weight is tried.
 PEAK_CODES = {8: (127.0, 126.0, 125.0), 4: (-8.0, -7.0, -7.5, -8.5)}
 POWERS_OF_TWO = np.ldexp(np.float32(1), np.arange(256) - 128)  # the scales that are one byte
-
-
-class Packed(NamedTuple):
-    """`codes` [..., outputs, n] are GGUF's rows without their `scales` [..., outputs, groups]."""
-
-    codes: np.ndarray
-    scales: np.ndarray | None = None
-
-    @property
-    def arrays(self) -> list[np.ndarray]:
-        return [array for array in self if array is not None]
 
 
 def code_range(format: Format) -> tuple[int, int]:
@@ -32,23 +22,21 @@ def code_range(format: Format) -> tuple[int, int]:
 
 def largest_weight(format: Format) -> float:
     """Below this, every scale that is tried is finite."""
-    return float(np.finfo(np.dtype(format.scale_dtype)).max) * code_range(format)[1] / 2
+    return float(np.finfo(np.float16).max) * code_range(format)[1] / 2
 
 
 def pack(matrix: np.ndarray, format: Format) -> Packed:
     """`matrix` is [..., outputs, inputs]."""
     *lead, inputs = matrix.shape
     matrix = np.pad(matrix.astype("float32"), [*[(0, 0)] * len(lead), (0, -inputs % GROUP)])
-    if not format.scale_dtype:
-        return Packed(matrix.astype(ml_dtypes.bfloat16, order="C"))
+    if not format.scales:
+        return [matrix.astype(ml_dtypes.bfloat16 if format.bits == 16 else "float32", order="C")]
     groups = np.moveaxis(matrix.reshape(*lead, -1, GROUP), -1, 0)  # [32, ..., groups]
     with np.errstate(all="ignore"):
-        scales = _best_scales(groups, format).astype(format.scale_dtype, order="C")
+        scales = _best_scales(groups, format).astype("float16", order="C")
         codes = _codes(groups, 1 / scales.astype("float32"), format) + format.offset
-    codes = np.moveaxis(codes, 0, -1).astype(format.code_dtype, order="C")
-    if format.bits == 4:
-        codes = codes[..., : GROUP // 2] | codes[..., GROUP // 2 :] << 4
-    return Packed(codes.reshape(*lead, -1), scales)
+    codes = np.moveaxis(codes, 0, -1).astype(format.code_dtype, order="C").reshape(*lead, -1)
+    return [narrowing(4)(codes) if format.bits == 4 else codes, scales]
 
 
 def _codes(groups: np.ndarray, factor: np.ndarray, format: Format) -> np.ndarray:
@@ -74,15 +62,28 @@ def _best_scales(groups: np.ndarray, format: Format) -> np.ndarray:
     return best
 
 
-def unpack(packed: Packed, format: Format, inputs: int) -> np.ndarray:
-    """[..., outputs, inputs] in float32, which holds every packed value exactly."""
-    if packed.scales is None:
-        return packed.codes[..., :inputs].astype("float32")
-    codes = packed.codes.reshape(*packed.scales.shape, -1)
-    if format.bits == 4:
-        codes = np.concatenate([codes & 15, codes >> 4], axis=-1)
+def unpack(
+    packed: Packed, format: Format, inputs: int, order: np.ndarray | None = None
+) -> np.ndarray:
+    """[..., outputs, inputs] in float32. `order` [..., inputs] is that of a reordered part."""
+    codes, *arrays = packed
+    codes = widening(format.bits)(codes) if format.bits < 8 else codes
     if format.values:
-        values = np.array(format.values, "int8")[codes] * POWERS_OF_TWO[packed.scales][..., None]
-    else:
-        values = (codes.view("int8") - format.offset) * packed.scales[..., None].astype("float32")
-    return values.reshape(*packed.scales.shape[:-1], -1)[..., :inputs]
+        codes, arrays = np.array(format.values, "int8")[codes], [POWERS_OF_TWO[arrays[0]]]
+    fields = dict(zip(format.fields, arrays, strict=True))
+
+    def product(factors: tuple[Field, ...]) -> np.ndarray:
+        each = (fields[f].astype("float32").repeat(f.span // format.span, -1) for f in factors)
+        return functools.reduce(np.multiply, each)[..., None]
+
+    weights = codes.reshape(*codes.shape[:-1], -1, format.span).astype("float32")
+    if format.offset or format.zeros:
+        weights -= product(format.zeros) if format.zeros else format.offset
+    if format.scales:
+        weights *= product(format.scales)
+    if format.biases:
+        weights += product(format.biases)
+    weights = weights.reshape(codes.shape)[..., :inputs]
+    if order is None:
+        return weights
+    return np.take_along_axis(weights, np.argsort(order)[..., None, :], axis=-1)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from keras_llm.checkpoints.source import config_fields
+from keras_llm.checkpoints.opening import config_fields
 from keras_llm.families import FAMILIES, ModelConfig, read_config
 from keras_llm.families.rope import KINDS
 from keras_llm.support.fields import Config

@@ -36,8 +36,8 @@ LAYERS = (
     "RotaryEmbedding",
 )
 _OTHERS = (
-    "Backbone DenseAndSparseMLP LearnedPositions OutputHead PerLayerEmbedding TokenEmbedding "
-    "TokensBack TokensFirst"
+    "Backbone DenseAndSparseMLP LearnedPositions LowRankBypass OutputHead PerLayerEmbedding "
+    "StreamProjections TokenEmbedding TokensBack TokensFirst"
 ).split()
 
 

@@ -63,10 +63,10 @@ def read_pipeline(folder: Path, settings: dict[str, Any], written: dict[str, Any
         pipeline = _from_merges(folder)
         _apply_class_rule(pipeline, named, settings)
         declared.add_declared_tokens(pipeline, settings, written, folder)
-        _add_ends(pipeline, settings)
+        add_ends(pipeline, settings)
     elif (folder / sentencepiece.FILE).is_file():
         pipeline = _from_pieces(folder, kind, settings, written)
-        _add_ends(pipeline, settings)
+        add_ends(pipeline, settings)
     else:
         raise ValueError(
             f"{folder} has no tokenizer.json, and vocab.json with merges.txt needs a "
@@ -123,7 +123,7 @@ def _from_pieces(folder: Path, kind: str, settings: dict[str, Any], written: dic
     return pipeline
 
 
-def _add_ends(pipeline: Any, settings: dict[str, Any]) -> None:
+def add_ends(pipeline: Any, settings: dict[str, Any]) -> None:
     """BOS and EOS around a text. A tokenizer.json has its own say in this."""
     named = declared.named_tokens(settings)
     first, last = (

@@ -16,6 +16,7 @@ SPACE = "▁"
 _START, _END = r"(?<![\s\S])", r"(?![\s\S])"  # an exported page's JavaScript has no \A and \z
 _NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4
 _UNIGRAM, _WORDS = 1, 3
+_LONGEST_PIECE = 512  # SentencePiece trains no longer one
 # The file's fields that we read, as (name, number, type, default). The schema that comes with
 # sentencepiece cannot be imported under a protobuf older than the one it was generated with.
 _SCHEMA = {
@@ -86,17 +87,9 @@ class Pieces:
         return [index for index, piece in enumerate(self._model.pieces) if piece.kind == kind]
 
     def _bpe(self, ranked: list[str], ignore_merges: bool = False) -> Any:
-        """The file has no merges: each way to cut a piece into two others is one."""
-        known = set(ranked)
-        merges = [
-            (text[:cut], text[cut:])
-            for text in ranked
-            for cut in range(1, len(text))
-            if text[:cut] in known and text[cut:] in known
-        ]
         return models.BPE(
             {text: index for index, text in enumerate(self._texts)},
-            merges,
+            merges_of(ranked),
             unk_token=self._texts[self._named_ids["unk_token"]],
             fuse_unk=True,
             byte_fallback=self._model.training.byte_fallback,
@@ -114,6 +107,17 @@ class Pieces:
         table = cleaning.character_table
         steps = [normalizers.Replace(Regex(old), new) for old, new in replaced]
         return normalizers.Sequence([normalizers.Precompiled(table), *steps] if table else steps)
+
+
+def merges_of(ranked: list[str]) -> list[tuple[str, str]]:
+    """Pieces come with no merges: each way to cut one into two others is one."""
+    known = set(ranked)
+    return [
+        (text[:cut], text[cut:])
+        for text in ranked
+        for cut in range(1, min(len(text), _LONGEST_PIECE))
+        if text[:cut] in known and text[cut:] in known
+    ]
 
 
 def decoder(drops_first_space: bool) -> Any:

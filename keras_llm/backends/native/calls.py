@@ -13,6 +13,7 @@ import numpy as np
 
 from keras_llm.backends.native.layout import (
     LINE,
+    MOST_FIELDS,
     NOTES,
     PANEL,
     QUERIES,
@@ -86,16 +87,17 @@ def _ceil(size: int, step: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def multiply(parts: tuple[Part, ...], lead: tuple[int, ...], groups: int, stacked: bool) -> Call:
-    """(x, each part's codes and any scales, owners if `stacked`) -> [*lead, outputs]
+    """(x, each part's codes and fields, owners if `stacked`) -> [*lead, outputs]
 
     Each part's outputs are padded to whole panels.
     """
     rows, widths = math.prod(lead), [_ceil(part.outputs, PANEL) for part in parts]
-    y = 1 + sum(2 if part.format.scale_dtype else 1 for part in parts) + stacked
+    y = 1 + sum(1 + len(part.format.fields) for part in parts) + stacked
     results, stages = [((*lead, sum(widths) * PANEL), "float32")], []
     codes = 1
-    for index, ((format, _), panels) in enumerate(zip(parts, widths, strict=True)):
-        x, scales = 0, codes + bool(format.scale_dtype)
+    for index, ((format, *_), panels) in enumerate(zip(parts, widths, strict=True)):
+        x, last = 0, codes + len(format.fields)
+        arrays = [min(codes + index, last) for index in range(1 + MOST_FIELDS)]
         if rounds_inputs(format):
             x, count = y + len(results), rows * groups
             results.append(((count * input_bytes(format),), "uint8"))
@@ -104,8 +106,8 @@ def multiply(parts: tuple[Part, ...], lead: tuple[int, ...], groups: int, stacke
         share = _panels_per_task(panels, groups * PANEL * format.code_bytes, rows)
         sizes = rows, groups, panels, share, stacked, sum(widths[:index]) * LINE, sum(widths) * LINE
         kernel = f"products.multiply.{format.name}"
-        stages.append(Stage(kernel, _ceil(panels, share), (x, codes, scales, y - 1, y), sizes))
-        codes = scales + 1
+        stages.append(Stage(kernel, _ceil(panels, share), (x, *arrays, y - 1, y), sizes))
+        codes = last + 1
     return Call(tuple(stages), tuple(results))
 
 
@@ -145,7 +147,7 @@ def multiply_floats(
     return Call(stages, (y, ((bands * size,), "float32")))
 
 
-def in_tiles(length: int) -> bool:
+def attends_in_tiles(length: int) -> bool:
     """Whether `attend` takes so many queries in tiles, for which the mask is [B, S, T]."""
     return length % QUERIES == 0
 
@@ -166,7 +168,7 @@ def attend(
         length * slots if masks > 1 else 0,
         *_bits(scale, cap),
     )
-    if in_tiles(length):
+    if attends_in_tiles(length):
         tasks = batch * heads * length // QUERIES
         buffers, sizes = (0, 1, 2, 3, last, last + 1), (heads, group, *sizes, sinks)
         return Call((Stage("attention.attend_in_tiles", tasks, buffers, sizes),), (y,))

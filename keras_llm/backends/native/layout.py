@@ -18,7 +18,8 @@ WIDEST_HEAD = 640
 NOTES = 16  # floats that end a query's record of a segment: a line, of which two are used
 STRIP = 8  # the rows of a float matrix, or the slots of a cache, that are read together
 
-MOST_ARGUMENTS = 16
+MOST_ARGUMENTS, MOST_BUFFERS = 16, 64  # of a kernel, and of a call
+MOST_FIELDS = 4  # of a format
 
 
 class Pool(IntEnum):
@@ -28,7 +29,7 @@ class Pool(IntEnum):
     BUSY, LEFT, DONE = 16, 32, 48
     KERNEL, TASKS, ARGUMENTS = 33, 34, 35
     KERNELS = 64  # the address of each that is loaded
-    SLEEPERS = 128  # for each worker: whether it sleeps, and its lock
+    SLEEPERS = 192  # for each worker: whether it sleeps, and its lock
 
 
 ENTRY = "keras_llm_entry"
@@ -36,13 +37,16 @@ POOL_SYMBOL = "keras_llm_pool"
 
 
 def rounds_inputs(format: Format) -> bool:
-    """What a checkpoint brings is multiplied in floats, so that its results stay exact."""
-    return bool(format.scale_dtype) and not format.values
+    """Evenly spaced codes are multiplied as integers."""
+    return bool(format.scales) and not format.values
 
 
 def input_bytes(format: Format) -> int:
-    """Of a group of inputs, as `format` multiplies them. Integers come with a scale and a sum.
+    """Of a group of inputs, as `format` multiplies them.
 
-    Rounding the inputs to twice the codes' bits adds next to nothing to the codes' own error.
+    Integers have 16 bits for codes of 8, and else 8. That adds little to the codes' own error.
+    After them come their scale, and a sum for each span.
     """
-    return GROUP * 2 * format.bits // 8 + 8 if rounds_inputs(format) else GROUP * 4
+    if not rounds_inputs(format):
+        return GROUP * 4
+    return GROUP * (2 if format.bits == 8 else 1) + WORD * (1 + GROUP // format.span)

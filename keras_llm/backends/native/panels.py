@@ -15,33 +15,30 @@ from keras_llm.packing.formats import groups_in
 
 ReadRows = Callable[[int, int], np.ndarray]  # (start, stop) -> [stop - start, inputs]
 _BAND = 2**20  # weights read at a time
+_COPIED_BYTES = 2**21
 _WORTH_A_KERNEL = 2**14
 
 
 def panel_arrays(part: Part, inputs: int) -> dict[str, tuple[tuple[int, int], str]]:
-    """The shape and dtype of its codes and, if it has them, its scales."""
+    """The shape and dtype of its codes and of each field."""
     format, panels, groups = part.format, -(-part.outputs // PANEL), groups_in(inputs)
     codes = groups * format.code_bytes // np.dtype(format.code_dtype).itemsize
     arrays = {"codes": ((panels, PANEL * codes), format.code_dtype)}
-    if format.scale_dtype:
-        arrays["scales"] = (panels, PANEL * groups), format.scale_dtype
-    return arrays
+    return arrays | {f.name: ((panels, PANEL * f.entries(groups)), f.dtype) for f in format.fields}
 
 
 def to_panels(packed: Packed) -> list[np.ndarray]:
-    """[..., outputs, n] -> [..., panels, 16 n], for the codes and any scales."""
-    return list(map(_to_panels, packed.arrays, _run_bytes(packed.arrays)))
+    """[..., outputs, n] -> [..., panels, 16 n], for each array."""
+    return list(map(_to_panels, packed, _run_bytes(packed)))
 
 
 def from_panels(arrays: list[np.ndarray], outputs: int) -> Packed:
-    return Packed(
-        *(rows[..., :outputs, :] for rows in map(_from_panels, arrays, _run_bytes(arrays)))
-    )
+    return [rows[..., :outputs, :] for rows in map(_from_panels, arrays, _run_bytes(arrays))]
 
 
-def _run_bytes(arrays: list[np.ndarray]) -> tuple[int, int]:
-    """What lies together of a row: a word of codes, or one scale."""
-    return WORD, arrays[-1].itemsize
+def _run_bytes(arrays: list[np.ndarray]) -> list[int]:
+    """What lies together of a row: a word of codes, or one number of a field."""
+    return [WORD, *(array.itemsize for array in arrays[1:])]
 
 
 def _runs(array: np.ndarray, size: int) -> np.ndarray:
@@ -50,7 +47,9 @@ def _runs(array: np.ndarray, size: int) -> np.ndarray:
 
 def _to_panels(rows: np.ndarray, run: int) -> np.ndarray:
     *stack, outputs, _ = rows.shape
-    runs = np.pad(_runs(rows, run), [*[(0, 0)] * len(stack), (0, -outputs % PANEL), (0, 0)])
+    runs = _runs(rows, run)
+    if outputs % PANEL:
+        runs = np.pad(runs, [*[(0, 0)] * len(stack), (0, -outputs % PANEL), (0, 0)])
     panels = runs.reshape(*stack, -1, PANEL, runs.shape[-1]).swapaxes(-1, -2)
     return np.ascontiguousarray(panels).reshape(*panels.shape[:-2], -1).view(rows.dtype)
 
@@ -64,7 +63,7 @@ def _from_panels(panels: np.ndarray, run: int) -> np.ndarray:
 def pack_band(band: np.ndarray, format: Format, arrays: list[np.ndarray]) -> None:
     """Fill `arrays` with `to_panels(packing.pack(band, format))`."""
     if band.dtype != ml_dtypes.bfloat16:
-        band = band.astype("float32" if format.scale_dtype else ml_dtypes.bfloat16, copy=False)
+        band = band.astype("float32" if format.scales else ml_dtypes.bfloat16, copy=False)
     if band.shape[0] % PANEL or band.shape[1] % GROUP:
         band = np.pad(band, [(0, -band.shape[0] % PANEL), (0, -band.shape[1] % GROUP)])
     band = np.ascontiguousarray(band)
@@ -85,3 +84,14 @@ def pack_rows(
     for panel in range(0, len(arrays[0]), step):
         band = read(first + panel * PANEL, first + min((panel + step) * PANEL, part.outputs))
         pack_band(band, part.format, [array[panel : panel + step] for array in arrays])
+
+
+def copy_rows(
+    read: Callable[[int, int], Packed], part: Part, inputs: int, arrays: list[np.ndarray]
+) -> None:
+    """The same for rows that are in the part's format already."""
+    step = max(1, _COPIED_BYTES // (PANEL * part.format.row_bytes(inputs)))
+    for panel in range(0, len(arrays[0]), step):
+        band = read(panel * PANEL, min((panel + step) * PANEL, part.outputs))
+        for array, laid_out in zip(arrays, to_panels(band), strict=True):
+            array[panel : panel + step] = laid_out

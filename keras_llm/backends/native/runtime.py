@@ -13,13 +13,14 @@ from pathlib import Path
 
 import psutil
 
-from keras_llm.backends.native.layout import POOL_SYMBOL, Pool
+from keras_llm.backends.native.layout import POOL_SYMBOL, Pool, rounds_inputs
+from keras_llm.packing import BY_NAME, FORMATS
 
 # A plan names a kernel by its place here, so that it means the same in every process.
 KERNELS = (
-    *(f"products.multiply.{name}" for name in ("bf16", "q8", "q4", "mxfp4")),
-    *(f"products.round_inputs.{name}" for name in ("q8", "q4")),
-    *(f"packer.pack.{name}" for name in ("bf16", "q8", "q4")),
+    *(f"products.multiply.{name}" for name in BY_NAME),
+    *(f"products.round_inputs.{name}" for name, one in BY_NAME.items() if rounds_inputs(one)),
+    *(f"packer.pack.{name}" for name in FORMATS),
     *("floats.by_inputs", "floats.by_outputs", "floats.add_bands", "floats.in_tiles"),
     *("rows.rms_norm", "rows.gate", "rows.rotate"),
     *("attention.attend_to_segment", "attention.join_segments", "attention.attend_in_tiles"),

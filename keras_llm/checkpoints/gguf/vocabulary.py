@@ -1,4 +1,4 @@
-"""A tokenizer as llama.cpp takes it. A file holds no rule for splitting text, only its name."""
+"""From our tokenizer to the settings that llama.cpp makes its own of."""
 
 from __future__ import annotations
 
@@ -7,34 +7,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from keras_llm.checkpoints.gguf import rules
 from keras_llm.text.codec import Codec
 from keras_llm.text.sentencepiece import SPACE
-
-_NORMAL, _UNKNOWN, _CONTROL, _ADDED, _UNUSED, _BYTE = range(1, 7)
-_SHORT_FORMS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT2, _DIGITS = "ByteLevel", "Digits"
-
-
-def _words(letters: str, digits: str) -> str:
-    return rf"{_SHORT_FORMS}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
-
-
-def _cased_words(ending: str, digits: str) -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-
-
-_RULES = {
-    (_GPT2,): "gpt-2",
-    (_DIGITS, _GPT2): "smollm",
-    (_words(r"\p{L}", r"\p{N}"),): "qwen2",
-    (_words(r"\p{L}\p{M}", r"\p{N}"),): "qwen35",
-    (_words(r"\p{L}", r"\p{N}{1,3}"),): "dbrx",
-    (_cased_words("", r"\p{N}"),): "tekken",
-    (_cased_words(f"{_SHORT_FORMS}?", r"\p{N}{1,3}"),): "gpt-4o",
-}
 
 
 def vocabulary_settings(codec: Codec | None, size: int, end_ids: Sequence[int]) -> dict[str, Any]:
@@ -50,15 +25,15 @@ def vocabulary_settings(codec: Codec | None, size: int, end_ids: Sequence[int]) 
     in_bytes = any(step["type"] == "ByteLevel" for step in _steps(described["pre_tokenizer"]))
     own = _of_bytes(described, merges) if in_bytes else _of_pieces(codec, tokens, merges)
 
-    types = [_NORMAL if index in texts else _UNUSED for index in range(size)]
+    types = [rules.NORMAL if index in texts else rules.UNUSED for index in range(size)]
     for index, token in codec.pipeline.get_added_tokens_decoder().items():
         if index < size:
-            types[index] = _CONTROL if token.special else _ADDED
+            types[index] = rules.CONTROL if token.special else rules.ADDED
     for index, text in enumerate(tokens if not in_bytes else ()):
         if re.fullmatch("<0x[0-9A-F]{2}>", text):
-            types[index] = _BYTE
+            types[index] = rules.BYTE
         elif text == described["model"]["unk_token"]:
-            types[index] = _UNKNOWN
+            types[index] = rules.UNKNOWN
 
     named = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
     ids = {name: codec.special_id(f"{ours}_token") for name, ours in named.items()}
@@ -91,10 +66,11 @@ def _of_bytes(described: dict[str, Any], merges: list[list[str]]) -> dict[str, A
             rule.append(json.dumps(step))
         elif step.get("use_regex", True):
             rule.append(step["type"])
-    if not (name := _RULES.get(tuple(rule))):
+    spelled = tuple(step.replace("\r", r"\r").replace("\n", r"\n") for step in rule)
+    if not (same := [known for known in rules.RULES if known.steps == spelled]):
         raise ValueError(f"llama.cpp has no name for the way this tokenizer splits text: {rule}.")
-    if name == "dbrx" and described["model"]["ignore_merges"]:
-        name = "llama-bpe"
+    best = min(same, key=lambda known: known.ignore_merges != described["model"]["ignore_merges"])
+    name = best.names.split()[0]
     return {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in merges]}
 
 

@@ -48,7 +48,7 @@ def _add_pairs(total: Value, a: Value, b: Value) -> Value:
 class ByteSum:
     """A dot product in each lane, of 8-bit codes and 16-bit inputs."""
 
-    def __init__(self) -> None:
+    def __init__(self, bits: int) -> None:
         self.total = constant(0, I32)
 
     @staticmethod
@@ -65,10 +65,13 @@ class ByteSum:
 
 
 class NibbleSum(ByteSum):
-    """The same of 4-bit codes and 8-bit inputs. Half of a group's products fit in a short."""
+    """The same of shorter codes and 8-bit inputs, in shorts for as long as those hold it."""
 
-    def __init__(self) -> None:
-        self.total = constant(0, I32).view(I32 if target().has_vnni or target().has_sdot else I16)
+    def __init__(self, bits: int) -> None:
+        in_words = target().has_vnni or target().has_sdot
+        self.total = self._zero = constant(0, I32).view(I32 if in_words else I16)
+        self._room = math.inf if in_words else 2 ** (7 - bits)
+        self._added, self._earlier = 0, list[Value]()
 
     @staticmethod
     def split(codes: Value) -> tuple[Value, Value]:
@@ -76,7 +79,9 @@ class NibbleSum(ByteSum):
         return codes & 15, (codes.view(I16) >> 4).view(I8) & 15
 
     def add(self, codes: Value, inputs: Value) -> None:
-        total = self.total
+        if self._added == self._room:
+            self._earlier, self.total, self._added = [in_order(self.words())], self._zero, 0
+        total, self._added = self.total, self._added + 1
         if target().has_vnni:
             total = instruction(_VNNI.format("vpdpbusd"), _WORDS, total, codes.view(I32), inputs)
         elif target().has_sdot:
@@ -91,7 +96,8 @@ class NibbleSum(ByteSum):
     def words(self) -> Value:
         if self.total.element == I32:
             return self.total
-        return _add_pairs(constant(0, I32), self.total, self.total.like(1))
+        earlier = self._earlier[0] if self._earlier else constant(0, I32)
+        return _add_pairs(earlier, self.total, self.total.like(1))
 
 
 def look_up(table: Sequence[int], nibbles: Value) -> Value:

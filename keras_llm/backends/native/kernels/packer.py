@@ -74,7 +74,7 @@ def pack(format: Format) -> Callable[..., None]:
     def pack_group(
         source: Value, row_bytes: Value, is_float32: Value, codes: Value, scales: Value
     ) -> None:
-        if not format.scale_dtype:
+        if not format.scales:
             _transpose(source, row_bytes, codes, GROUP // 2)
             return
         lines, pairs = stack(GROUP * LINE), stack(GROUP * LINE // 2)

@@ -20,7 +20,7 @@ from keras_llm.backends.native.kernels.vectors import (
     stack,
     vectorised,
 )
-from keras_llm.backends.native.layout import MOST_ARGUMENTS, POOL_SYMBOL, Pool
+from keras_llm.backends.native.layout import MOST_ARGUMENTS, MOST_BUFFERS, POOL_SYMBOL, Pool
 
 _LOOKS = 1024  # for work, between two yields
 _YIELDS = 1000  # before a worker sleeps: about a millisecond, which bridges two tokens
@@ -68,7 +68,7 @@ def _do_task(kernel: Value, task: Value, arguments: Value) -> None:
 
 @vectorised
 def _room_for_arguments() -> Value:
-    return stack(8 * MOST_ARGUMENTS)
+    return stack(8 * MOST_BUFFERS)
 
 
 @_inlined

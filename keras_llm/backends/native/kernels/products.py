@@ -6,9 +6,10 @@ does not depend on the other rows.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -36,17 +37,26 @@ from keras_llm.backends.native.kernels.vectors import (
 )
 from keras_llm.backends.native.layout import LINE, PANEL, WIDEST_TILE, WORD, input_bytes
 from keras_llm.backends.native.target import target
-from keras_llm.packing import GROUP, Format
+from keras_llm.packing.formats import GROUP, Field, Format
 
 Kernel = Callable[..., None]
+Find = Callable[[Field, int, int], Value]  # the address of a field, for a column and a span
 # A tall tile has one stream of weights and much arithmetic, so it asks for them early. A short one
 # is bound by memory, and on AMD's processors asking only slows it down.
 _TALL, _AHEAD = 4, 4096
 
 
+def _integer_bytes(format: Format) -> int:
+    return GROUP * (2 if format.bits == 8 else 1)
+
+
 def round_inputs(format: Format) -> Kernel:
-    """Floats become integers, with a scale for each group."""
-    element, size = {8: I16, 4: I8}[format.bits], input_bytes(format)
+    """Floats become integers, with a scale for each group.
+
+    A span's sum is in the form that is needed: a float for a bias, and else an integer to add.
+    """
+    element, size = I16 if format.bits == 8 else I8, input_bytes(format)
+    tail = _integer_bytes(format)
     largest = 2 ** (element.width - 1) - 1
     # `ByteSum.split` gives a word's first and third codes, and then its second and fourth.
     order = [i ^ 3 if i % 4 in (1, 2) and element == I16 else i for i in range(GROUP)]
@@ -57,8 +67,11 @@ def round_inputs(format: Format) -> Kernel:
         peak = arithmetic.magnitude(x).fold(maximum).view(F32)
         whole = (x * (peak.like(largest) / peak) + arithmetic.ROUNDER).view(I32).to(element)
         store(rounded, whole.pick(order))
-        store(rounded + (size - 8), peak / largest)
-        store(rounded + (size - 4), whole.to(I32).fold(operator.add) * -format.offset)
+        store(rounded + tail, scale := peak / largest)
+        for index, start in enumerate(range(0, GROUP, format.span)):
+            total = whole.pick(range(start, start + format.span)).to(I32).fold(operator.add)
+            summed = total.to(F32) * scale if format.biases else total * -(format.offset or 1)
+            store(rounded + (tail + WORD + WORD * index), summed)
 
     def kernel(task: int, x: int, rounded: int, groups: int, share: int) -> None:
         for group in range(task * share, min((task + 1) * share, groups)):
@@ -69,7 +82,7 @@ def round_inputs(format: Format) -> Kernel:
 
 def _tiles(format: Format) -> dict[int, int]:
     """The rows of each tile, tallest first, and the panels that it takes at once."""
-    sums = target().registers * 3 // 4 if not format.scale_dtype else target().registers // 2
+    sums = target().registers * 3 // 4 if not format.scales else target().registers // 2
     per_panel = PANEL // LANES
     heights = {1, 2, 4, min(sums // per_panel, 8)}
     return {
@@ -80,6 +93,15 @@ def _tiles(format: Format) -> dict[int, int]:
 
 
 def _add_floats(totals: list[list[Cell]], rows: list[Value], columns: list[Value]) -> None:
+    for word in loop(0, GROUP):
+        for index, column in enumerate(columns):
+            weight = load(column + LINE * word)
+            for row, cells in zip(rows, totals, strict=True):
+                x = load(row + WORD * word, F32, 1)
+                cells[index].value = multiply_add(weight, x, cells[index].value)
+
+
+def _add_bfloats(totals: list[list[Cell]], rows: list[Value], columns: list[Value]) -> None:
     """A word holds two bfloat16 weights, and each is the top half of a float."""
     rows = list(map(in_order, rows))
     # To load a word again for its second half is cheaper than to keep it in a register.
@@ -99,7 +121,7 @@ def _add_looked_up(
     totals: list[list[Cell]],
     rows: list[Value],
     columns: list[Value],
-    scales: list[Value],
+    find: Find,
 ) -> None:
     """Each nibble names one of `format.values`, and each scale is an exponent."""
     rows, sums = list(map(in_order, rows)), [[Cell(constant(0)) for _ in columns] for _ in rows]
@@ -112,70 +134,128 @@ def _add_looked_up(
                 for row, cells in zip(rows, sums, strict=True):
                     x = load(row + 4 * WORD * word + 4 * (byte + half * GROUP // 2), F32, 1)
                     cells[index].value = multiply_add(weight, x, cells[index].value)
+    scales = [find(format.scales[0], index, 0) for index in range(len(columns))]
     factors = [arithmetic.from_exponent(load(address, I8)) * 2.0**-25 for address in scales]
     for cells, own in zip(totals, sums, strict=True):
         for cell, whole, factor in zip(cells, own, factors, strict=True):
             cell.value = multiply_add(whole.value, factor, cell.value)
 
 
-def _integer_sums(format: Format, rows: list[Value], columns: list[Value]) -> list[list[Value]]:
-    """One group's products, exactly."""
-    kind = arithmetic.ByteSum if format.bits == 8 else arithmetic.NibbleSum
-    size = input_bytes(format)
-    sums = [[kind() for _ in columns] for _ in rows]
-    for word in range(format.code_bytes // WORD):
-        halves = [kind.split(load(column + LINE * word, I8, 4 * LANES)) for column in columns]
+def _codes(format: Format, column: Value, word: int) -> Sequence[Value]:
+    """The two vectors of codes that a word holds, with their high bits."""
+    kind, extra = _sum_for(format), format.bits % 4
+    halves = list(kind.split(load(column + LINE * word, I8, 4 * LANES)))
+    for half in range(2 if extra else 0):
+        line, shift = divmod((4 * half + word) * extra, 8)
+        high = load(column + LINE * (4 + line), I16, 2 * LANES)
+        high = high >> shift - 4 if shift > 4 else high << 4 - shift
+        halves[half] |= high.view(I8) & (2**extra - 1 << 4)
+    return halves
+
+
+def _sum_for(format: Format) -> type[arithmetic.ByteSum]:
+    return arithmetic.ByteSum if format.bits == 8 else arithmetic.NibbleSum
+
+
+def _integer_sums(
+    format: Format, rows: list[Value], columns: list[Value], halves: Sequence[int]
+) -> list[list[Value]]:
+    """The products of those halves of each word of a group, exactly."""
+    sums = [[_sum_for(format)(format.bits) for _ in columns] for _ in rows]
+    for word in range(8 if format.bits == 8 else 4):
+        codes = [_codes(format, column, word) for column in columns]
         places = (8 * word, 8 * word + 4) if format.bits == 8 else (4 * word, 4 * word + GROUP // 2)
-        for half, place in enumerate(places):
+        for half in halves:
             for row, each in zip(rows, sums, strict=True):
-                x = load(row + place, I32, 1).spread()
-                for total, codes in zip(each, halves, strict=True):
-                    total.add(codes[half], x)
-    return [
-        [total.words() + (load(row + (size - 4), I32, 1) if format.offset else 0) for total in each]
-        for row, each in zip(rows, sums, strict=True)
-    ]
+                x = load(row + places[half], I32, 1).spread()
+                for total, own in zip(each, codes, strict=True):
+                    total.add(own[half], x)
+    return [[total.words() for total in each] for each in sums]
+
+
+def _add_integers(
+    format: Format, totals: list[list[Cell]], rows: list[Value], columns: list[Value], find: Find
+) -> None:
+    spans, tail = GROUP // format.span, _integer_bytes(format)
+    for span in range(spans):
+        sums = _integer_sums(format, rows, columns, [span] if spans > 1 else [0, 1])
+        for index in range(len(columns)):
+            at = {field: find(field, index, span) for field in format.fields}
+            scale, bias = _product(format.scales, at), None
+            if format.biases:
+                bias = _product(format.biases, at)
+                bias = multiply_add(scale, -format.offset, bias) if format.offset else bias
+            for row, cells, each in zip(rows, totals, sums, strict=True):
+                whole, of_inputs, cell = each[index], load(row + tail, F32, 1), cells[index]
+                summed = load(row + (tail + WORD + WORD * span), I32, 1)
+                if bias:
+                    cell.value = multiply_add(bias, summed.view(F32), cell.value)
+                elif format.zeros:
+                    whole += load(at[format.zeros[0]], I16).to(I32) * summed
+                elif format.offset:
+                    whole += summed
+                cell.value = multiply_add(whole.to(F32), scale * of_inputs, cell.value)
+
+
+def _product(fields: Sequence[Field], at: dict[Field, Value]) -> Value:
+    def number(field: Field) -> Value:
+        if field.dtype == "float16":
+            return arithmetic.from_float16(load(at[field], I16))
+        return load(at[field], I8).to(F32) if field.dtype == "int8" else load(at[field])
+
+    return functools.reduce(operator.mul, map(number, fields))
+
+
+def _place(
+    arrays: dict[Field, Value], blocks: list[Value], field: Field, column: int, span: int
+) -> Value:
+    """A block is one group of one panel, and a column is a vector's share of a block."""
+    block, lane = divmod(column * LANES, PANEL)
+    if field.span < GROUP:
+        entry = blocks[block] * (GROUP // field.span) + span
+    else:
+        entry = blocks[block] >> (field.span // GROUP).bit_length() - 1
+    return arrays[field] + (entry * PANEL + lane) * field.itemsize
 
 
 def multiply(format: Format) -> Kernel:
     size, tiles = input_bytes(format), _tiles(format)
-    code_step, scale_step = PANEL * format.code_bytes, PANEL * format.scale_bytes
-    tallest, lanes = max(tiles), range(0, PANEL, LANES)
+    code_step, tallest, lanes = PANEL * format.code_bytes, max(tiles), range(0, PANEL, LANES)
 
     def tile(
-        rows: list[Value], panels: list[Value], codes: Value, scales: Value, groups: Value
+        rows: list[Value],
+        panels: list[Value],
+        codes: Value,
+        fields: dict[Field, Value],
+        groups: Value,
     ) -> list[list[Cell]]:
         totals = [[Cell(constant(0)) for _ in panels for _ in lanes] for _ in rows]
         for group in loop(0, groups):
             here = [row + group * size for row in rows]
             blocks = [panel * groups + group for panel in panels]
             columns = [codes + block * code_step + WORD * i for block in blocks for i in lanes]
+            find = functools.partial(_place, fields, blocks)
             if len(rows) >= _TALL:
                 for block in blocks:
                     for line in range(0, code_step, LINE):
                         prefetch(codes + block * code_step + (line + _AHEAD))
-            if not format.scale_dtype:
-                _add_floats(totals, here, columns)
-                continue
-            places = [
-                scales + b * scale_step + format.scale_bytes * i for b in blocks for i in lanes
-            ]
-            if format.values:
-                _add_looked_up(format, totals, here, columns, places)
-                continue
-            sums = _integer_sums(format, here, columns)
-            of_codes = [arithmetic.from_float16(load(place, I16)) for place in places]
-            for row, cells, each in zip(here, totals, sums, strict=True):
-                of_inputs = load(row + (size - 8), F32, 1)
-                for cell, whole, scale in zip(cells, each, of_codes, strict=True):
-                    cell.value = multiply_add(whole.to(F32), scale * of_inputs, cell.value)
+            if not format.scales:
+                (_add_bfloats if format.bits == 16 else _add_floats)(totals, here, columns)
+            elif format.values:
+                _add_looked_up(format, totals, here, columns, find)
+            else:
+                _add_integers(format, totals, here, columns, find)
         return totals
 
     @vectorised
     def multiply_rows(
         x: Value,
         codes: Value,
-        scales: Value,
+        a: Value,
+        b: Value,
+        c: Value,
+        d: Value,
+        below: Value,
         y: Value,
         count: Value,
         groups: Value,
@@ -183,8 +263,11 @@ def multiply(format: Format) -> Kernel:
         first: Value,
         last: Value,
     ) -> Value:
-        """Multiply as many of `count` rows as one tile takes, and say how many."""
-        taken = Cell(count.like(0))
+        """Multiply as many of `count` rows as one tile takes, and say how many.
+
+        `a` to `d` are the format's fields. `below` panels of a stack precede this matrix.
+        """
+        taken, fields = Cell(count.like(0)), dict(zip(format.fields, (a, b, c, d), strict=False))
         for height, width in tiles.items():
             fits = count >= height
             if height == 6:  # eight rows are better as four and four
@@ -197,7 +280,8 @@ def multiply(format: Format) -> Kernel:
                 for start in loop(first, first + span):
                     own = [minimum(start + span * i, last - 1) for i in range(width)]
                     outputs = [panel * LINE + 4 * i for panel in own for i in lanes]
-                    for row, cells in enumerate(tile(rows, own, codes, scales, groups)):
+                    panels = [below + panel for panel in own]
+                    for row, cells in enumerate(tile(rows, panels, codes, fields, groups)):
                         for output, cell in zip(outputs, cells, strict=True):
                             store(y + row * y_step + output, cell.value)
         return taken.value
@@ -206,7 +290,10 @@ def multiply(format: Format) -> Kernel:
         task: int,
         x: int,
         codes: int,
-        scales: int,
+        a: int,
+        b: int,
+        c: int,
+        d: int,
         owners: int,
         y: int,
         rows: int,
@@ -220,15 +307,19 @@ def multiply(format: Format) -> Kernel:
         """A task is `share` panels. If the matrix is `stacked`, `owners` names each row's own."""
         owner_of, row = numbers(owners, np.int32), 0
         while row < rows:
-            count, blocks = rows - row, 0
+            count, below = rows - row, 0
             if stacked:
-                count, blocks = 1, owner_of[row] * panels * groups
+                count, below = 1, owner_of[row] * panels
                 while count < min(rows - row, tallest) and owner_of[row + count] == owner_of[row]:
                     count += 1
             row += multiply_rows(
                 x + row * groups * size,
-                codes + blocks * code_step,
-                scales + blocks * scale_step,
+                codes,
+                a,
+                b,
+                c,
+                d,
+                below,
                 y + y_start + row * y_step,
                 count,
                 groups,

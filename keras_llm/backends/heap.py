@@ -1,0 +1,51 @@
+"""What glibc does with freed memory while a model trains: keep it all, or give it all back."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # of glibc's malloc.h
+
+
+@contextmanager
+def managed(lean: bool) -> Iterator[None]:
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    try:
+        with (_given_back if lean else _kept)(libc):
+            yield
+    finally:  # the thresholds are those that glibc itself reaches once large blocks are freed
+        usual = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}
+        for name, value in usual.items():
+            libc.mallopt(name, value)
+        libc.malloc_trim(0)
+
+
+@contextmanager
+def _given_back(libc: ctypes.CDLL) -> Iterator[None]:
+    """The holes that tensors and the compiler leave would add a gigabyte or more."""
+    done = threading.Event()
+
+    def trim() -> None:
+        while not done.wait(0.5):
+            libc.malloc_trim(0)
+
+    threading.Thread(target=trim, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+@contextmanager
+def _kept(libc: ctypes.CDLL) -> Iterator[None]:
+    """Faulting its scratch memory in again can take a third of a step."""
+    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_TRIM_THRESHOLD, -1)
+    yield

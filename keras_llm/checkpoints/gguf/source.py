@@ -1,0 +1,179 @@
+"""A model in GGUF files, on the disk or on the Hub. Its config and tokenizer are in the header."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keras_llm.checkpoints import tags
+from keras_llm.checkpoints.gguf import rope
+from keras_llm.checkpoints.gguf.described import Described
+from keras_llm.checkpoints.gguf.fields import config_of
+from keras_llm.checkpoints.gguf.header import Header, Tensor, parse_header, read_header
+from keras_llm.checkpoints.gguf.kinds import kind_named
+from keras_llm.checkpoints.gguf.reader import GgufCheckpoint
+from keras_llm.checkpoints.source import Source, warn_of_revision
+from keras_llm.families import ModelConfig
+
+if TYPE_CHECKING:
+    from keras_llm.checkpoints.gguf.tokenizer import Vocabulary
+    from keras_llm.text import Tokenizer
+
+SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+SAMPLING["penalty_repeat"] = "repetition_penalty"
+_POOLINGS = {1: "mean", 2: "cls", 3: "lasttoken"}
+_MOST_DIVISORS = 2**12
+
+
+class GgufSource(Source):
+    """`place` is a file, or with a `tag` a folder or a repository."""
+
+    def __init__(
+        self,
+        place: str | os.PathLike[str],
+        tag: str | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+    ) -> None:
+        self.repository, self.revision, self.token = os.fspath(place), revision, token
+        self.name = f"{self.repository}:{tag}" if tag else self.repository
+        path = Path(place).expanduser()
+        self.on_hub = bool(tag) and not path.exists()
+        if not self.on_hub:
+            warn_of_revision(self.name, revision)
+        if tag:
+            inside = (file.relative_to(path).as_posix() for file in path.glob("**/*.gguf"))
+            first = tags.tagged(
+                self.repository, self.files_of_revision() if self.on_hub else inside, tag
+            )
+        elif not path.exists():
+            raise FileNotFoundError(f"{self.name} does not exist.")
+        else:
+            path, first = path.parent, path.name
+        self.folder, self.marker, self._files = path, first, tags.shards_of(first)
+        self.downloads = True  # sizing a model turns this off
+
+    def holds(self, name: str) -> bool:
+        return False
+
+    def weight_bytes(self) -> int:
+        return sum(tensor.rows * tensor.row_bytes for tensor in self._header.tensors.values())
+
+    def paths(self) -> list[Path]:
+        return [self.folder / name for name in self._files]
+
+    @functools.cached_property
+    def _header(self) -> Header:
+        settings, tensors = dict[str, Any](), dict[str, Tensor]()
+        for index, name in enumerate(self._files):
+            header = self._header_of(name)
+            settings = settings if index else header.settings
+            count, place = (header.settings.get(f"split.{key}") for key in ("count", "no"))
+            if (str(count or 1), str(place or 0)) != (str(len(self._files)), str(index)):
+                raise ValueError(
+                    f"{name} is not part {index + 1} of {len(self._files)}. The parts of a split "
+                    "file need the names that they were written with: NAME-00001-of-00003.gguf."
+                )
+            tensors |= header.tensors
+        return Header(settings, tensors)
+
+    def _header_of(self, name: str) -> Header:
+        if not self.on_hub:
+            if not (self.folder / name).is_file():
+                raise FileNotFoundError(f"{self.folder / name} is missing. Download every part.")
+            return read_header(self.folder / name)
+        import huggingface_hub as hub
+        from huggingface_hub import utils
+
+        given: dict[str, Any] = {"repo_id": self.repository, "filename": name}
+        given["revision"] = self.revision
+        with self.hub_errors():
+            if self.downloads or isinstance(hub.try_to_load_from_cache(**given), str):
+                return read_header(Path(hub.hf_hub_download(**given, token=self.token)))
+            address, headers = hub.hf_hub_url(**given), utils.build_hf_headers(token=self.token)
+            with hub.get_session().stream(
+                "GET", address, headers=headers, follow_redirects=True
+            ) as response:
+                utils.hf_raise_for_status(response)
+                size = int(response.headers.get("Content-Length", 2**62))
+                return parse_header(response.iter_bytes(), Path(name), size)
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        self._header  # noqa: B018 (its errors name the file themselves)
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"{self.name}: {error}") from error
+
+    @functools.cached_property
+    def _described(self) -> Described:
+        settings, tensors = self._header
+        if str(settings.get("general.type")) == "adapter":
+            raise ValueError("it is an adapter. Merge it into its model with llama-export-lora.")
+        kind = kind_named(settings.get("general.architecture"))
+        if rotated := next((key for key in settings if ".hadamard." in key), None):
+            raise ValueError(f"{rotated} is not supported.")
+        own = {
+            key.removeprefix(f"{kind.name}."): value.tolist()
+            if type(value) is np.ndarray
+            else value
+            for key, value in settings.items()
+            if key.startswith(f"{kind.name}.")
+        }
+        named = (tensors.get(name) for name in (rope.DIVISORS, rope.SHORT, rope.LONG))
+        divisors = {one.name: _divisors(one) for one in named if one and self.downloads}
+        return Described(kind, own, {name: one.shape for name, one in tensors.items()}, divisors)
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        from keras_llm.checkpoints.gguf.tokenizer import Vocabulary  # sizing does without
+
+        return Vocabulary(self._header.settings)
+
+    def config(self) -> ModelConfig:
+        with self._named():
+            vocabulary, file = self._vocabulary, self._described
+            ids: dict[str, Any] = {"eos_token_id": vocabulary.end_ids() or None}
+            ids |= {
+                "bos_token_id": vocabulary.id_of("bos"),
+                "pad_token_id": vocabulary.id_of("padding"),
+            }
+            config = config_of(file, ids)
+        if unknown := file.settings.unread():
+            warnings.warn(
+                f"{self.name}: the setting {', '.join(unknown)} is unknown, and is ignored.",
+                stacklevel=2,
+            )
+        return config
+
+    def tokenizer(self) -> Tokenizer | None:
+        with self._named():
+            return self._vocabulary.tokenizer()
+
+    def generation_config(self) -> dict[str, Any]:
+        settings = self._header.settings
+        found = {ours: settings.get(f"general.sampling.{key}") for key, ours in SAMPLING.items()}
+        found = {name: value for name, value in found.items() if type(value) in (int, float)}
+        return found | {"do_sample": True} if found.get("temperature") else found
+
+    def pooling(self) -> str | None:
+        with self._named():
+            return _POOLINGS.get(self._described.settings.choice("pooling_type", [None, *range(5)]))
+
+    def checkpoint(self, config: ModelConfig) -> GgufCheckpoint:
+        return GgufCheckpoint(self.name, self._described.kind, config, self._header.tensors)
+
+
+def _divisors(tensor: Tensor) -> np.ndarray:
+    fits = tensor.type == "F32" and len(tensor.shape) == 1 and tensor.shape[0] <= _MOST_DIVISORS
+    if not fits or not ((values := tensor.read()) > 0).all() or not np.isfinite(values).all():
+        raise ValueError(f"{tensor.name} is damaged.")
+    return values

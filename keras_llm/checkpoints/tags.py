@@ -1,0 +1,56 @@
+"""Which GGUF files a name stands for: a tag chooses among them, and a large one is split."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_TYPE = re.compile(r"(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|(MX|NV)FP4\w*)$", re.IGNORECASE)
+_MOST_SHARDS = 1024
+
+
+def shards_of(name: str) -> list[str]:
+    """From the name of any of them."""
+    if not (found := _SHARD.search(name)) or not 0 < int(found[2]) <= _MOST_SHARDS:
+        return [name]
+    return [_SHARD.sub(f"-{index + 1:05}-of-{found[2]}", name) for index in range(int(found[2]))]
+
+
+def without_shard(name: str) -> str:
+    return PurePosixPath(_SHARD.sub("", name)).stem
+
+
+def _models_among(names: Iterable[str]) -> list[str]:
+    """The first file of each. An mmproj file is only the part that reads images."""
+    files = (name for name in names if name.lower().endswith(".gguf"))
+    return sorted({shards_of(name)[0] for name in files if "mmproj" not in name.lower()})
+
+
+def _tag_of(name: str) -> str:
+    return found[0] if (found := _TYPE.search(without_shard(name))) else without_shard(name)
+
+
+def tags_among(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(map(_tag_of, _models_among(names))))
+
+
+def tagged(owner: str, names: Iterable[str], tag: str) -> str:
+    """`tag` is a type, such as Q4_K_M, or a file's name."""
+    files, wanted = _models_among(names), tag.lower()
+    ending = re.compile(rf"(^|[-._]){re.escape(wanted)}$")
+    for matches in (
+        lambda name: shards_of(wanted)[0] in (name.lower(), PurePosixPath(name).name.lower()),
+        lambda name: _tag_of(name).lower() == wanted,
+        lambda name: ending.search(without_shard(name).lower()),
+    ):
+        if len(found := list(filter(matches, files))) == 1:
+            return found[0]
+        if found:
+            raise ValueError(
+                f"{owner} has several files in {tag}: {', '.join(found)}. Name one, as in "
+                f"{owner}:{found[0]}."
+            )
+    others = f"It has {', '.join(tags_among(files))}." if files else "It has no GGUF files."
+    raise FileNotFoundError(f"{owner} has no file in {tag}. {others}")
