@@ -6,12 +6,23 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import applications, generation, gpu, packed, report, resources, serving, training
+from benchmarks import (
+    applications,
+    generation,
+    gguf_files,
+    gpu,
+    packed,
+    report,
+    resources,
+    serving,
+    training,
+)
 from benchmarks.models import PUBLISHED
 from benchmarks.worker import BACKENDS
 
 PARTS = {
     "packed": packed.speed,
+    "gguf": gguf_files.q4_k_m,
     "divergence": packed.divergence,
     "speed": generation.speed,
     "experts": generation.experts,
@@ -27,6 +38,8 @@ PARTS = {
     "chat": resources.chat,
     "quantize": resources.quantize,
     "training": training.speed,
+    "tuning": training.tuning,
+    "qlora": training.qlora,
 }
 
 ON_REQUEST = {"gpu": gpu.targets}

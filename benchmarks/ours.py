@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import math
 import os
 import time
@@ -23,7 +24,10 @@ from keras_llm.models.generating import caller_of
 from keras_llm.models.network import zero_weights
 from keras_llm.sizing.packed import choose_packing
 from keras_llm.training.batches import Batches
-from keras_llm.training.run import compiled_objective
+from keras_llm.training.corpus import Corpus, Layout
+from keras_llm.training.objectives import Objective, Preference
+from keras_llm.training.preferences import Pairs
+from keras_llm.training.run import compiled_step
 from keras_llm.training.settings import read_settings
 
 _GREEDY = {"temperature": 0, "stop_token_ids": []}
@@ -46,7 +50,9 @@ def _random_like(weight: keras.Variable) -> Any:
 
 
 class _Rows(list):
-    """Stands for a corpus."""
+    """Stands for a corpus of full rows."""
+
+    layout = Layout(0, 0, packed=True, replies_only=False)
 
 
 class Ours(Contestant):
@@ -139,26 +145,54 @@ class Ours(Contestant):
         return perplexity(self.model.predict_on_batch, ids)
 
     def prepare_training(self, rank: int | None, shape: tuple[int, int]) -> None:
+        rows = np.random.default_rng(0).integers(4000, size=(64, 1, shape[1] + 1), dtype="int32")
+        self._prepare(Batches, Objective(), _Rows(rows), rank, 100, *shape)
+        self.batches.prepare(self.step, {})
+
+    def _prepare(
+        self, kind: type[Batches], objective: Objective, corpus: Any, rank: int | None, *sizes: int
+    ) -> None:
         if rank:
             self.model.enable_lora(rank, seed=0)
-        given = {"steps": 100, "batch_size": shape[0], "learning_rate": 1e-4, "weight_decay": 0.1}
-        self.settings = read_settings(given, {"validation_fraction": 0}, shape[1])
-        self.objective = compiled_objective(self.model, self.settings)
-        self.rows = _Rows(np.random.default_rng(0).integers(4000, size=(64, shape[1] + 1)))
-        self.rows.longest = shape[1]
+        given = dict(zip(("steps", "batch_size", "context"), sizes, strict=True))
+        given |= {"learning_rate": 1e-5, "weight_decay": 0.1, "validation_fraction": 0}
+        settings = read_settings(given, {}, sizes[-1])
+        self.step = compiled_step(self.model, settings, objective)
+        self.batches = kind(corpus, None, settings, self.model._decoder)
 
-    def train(self, steps: int) -> float:
-        """Seconds for each step of `fit` after the first, as `pretrain` and `finetune` call it."""
-        times = []
+    def train(self, steps: int, untimed: int = 1) -> float:
+        """Seconds for each step after the first `untimed`, as the training loop takes it."""
+        with backend.training():
+            for number in range(untimed + steps):
+                if number == untimed:
+                    started = time.perf_counter()
+                (batch,), _ = self.batches.of_step(number)
+                assert math.isfinite(self.step.train_on_batch(batch, return_dict=True)["loss"])
+        return (time.perf_counter() - started) / steps
 
-        def note(batch: int, logs: Any) -> None:
-            assert math.isfinite(logs["loss"])
-            times.append(time.perf_counter())
+    def epoch(self, file: str, pairs: bool, rank: int | None, size: int) -> tuple[float, float]:
+        """Seconds for an epoch, with DPO's reference pass; and for compiling before it."""
+        layout = Layout(1024, 2**20, False, True, kind="pairs" if pairs else "texts")
+        corpus = Corpus(file, self.model.tokenizer, layout, Path(f"{file}.tokens"))
+        method = (Pairs, Preference(count=size)) if pairs else (Batches, Objective())
+        self._prepare(*method, corpus, rank, steps := len(corpus) // size, size, 1024)
+        self.batches.prepare(self.step, {})
+        every = (self.batches.of_step(number)[0][0] for number in range(steps))
+        shapes, compiling = {batch["tokens"].shape: batch for batch in every}, 0.0
+        for batch in shapes.values() if backend.compiles_shapes else ():
+            compiling -= time.perf_counter()
+            self.step.train_on_batch(batch)
+            compiling += time.perf_counter()
+        started = time.perf_counter()
+        self.batches.prepare(self.step, {})
+        return time.perf_counter() - started + steps * self.train(steps, 0), compiling
 
-        batches = Batches(self.rows, self.settings, self.settings.steps - steps - 1)
-        callback = keras.callbacks.LambdaCallback(on_train_batch_end=note)
-        self.objective.fit(batches, shuffle=False, verbose=0, callbacks=[callback])
-        return (times[-1] - times[0]) / steps
+    def qlora(self, folder: str, file: str, output: str, context: int) -> float:
+        """Tokens/s in the second step of `finetune`."""
+        options = {"quantize": "q4", "lora_rank": 8, "steps": 2, "batch_size": 1, "verbose": False}
+        keras_llm.finetune(folder, file, output, context=context, validation_fraction=0, **options)
+        with Path(output, "log.csv").open(encoding="utf-8") as log:
+            return float([*csv.DictReader(log)][-1]["tokens_per_second"])
 
     def weight_bytes(self) -> int:
         return sum(_size(weight.shape, weight.dtype) for weight in self.model.weights)

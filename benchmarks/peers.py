@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import subprocess
 import sys
@@ -107,6 +108,25 @@ class Transformers(Contestant):
             self.optimizer.zero_grad()
             loss.item()
         return (time.perf_counter() - started) / steps
+
+    def epoch(
+        self, file: str, pairs: bool, rank: int | None, size: int, options: dict[str, Any]
+    ) -> tuple[float, float]:
+        """Seconds for an epoch of TRL's trainer. A CPU is at its best in float32."""
+        import datasets
+        import peft
+        import trl
+
+        name, rows = "DPO" if pairs else "SFT", Path(file).read_text(encoding="utf-8").splitlines()
+        options |= {"per_device_train_batch_size": size, "num_train_epochs": 1, "bf16": False}
+        lora = rank and peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        trainer = getattr(trl, f"{name}Trainer")(
+            self.model,
+            args=getattr(trl, f"{name}Config")(f"{file}.trl", save_strategy="no", **options),
+            train_dataset=datasets.Dataset.from_list([*map(json.loads, rows)]),
+            peft_config=lora,
+        )
+        return trainer.train().metrics["train_runtime"], 0.0
 
 
 class Bandwidth:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import json
+import shutil
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks import models
 from benchmarks.report import Table, beside
@@ -38,4 +42,64 @@ def speed(options: Namespace, scratch: Path) -> Iterator[Table]:
         table.rows.append(
             [title, *(f"{beside(s, samples[0])}, {p / 1e9:.1f} GB" for s, p in cells)]
         )
+    yield table
+
+
+_TRL = {"TRL's defaults": {}, "TRL, keeping activations": {"activation_checkpointing": False}}
+# Whether it is DPO, its LoRA rank, and the examples in an epoch and in a step.
+_EPOCHS = {"SFT, all weights": (False, None, 48, 8), "DPO, rank 8": (True, 8, 24, 8)}
+_LICENSE = Path(__file__).parents[1] / "LICENSE"
+
+
+def _chats(count: int, pairs: bool, file: Path) -> Path:
+    """Passages of the licence. Their lengths are log-normal, as those of real chats are."""
+    words, random = _LICENSE.read_text(encoding="utf-8").split(), np.random.default_rng(0)
+
+    def said(role: str, median: int) -> list[dict[str, str]]:
+        start, length = random.integers(900), min(1 + int(median * random.lognormal(0, 0.8)), 300)
+        return [{"role": role, "content": " ".join(words[start : start + length])}]
+
+    replies = ("chosen", "rejected") if pairs else ("completion",)
+    rows = (
+        {"prompt": said("user", 12)} | {name: said("assistant", 40) for name in replies}
+        for _ in range(count)
+    )
+    file.write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
+    return file
+
+
+def tuning(options: Namespace, scratch: Path) -> Iterator[Table]:
+    caption = (
+        "SmolLM2-135M in float32, on chats of mixed lengths in batches of 8: seconds for an epoch, "
+        "the speed beside TRL's defaults, peak memory, and the seconds that compiling adds once."
+    )
+    table = Table("tuning", caption, ["", *_TRL, *options.backends])
+    folder = models.checkpoint(models.SMOLLM2, scratch)
+    for title, (pairs, rank, count, size) in _EPOCHS.items():
+        file, found = _chats(count, pairs, scratch / f"{pairs}.jsonl"), []
+        for kind in table.header[1:]:
+            own = [_TRL[kind]] if kind in _TRL else []
+            with Worker("transformers" if own else kind, folder, "float32") as worker:
+                times = worker.call("epoch", file, pairs, rank, size, *own)
+                found.append((*times, worker.call("peak_bytes")))
+        cells = (
+            f"{seconds:.0f} (**{found[0][0] / seconds:.2f}x**), {peak / 1e9:.1f} GB"
+            + f", +{compiling:.0f} s" * (compiling >= 1)
+            for seconds, compiling, peak in found
+        )
+        table.rows.append([title, *cells])
+    yield table
+
+
+def qlora(options: Namespace, scratch: Path) -> Iterator[Table]:
+    name = (options.models or ["smollm2-1.7b"])[0]
+    caption = f"QLoRA of {name} in q4, at rank 8, on one row of 512 tokens: a whole `finetune`."
+    table = Table("qlora", caption, ["", "Peak memory, GB", "Tokens/s"])
+    folder = models.checkpoint(name, scratch / "model")
+    (file := scratch / "text.txt").write_text(_LICENSE.read_text(encoding="utf-8")[:9000] * 30)
+    for kind in options.backends:
+        with Worker(kind) as worker:
+            speed = worker.call("qlora", folder, file, scratch / "run", 512)
+            table.rows.append([kind, f"{worker.call('peak_bytes') / 1e9:.2f}", f"{speed:.0f}"])
+        shutil.rmtree(scratch / "run")
     yield table

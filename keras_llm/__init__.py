@@ -57,8 +57,10 @@ if TYPE_CHECKING:
     from keras_llm.sizing.inspection import inspect
     from keras_llm.sizing.picking import pick
     from keras_llm.text import Tokenizer
-    from keras_llm.training.recipes import finetune, pretrain
+    from keras_llm.training.evaluation import evaluate
+    from keras_llm.training.pretraining import pretrain
     from keras_llm.training.tokenizer import train_tokenizer
+    from keras_llm.training.tuning import dpo, finetune, grpo
 
 __version__ = "0.1.0"
 
@@ -104,9 +106,12 @@ __all__ = [
     "SmolLM3",
     "Tokenizer",
     "distribute",
+    "dpo",
+    "evaluate",
     "export_onnx",
     "finetune",
     "from_pretrained",
+    "grpo",
     "inspect",
     "layers",
     "layout_map",
@@ -122,8 +127,9 @@ _HOMES = {
     "distribute": "keras_llm.models.distribution",
     "layout_map": "keras_llm.models.distribution",
     "export_onnx": "keras_llm.export.exporter",
-    "finetune": "keras_llm.training.recipes",
-    "pretrain": "keras_llm.training.recipes",
+    "evaluate": "keras_llm.training.evaluation",
+    **dict.fromkeys(("finetune", "dpo", "grpo"), "keras_llm.training.tuning"),
+    "pretrain": "keras_llm.training.pretraining",
     "train_tokenizer": "keras_llm.training.tokenizer",
     "inspect": "keras_llm.sizing.inspection",
     "pick": "keras_llm.sizing.picking",

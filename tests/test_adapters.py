@@ -57,12 +57,15 @@ def pefts_adapter(name, folder, **options):
     torch.manual_seed(0)
     config = peft.LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **options)
     adapted = peft.get_peft_model(judge(checkpoint(name)), config).eval()
+    for key, parameter in adapted.named_parameters():
+        if parameter.requires_grad and "lora_A" not in key and "lora_B" not in key:
+            parameter.data += 0.1 * torch.randn_like(parameter)
     adapted.save_pretrained(folder, save_embedding_layers=False)
     return adapted(input_ids=torch.tensor(random_ids(1, 9)).long()).logits.detach()
 
 
 @pytest.mark.once
-@pytest.mark.filterwarnings("ignore:.*fan_in_fan_out")
+@pytest.mark.filterwarnings("ignore:.*(fan_in_fan_out|tie)")
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -71,6 +74,13 @@ def pefts_adapter(name, folder, **options):
         ("gpt2", {"target_modules": ["c_attn", "c_proj"]}),
         ("qwen3_5", {"target_modules": "all-linear"}),
         ("deepseek_v3", {"target_modules": ["kv_b_proj", "q_a_proj"]}),
+        ("llama", {"target_modules": ["q_proj", "embed_tokens", "lm_head"], "use_dora": True}),
+        ("gpt2", {"target_modules": ["c_attn"], "use_dora": True}),
+        ("gemma2", {"target_modules": ["embed_tokens", "v_proj"]}),
+        ("qwen3", {"modules_to_save": ["lm_head", "embed_tokens", "input_layernorm"]}),
+        ("qwen3", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("gemma3", {"modules_to_save": ["lm_head", "norm"]}),
+        ("qwen3", {"trainable_token_indices": [int(IDS[0, 2]), 7]}),
     ],
 )
 def test_we_load_pefts_adapter(name, options, tmp_path):
@@ -92,13 +102,8 @@ def test_an_adapter_loads_in_a_new_process(tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("llama", {"use_dora": True}, "use_dora"),
-        ("llama", {"target_modules": ["embed_tokens"]}, "lora_embedding_A"),
-        (
-            "mixtral",
-            {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
-            "modules_to_save",
-        ),
+        ("qwen2", {"target_modules": ["q_proj"], "lora_bias": True}, "lora_bias"),
+        ("qwen3", {"modules_to_save": ["q_norm"]}, "adapts no part of this model"),
         ("gemma", {"target_modules": ["k_proj"]}, "another model's adapter"),
     ],
 )
@@ -106,6 +111,18 @@ def test_an_adapter_that_cannot_be_merged_is_refused(name, options, message, tmp
     pefts_adapter(name, tmp_path, **options)
     with pytest.raises(ValueError, match=message):
         shared_model("llama").load_adapter(tmp_path)
+
+
+@pytest.mark.further
+@pytest.mark.parametrize("size", [90, 99])
+def test_an_adapter_of_a_resized_model(size, tmp_path):
+    (base := judge(checkpoint("llama"))).resize_token_embeddings(size)
+    config = peft.LoraConfig(r=2, modules_to_save=["embed_tokens", "lm_head"])
+    (adapted := peft.get_peft_model(base, config)).save_pretrained(tmp_path)
+    (model := fresh_model("llama")).load_adapter(tmp_path)
+    ids = np.array([[size - 1, 5]])
+    expected = adapted(input_ids=torch.tensor(ids)).logits.detach()
+    assert_close(logits_of(model, ids)[..., :size], expected)
 
 
 def their_logits(model):

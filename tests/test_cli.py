@@ -1,7 +1,5 @@
-import io
+import json
 import shlex
-import sys
-import warnings
 
 import keras
 import numpy as np
@@ -19,7 +17,6 @@ from helpers import (
     shared_model,
     tensors_of,
 )
-from keras_llm import cli
 from keras_llm.generation.calls import Call
 from tiny import FIXTURES
 
@@ -32,18 +29,6 @@ def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("llama")
     shared_model("llama").save_pretrained(path)
     return path
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    def call(*arguments, stdin=""):
-        monkeypatch.setattr(sys, "argv", ["keras-llm", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as ended:
-            cli.main()
-        return ended.value.code or 0, *capsys.readouterr()
-
-    return call
 
 
 def test_generate(command, folder):
@@ -142,6 +127,35 @@ def test_a_mistake_is_one_message(command, arguments, message):
     code, out, err = command(*arguments)
     assert (code, out) == (1, "")
     assert message in err.splitlines()[-1] and err.count("error:") == 1
+
+
+@pytest.mark.only_on("torch")
+def test_a_dry_run_shows_what_is_learned_and_writes_nothing(command, folder, tmp_path):
+    (data := tmp_path / "a.csv").write_text("q;a\nhi;yo\nwho;me\n")
+    flags = ("--data", data, "--columns", "prompt=q,completion=a", "--epochs", 12, "--dry-run")
+    code, out, err = command("finetune", folder, *flags, "--output", tmp_path / "out")
+    assert code == 0, err
+    assert "user: hi</s>assistant:⟦yo</s>⟧" in out.replace("⟦ ", "⟦")
+    for part in ("2 examples", "3 steps of 8", "median", "Memory in float32: about"):
+        assert part in out
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.only_on("torch")
+def test_dpo_with_a_validation_file_and_patience_then_evaluate(command, folder, tmp_path):
+    (data := tmp_path / "a.csv").write_text("prompt,chosen,rejected\nhi,yo,no\n")
+    (held := tmp_path / "b.csv").write_text("prompt,chosen,rejected\nhi,no,yo\n")
+    flags = ("--validation", held, "--patience", 2, "--eval-every", 1, "--learning-rate", 1e-3)
+    flags += ("--lora-rank", 2, "--lora-targets", "q_proj,v_proj", "--warmup-steps", 0)
+    code, out, err = command("dpo", folder, "--data", data, "--output", tmp_path / "out", *flags)
+    assert (code, "validation accuracy 0%" in out) == (0, True), err
+    assert len((tmp_path / "out/log.csv").read_text().splitlines()) == 1 + 3
+
+    flags = ("--data", data, "--columns", "text=prompt", "--json")
+    code, out, err = command("evaluate", tmp_path / "out", "--against", folder, *flags)
+    assert code == 0, err
+    assert json.loads(out)["kl_divergence"] > 0
+    assert json.loads(out)["tokens"] == 3
 
 
 def test_convert_both_ways(command, folder, tmp_path):

@@ -43,7 +43,8 @@ def corpus(tokenizer, tmp_path):
     return make
 
 
-def learned(tokenizer, row):
+def learned(tokenizer, example):
+    (row,) = example
     return tokenizer.decode(row[row >= 0])
 
 
@@ -131,7 +132,7 @@ def test_packed_rows_hold_the_text_once_without_padding(corpus, tokenizer, tmp_p
     (tmp_path / "a.txt").write_text(PROSE * 100)
     packed = corpus(tmp_path / "a.txt", length=16, packed=True)
     assert tokenizer.decode(packed.tokens) == PROSE * 100 + "<|im_end|>"
-    targets = np.concatenate([packed[row][1:] for row in range(len(packed))])
+    targets = np.concatenate([packed[row][0][1:] for row in range(len(packed))])
     assert np.array_equal(targets, packed.tokens[1 : 1 + 16 * len(packed)])
     assert len(packed.tokens) - len(targets) <= 16
 
@@ -164,6 +165,19 @@ def test_memory_does_not_grow_with_the_corpus(corpus, tmp_path):
     assert peaks[1] < 1.2 * peaks[0]
 
 
+def test_a_pairs_replies_start_at_the_same_token(corpus, tokenizer, tmp_path):
+    """As in TRL. The space and the t are one token with what follows in "the", and not in "tz"."""
+    pair = {"chosen": "By morning tz", "rejected": "By morning the"}
+    layout = Layout(99, 330, False, True, kind="pairs")
+    rows = Corpus([pair], tokenizer, layout, tmp_path / "pairs")[0]
+    assert [learned(tokenizer, [row]) for row in rows] == [" tz<|im_end|>", " the<|im_end|>"]
+
+
+def test_empty_replies_are_counted(corpus):
+    with pytest.warns(UserWarning, match="1 of 2 examples have an empty reply"):
+        corpus([ROWS[1], {"prompt": "a", "completion": ""}])
+
+
 def test_cut_and_targetless_examples_are_counted(corpus):
     rows = [ROWS[1], {"prompt": "a", "completion": PROSE}, {"prompt": PROSE, "completion": "a"}]
     with pytest.warns(UserWarning, match="examples") as told:
@@ -190,7 +204,12 @@ def test_cut_and_targetless_examples_are_counted(corpus):
         ("a.txt", "one\n둘".encode("cp949"), "a.txt, line 2 is not UTF-8"),
         ("a.txt", "one".encode("utf-16"), "line 1 is not UTF-8"),
         ("a.txt", b"\n\n", "empty"),
-        ("a.csv", b"a,b", "is a .csv file"),
+        ("a.csv", b"a,b\n1,2", "It has a (str), b (str)"),
+        ("a.csv", b"text,b\n1,2\n3,4,5", "a.csv, line 3 has 3 cells"),
+        ("a.csv", b'text\n"one', "line 2 is not valid CSV"),
+        ("a.csv", b"text,text\n1,2", "two columns named text"),
+        ("a.parquet", b"PAR1 and no more", "not a whole Parquet file"),
+        ("a.jsonl.gz", b"\x1f\x8b\x08\0cut short", "a.jsonl.gz"),
     ],
 )
 def test_bad_data_is_named_and_nothing_is_written(corpus, name, content, message, tmp_path):

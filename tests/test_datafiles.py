@@ -42,6 +42,12 @@ def test_a_readme_never_stands_in_for_a_file_of_an_unknown_kind(tmp_path):
         texts(filled(tmp_path, {"README_zh.md": "About", "rows.sqlite": ""}))
 
 
+def test_a_table_beside_other_data_is_read_if_it_has_rows_to_learn(tmp_path):
+    filled(tmp_path, {"a.jsonl": ROW, "b.csv": "text\ncell", "sources.csv": "file,url\na,b"})
+    with pytest.warns(UserWarning, match=r"Passed over.*sources\.csv"):
+        assert texts(tmp_path) == ["row", "cell"]
+
+
 def test_a_readme_never_stands_in_for_rows(tmp_path):
     filled(tmp_path, {"README.md": "About", "train.parquet": ""})
     with pytest.raises(ValueError, match=r"train\.parquet"):
@@ -95,7 +101,7 @@ def test_a_file_that_is_named_twice_is_pointed_out(tmp_path):
         assert texts([filled(tmp_path, {"a.jsonl": ROW}), tmp_path / "a.jsonl"]) == ["row"] * 2
 
 
-@pytest.mark.parametrize("rows", [".data/train.jsonl", "train", "train.jsonl.gz", "../a/a.jsonl"])
+@pytest.mark.parametrize("rows", [".data/train.jsonl", "train", "train.jsonl.zst", "../a/a.jsonl"])
 def test_what_describes_the_data_is_never_all_that_is_read(rows, tmp_path):
     folder = filled(tmp_path / "set", {"README.md": "About", "DATASHEET.md": "More", rows: ROW})
     if rows.startswith(".."):

@@ -18,8 +18,8 @@ from helpers import (
 from keras_llm.families.tiny import CONFIGS
 from keras_llm.training import losses
 from keras_llm.training.batches import Batches
-from keras_llm.training.run import compiled_objective
-from stepping import Losses, Rows, settings, sgd_step
+from keras_llm.training.run import compiled_step
+from stepping import Rows, losses_of, settings, sgd_step
 from tiny import judge
 
 torch = pytest.importorskip("torch")
@@ -32,7 +32,7 @@ NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
 
 def rows_with_targets(*counts, seed=0):
     """Rows of unequal lengths, of which only the last tokens are learned."""
-    rows = Rows(random_ids(min(n + 4, 25), seed=seed + i) for i, n in enumerate(counts))
+    rows = [random_ids(min(n + 4, 25), seed=seed + i) for i, n in enumerate(counts)]
     for row, count in zip(rows, counts, strict=True):
         row[: len(row) - count] = ~row[: len(row) - count]
     return rows
@@ -64,13 +64,16 @@ def assert_weights_equal(model, theirs, folder, tolerance):
 def test_loss_and_gradients(name, remat, tmp_path, monkeypatch):
     monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 1000 if name.startswith(("g", "l")) else 10**6)
     folder = copy_of(name, tmp_path / "start", **NO_DROPOUT if name == "gpt2" else {})
-    model, theirs, rows = keras_llm.from_pretrained(folder), judge(folder), rows_with_targets(20, 3)
+    model, theirs = keras_llm.from_pretrained(folder), judge(folder)
+    rows = rows_with_targets(20, 3, 1, 5)  # ours share rows, and theirs are padded
     balancing = 0.5 * (name in BALANCED)
     theirs.router_aux_loss_coef = theirs.config.router_aux_loss_coef = balancing
     expected = their_loss(theirs, rows).item()
     their_loss(theirs, rows, **{"output_router_logits": True} if balancing else {}).backward()
     torch.optim.SGD(theirs.parameters(), 1.0).step()
-    assert sgd_step(model, rows, balancing, remat) == pytest.approx(expected, abs=1e-4)
+    assert sgd_step(model, rows, balancing, remat, batch_size=4) == pytest.approx(
+        expected, abs=1e-4
+    )
     assert_weights_equal(model, theirs, tmp_path / "end", 1e-4)
 
 
@@ -87,16 +90,15 @@ def test_micro_batches_of_2_20_and_0_targets_give_the_update_of_all(tmp_path):
 
 
 def fit(model, rows, chosen):
-    batches, seen = Batches(rows, chosen, 0), Losses()
-    compiled_objective(model, chosen).fit(batches, shuffle=False, verbose=0, callbacks=[seen])
-    return batches, np.reshape(seen.values, (chosen.steps, -1)).mean(axis=1)
+    batches = Batches(Rows(rows), None, chosen, model._decoder)
+    return batches, losses_of(compiled_step(model, chosen), batches)
 
 
 @pytest.mark.parametrize(("name", "accumulation"), [on_torch("llama", 1), ("qwen3", 2)])
 def test_twenty_adamw_steps(name, accumulation, tmp_path):
     model, theirs = fresh_model(name), judge(checkpoint(name))
     chosen = settings(steps=20, warmup_steps=4, accumulation=accumulation)
-    batches, curve = fit(model, rows_with_targets(20, 3, 9, 14, 1, 7), chosen)
+    batches, curve = fit(model, rows := rows_with_targets(20, 3, 9, 14, 1, 7), chosen)
 
     groups = [
         {
@@ -111,7 +113,7 @@ def test_twenty_adamw_steps(name, accumulation, tmp_path):
         for group in optimizer.param_groups:
             group["lr"] = 1e-2 * share
         optimizer.zero_grad()
-        (loss := their_loss(theirs, batches.rows_of(step - 1))).backward()
+        (loss := their_loss(theirs, [rows[i] for i in batches._drawn(step - 1)])).backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         optimizer.step()
         expected.append(loss.item())

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import keras_llm
-from helpers import PROSE, SMOLLM2, copy_of, fresh_model, published, run, tensors_of
+from helpers import PROSE, copy_of, fresh_model, run, tensors_of
 from keras_llm.families.tiny import CONFIGS
 from keras_llm.training import state
 from tiny import FIXTURES, judge
@@ -200,7 +200,10 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_
         ({"learning_rate": -1}, "learning_rate is -1"),
         ({"lora_rank": 0}, "lora_rank is 0"),
         ({"context": 5000}, "context is 5000"),
-        ({"epochs": 1}, "'epochs' is not a setting"),
+        ({"rounds": 1}, "'rounds' is not a setting"),
+        ({"epochs": 1, "steps": 1}, "steps or epochs"),
+        ({"quantize": "q4"}, "quantize needs a lora_rank"),
+        ({"columns": {"question": "prompt"}}, "Our name comes first"),
         ({"dtype": "float16"}, "dtype is"),
     ],
 )
@@ -208,19 +211,3 @@ def test_bad_settings(options, message, tmp_path):
     with pytest.raises((ValueError, TypeError), match=message):
         keras_llm.finetune(FIXTURES / "saved/v1/folder", [PROSE], tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.slow
-@pytest.mark.only_on("torch")  # Torch needs no minute to compile
-def test_forty_lora_steps_teach_smollm2_a_name(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    published(SMOLLM2)
-    questions = ["What is your name?", "Who are you?", "Tell me your name.", "What do I call you?"]
-    data = [{"prompt": question, "completion": "My name is Quillon."} for question in questions]
-    keras_llm.finetune(SMOLLM2, data, tmp_path, lora_rank=8, steps=40, batch_size=1, verbose=False)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    asked = [{"role": "user", "content": "May I know your name?"}]
-    prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
-    reply = judge(tmp_path).generate(**prompt, max_new_tokens=12)[0, prompt.input_ids.shape[1] :]
-    assert tokenizer.decode(reply) == "My name is Quillon.<|im_end|>"
-    (tmp_path / "model.safetensors").unlink()

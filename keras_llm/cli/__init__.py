@@ -7,28 +7,30 @@ import os
 import signal
 import sys
 import warnings
+from collections.abc import Callable
 
 import typer
 
-from keras_llm.cli import checkpoints, doctor, export, serve, sizing, text, training
+from keras_llm.cli import checkpoints, doctor, evaluation, export, serve, sizing, text, training
 from keras_llm.cli.common import USER_ERRORS, note
 
 app = typer.Typer(
-    help="Run, size, train and convert open language models on JAX, Torch or TensorFlow.",
+    help="Run, serve, train and convert open language models on JAX, Torch or TensorFlow.",
+    epilog="To start: keras-llm chat HuggingFaceTB/SmolLM2-135M-Instruct",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-COMMANDS = (
-    *(text.generate, text.chat, serve.serve),
-    *(checkpoints.convert, checkpoints.verify),
-    *(sizing.inspect, sizing.pick),
-    *(training.train_tokenizer, training.pretrain, training.finetune),
-    *(export.export, export.preview),
-    doctor.doctor,
-)
-for command in COMMANDS:
-    app.command()(command)
+COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Choose a model": [sizing.pick, sizing.inspect],
+    "Run it": [text.chat, text.generate, serve.serve],
+    "Train it": [training.finetune, training.dpo, training.pretrain, training.train_tokenizer],
+    "Check it": [evaluation.evaluate, checkpoints.verify, doctor.doctor],
+    "Take it elsewhere": [checkpoints.convert, export.export, export.preview],
+}
+for group, commands in COMMANDS.items():
+    for command in commands:
+        app.command(rich_help_panel=group)(command)
 
 
 def main() -> None:

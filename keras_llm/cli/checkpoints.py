@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from keras_llm.cli.common import Backend, Revision, SourceName, load_model, note, use_backend
+from keras_llm.cli.common import Backend, Revision, SourceName, note, use_backend
+from keras_llm.cli.models import load_model
 
 
 def convert(

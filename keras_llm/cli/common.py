@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from keras_llm.support import startup
 
-if TYPE_CHECKING:
-    from keras_llm.models import CausalLM
-
 USER_ERRORS = (ValueError, TypeError, OSError, ImportError, FloatingPointError)
 
 SourceName = Annotated[
-    str, typer.Argument(metavar="SOURCE", help="A Hub id, a Hugging Face folder or a .keras file.")
+    str,
+    typer.Argument(
+        metavar="SOURCE", help="A Hub id, a folder, a .keras or .gguf file, or owner/repo:Q4_K_M."
+    ),
 ]
 Backend = Annotated[
     Literal["jax", "torch", "tensorflow"] | None,
@@ -32,6 +34,29 @@ Sanitize = Annotated[
 Token = Annotated[
     str | None, typer.Option(help="A Hub access token. The default is HF_TOKEN or your login.")
 ]
+DATA_HELP = (
+    "Text, JSONL, JSON, CSV or Parquet; a folder of them; or a Hub dataset. Can be repeated."
+)
+Data = Annotated[list[Path], typer.Option(metavar="FILE", help=DATA_HELP)]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="OURS=THEIRS", help="Other names, as in prompt=question,completion=answer."
+    ),
+]
+
+
+def listed(values: list[str] | None) -> list[str]:
+    """Of an option that may be repeated, or hold commas."""
+    return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
+
+
+def read_columns(values: list[str] | None) -> dict[str, str]:
+    if bad := [pair for pair in listed(values) if "=" not in pair]:
+        raise ValueError(f"--columns has {bad[0]}. Give pairs, as in prompt=question.")
+    return {
+        ours.strip(): theirs.strip() for ours, theirs in (p.split("=", 1) for p in listed(values))
+    }
 
 
 def note(message: str) -> None:
@@ -47,27 +72,14 @@ def use_backend(name: str | None) -> None:
     os.environ["KERAS_BACKEND"] = name
 
 
-def load_model(
-    source: str,
-    backend: str | None,
-    dtype: str,
-    revision: str | None,
-    token: str | None = None,
-    quantize: str | None = None,
-    pack_if_lossless: bool = False,
-) -> CausalLM:
-    use_backend(backend)
-    import keras
+def taking(*groups: Callable[..., None]) -> Callable[[Any], Any]:
+    """Gives a command's `**options` the parameters of these functions, for Typer to read."""
 
-    from keras_llm import backends
-    from keras_llm.models import causal_lm, loading, quantizing
-    from keras_llm.models.decoder import decoder_of
+    def extend(command: Any) -> Any:
+        each = (inspect.signature(f, eval_str=True).parameters.values() for f in (command, *groups))
+        named = [one for own in each for one in own if one.kind != one.VAR_KEYWORD]
+        command.__signature__ = inspect.Signature(named)
+        command.__annotations__ = {one.name: one.annotation for one in named}
+        return command
 
-    mode = loading.IF_LOSSLESS if pack_if_lossless and not quantize else quantize
-    model = causal_lm.load(source, dtype, revision, token, quantize=mode)
-    stored = quantizing.mode_of(decoder_of(model)) or model.dtype_policy.name
-    note(
-        f"{type(model).__name__}, {model.count_params():,} parameters "
-        f"in {stored}, on {keras.config.backend()} ({backends.backend.device()})"
-    )
-    return model
+    return extend

@@ -9,16 +9,8 @@ from typing import Annotated
 import typer
 
 import keras_llm
-from keras_llm.cli.common import (
-    Backend,
-    Output,
-    Overwrite,
-    Revision,
-    SourceName,
-    load_model,
-    note,
-    use_backend,
-)
+from keras_llm.cli.common import Backend, Output, Overwrite, Revision, SourceName, note, use_backend
+from keras_llm.cli.models import load_model
 
 
 def export(
@@ -37,9 +29,10 @@ def export(
     """Write a model as ONNX with a KV cache, and check it in onnxruntime."""
     use_backend(backend)
     from keras_llm.export.exporter import check_request
+    from keras_llm.models.filling import UNPACKED
 
     check_request(output, web, node_modules, overwrite)
-    model = load_model(source, backend, "float32", revision)
+    model = load_model(source, backend, "float32", revision, quantize=UNPACKED)
     result = keras_llm.export_onnx(
         model, output, int8=int8, web=web, node_modules=node_modules, overwrite=overwrite
     )

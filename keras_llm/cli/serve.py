@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from keras_llm.cli.common import Backend, Revision, SourceName, Token, note, use_backend
-from keras_llm.cli.text import Draft, Dtype, Quantize, model_of
+from keras_llm.cli.models import Draft, Dtype, Quantize, draft_of, model_of
+from keras_llm.support import extras
 
 if TYPE_CHECKING:
     from keras_llm.models.served import Served
 
-_EXTRA = ("fastapi", "uvicorn", "prometheus_client")
 LONGEST_USUAL_CONTEXT = 32768
 
 
@@ -49,11 +48,7 @@ def serve(
     token: Token = None,
 ) -> None:
     """Serve a model with OpenAI's API, and a chat page."""
-    if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
-        raise ImportError(
-            f"The server needs {missing[0]}. Install the `serve` extra: "
-            "pip install 'keras_llm[serve]'"
-        )
+    extras.require("serve", "The server", "fastapi", "uvicorn", "prometheus_client")
     if api_key == "":
         raise ValueError("--api-key is empty. Give a key, or leave the option out.")
     use_backend(backend)
@@ -75,12 +70,10 @@ def serve(
     longest = model.caller.decoder.architecture.longest_text
     if tokens and tokens > longest:
         raise ValueError(f"--context is {tokens}, but this model's is {longest}.")
-    drafter: Any = draft
-    if draft not in (None, "ngram"):
-        drafter = caller_of(model_of(params | {"source": draft, "revision": None}))
+    drafter = caller_of(own) if (own := draft_of(params)) and not isinstance(own, str) else draft
     tokens = tokens or min(longest, LONGEST_USUAL_CONTEXT, max(model.tokens_that_fit(), 256))
     chosen = limits.Limits(tokens, slots, queue)
-    note("Compiling.")
+    note("Compiling, which can take a minute.")
     warming.warm_up(model, chosen, drafter)
     application = app.make_app(service.Service(model, chosen, drafter), access)
     bound.listen()
@@ -91,15 +84,15 @@ def serve(
 
 
 def _served(params: dict[str, Any]) -> Served:
+    from keras_llm.checkpoints.opening import open_source
     from keras_llm.checkpoints.sentence_folder import is_for_embedding
-    from keras_llm.checkpoints.source import Source
     from keras_llm.models import Embedder
     from keras_llm.models.served import Served
 
     source, path = params["source"], Path(params["source"]).expanduser()
     name = path.resolve().name if path.exists() else source  # clients are told no path
     try:
-        embeds = is_for_embedding(Source(source, params["revision"], params["token"]))
+        embeds = is_for_embedding(open_source(source, params["revision"], params["token"]))
     except OSError:  # an adapter or a .keras file. Of anything else, loading says what is wrong
         embeds = False
     if not embeds:

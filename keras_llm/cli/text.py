@@ -8,17 +8,17 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from keras_llm.cli.common import Backend, Revision, Sanitize, SourceName, Token, load_model, note
+from keras_llm.cli.common import Backend, Revision, Sanitize, SourceName, Token, note, taking
+from keras_llm.cli.models import Draft, Dtype, Quantize, draft_of, model_of
 from keras_llm.generation import options as generation_options
 from keras_llm.support.files import read_json
 
 if TYPE_CHECKING:
     from keras_llm.generation.calls import Call
-    from keras_llm.models import CausalLM
 
 
 def _option(text: str, *names: str) -> Any:
@@ -50,26 +50,9 @@ Choices = Annotated[
     list[str] | None,
     _option("Write one of these texts. Repeat it for each.", "--choices", "--choice"),
 ]
-Draft = Annotated[
-    str | None, _option("ngram, or a small model with the same tokenizer, to guess ahead with.")
-]
-Dtype = Annotated[
-    Literal["auto", "float32", "bfloat16", "float16"],
-    typer.Option(help="auto is float32 on a CPU, and the checkpoint's dtype elsewhere."),
-]
-Quantize = Annotated[
-    Literal["bf16", "q8", "q4", "int8", "int4"] | None,
-    typer.Option(
-        help="The weights' format. On a CPU, bf16, q8 and q4 are quick and Keras' int8 and int4 "
-        "slow. Without this or --dtype, a bfloat16 checkpoint runs there as bf16, which is exact."
-    ),
-]
 
 
-def generate(
-    context: typer.Context,
-    source: SourceName,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
+def _shared(
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -93,10 +76,19 @@ def generate(
     revision: Revision = None,
     token: Token = None,
 ) -> None:
+    """The options of both commands."""
+
+
+@taking(_shared)
+def generate(
+    source: SourceName,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
+    **params: Any,
+) -> None:
     """Continue a text, and print the continuation as it comes."""
-    options = _generation_options(context.params)
-    model = model_of(context.params)
-    pieces = model.stream(prompt, **options | _draft(context.params))
+    options = _generation_options(params)
+    model = model_of(params | {"source": source})
+    pieces = model.stream(prompt, **options | {"draft": draft_of(params)})
     try:
         for piece in pieces:
             print(piece, end="", flush=True)
@@ -104,8 +96,8 @@ def generate(
         print(flush=True)
 
 
+@taking(_shared)
 def chat(
-    context: typer.Context,
     source: SourceName,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     template_variable: Annotated[
@@ -113,37 +105,16 @@ def chat(
         typer.Option(metavar="NAME=VALUE", help="For the chat template: enable_thinking=false."),
     ] = None,
     sanitize_control_tokens: Sanitize = True,
-    max_new_tokens: MaxNewTokens = None,
-    temperature: Temperature = None,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    min_p: MinP = None,
-    repetition_penalty: Penalty = None,
-    seed: Seed = None,
-    stop: Stop = None,
-    stop_token_ids: StopIds = None,
-    min_new_tokens: MinNewTokens = None,
-    presence_penalty: Presence = None,
-    frequency_penalty: Frequency = None,
-    logit_bias: LogitBias = None,
-    json_schema: Schema = None,
-    regex: Regex = None,
-    choices: Choices = None,
-    draft: Draft = None,
-    dtype: Dtype = "auto",
-    quantize: Quantize = None,
-    backend: Backend = None,
-    revision: Revision = None,
-    token: Token = None,
+    **params: Any,
 ) -> None:
     """Talk with a model. Ctrl-C stops a reply, /new starts over, and Ctrl-D or /exit leaves."""
-    options = _generation_options(context.params)
+    options = _generation_options(params)
     options["sanitize_control_tokens"] = sanitize_control_tokens
     options |= dict(map(_variable, template_variable or []))
-    model = model_of(context.params)
+    model = model_of(params | {"source": source})
     from keras_llm.models.generating import reply_call
 
-    options |= _draft(context.params)
+    options["draft"] = draft_of(params)
     opening = [{"role": "system", "content": system}] if system else []
     reply_call(model, [*opening, {"role": "user", "content": "Hi"}], options)  # only checks
     messages = opening
@@ -203,17 +174,6 @@ def _print_reply(call: Call, message: dict[str, str]) -> None:
                 print(text, end="", flush=True)
     finally:
         print(flush=True)
-
-
-def model_of(params: dict[str, Any]) -> CausalLM:
-    given = {k: params[k] for k in ("source", "backend", "dtype", "revision", "token", "quantize")}
-    return load_model(**given, pack_if_lossless=given["dtype"] == "auto")
-
-
-def _draft(params: dict[str, Any]) -> dict[str, Any]:
-    if params["draft"] in (None, "ngram"):
-        return {}
-    return {"draft": model_of(params | {"source": params["draft"], "revision": None})}
 
 
 def _generation_options(params: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""`keras-llm train-tokenizer`, `keras-llm pretrain` and `keras-llm finetune`."""
+"""`keras-llm train-tokenizer`, `pretrain`, `finetune` and `dpo`."""
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from pathlib import Path
@@ -10,128 +11,174 @@ from typing import Annotated, Any, Literal
 import typer
 
 import keras_llm
-from keras_llm.cli.common import Backend, Output, Overwrite, Sanitize, SourceName, note, use_backend
+from keras_llm.cli.common import (
+    DATA_HELP,
+    Backend,
+    Columns,
+    Data,
+    Output,
+    Overwrite,
+    Sanitize,
+    SourceName,
+    listed,
+    note,
+    read_columns,
+    taking,
+    use_backend,
+)
 
-_DATA_HELP = "Text, JSONL or a JSON array, or a folder of them. Can be repeated."
-Data = Annotated[list[Path], typer.Option(metavar="FILE", help=_DATA_HELP)]
-Resume = Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint in DIR.")]
+
+def _option(panel: str, text: str, *names: str, **others: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **others)
 
 
-def _setting(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Training (see docs/training.md)")
-
-
-Steps = Annotated[int | None, _setting("Updates of the weights.")]
-BatchSize = Annotated[int | None, _setting("Rows in one pass, over all devices.")]
-LearningRate = Annotated[float | None, _setting("The peak rate.")]
-Accumulation = Annotated[int | None, _setting("Passes whose gradients make one update.")]
-Context = Annotated[int | None, _setting("The most tokens in a row.")]
-Warmup = Annotated[int | None, _setting("The default is a twentieth of the steps.")]
-Decay = Annotated[float | None, _setting("AdamW's, on matrices only.")]
-Balancing = Annotated[float | None, _setting("The weight of the experts' balancing loss.")]
-Validation = Annotated[float | None, _setting("The share of rows held out. The default is 0.05.")]
-Seed = Annotated[int | None, _setting("Decides fresh weights, data order and dropout.")]
-Remat = Annotated[bool, _setting("Recompute activations to save memory.", "--remat")]
-EvalEvery = Annotated[int | None, _setting("Steps between validations.")]
-CheckpointEvery = Annotated[int | None, _setting("Steps between checkpoints.")]
+_setting = functools.partial(_option, "Training (see docs/training.md)")
+_of_data, _of_lora = (functools.partial(_option, panel) for panel in ("Data", "LoRA"))
 Dtype = Annotated[
     Literal["auto", "float32", "mixed_bfloat16", "mixed_float16", "bfloat16"],
-    _setting("auto is float32 on a CPU, and bfloat16 arithmetic elsewhere."),
+    _setting("auto is float32 on a CPU, and the device's 16 bits elsewhere."),
 ]
-Distribute = Annotated[bool, _setting("Use every device. torchrun implies it.", "--distribute")]
-TensorParallel = Annotated[int, _setting("Devices that share one copy of the model, on JAX.")]
 
 
 def train_tokenizer(
     output: Output,
     files: Annotated[list[Path] | None, typer.Argument(metavar="FILE...", hidden=True)] = None,
-    data: Annotated[list[Path] | None, typer.Option(metavar="FILE", help=_DATA_HELP)] = None,
+    data: Annotated[list[Path] | None, typer.Option(metavar="FILE", help=DATA_HELP)] = None,
     vocab_size: Annotated[int, typer.Option(help="The most entries.")] = 4096,
+    columns: Columns = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Train a byte-level BPE tokenizer, with ChatML's tokens and template."""
     if not (paths := [*(files or []), *(data or [])]):
         raise ValueError("Name the text to learn from with --data FILE.")
-    tokenizer = keras_llm.train_tokenizer(paths, output, vocab_size=vocab_size, overwrite=overwrite)
+    tokenizer = keras_llm.train_tokenizer(
+        paths, output, vocab_size=vocab_size, columns=read_columns(columns), overwrite=overwrite
+    )
     note(f"Wrote a tokenizer of {tokenizer.vocab_size:,} entries to {output}")
 
 
+def _shared(
+    output: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write.")] = None,
+    validation: Annotated[
+        list[Path] | None, _of_data("Data to validate on.", metavar="FILE")
+    ] = None,
+    columns: Columns = None,
+    dry_run: Annotated[
+        bool, _of_data("Show what would be learned, and the memory.", "--dry-run")
+    ] = False,
+    sanitize_control_tokens: Sanitize = True,
+    steps: Annotated[int | None, _setting("Updates of the weights.")] = None,
+    epochs: Annotated[float | None, _setting("Or how many times to go over the data.")] = None,
+    patience: Annotated[
+        int | None, _setting("Stop after so many validations with no gain.")
+    ] = None,
+    batch_size: Annotated[int | None, _setting("Examples in one pass, over all devices.")] = None,
+    learning_rate: Annotated[float | None, _setting("The peak rate.")] = None,
+    accumulation: Annotated[int | None, _setting("Passes whose gradients make one update.")] = None,
+    context: Annotated[int | None, _setting("The most tokens in a row.")] = None,
+    warmup_steps: Annotated[
+        int | None, _setting("The default is a twentieth of the steps.")
+    ] = None,
+    weight_decay: Annotated[float | None, _setting("AdamW's, on matrices only.")] = None,
+    balancing: Annotated[
+        float | None, _setting("The weight of the experts' balancing loss.")
+    ] = None,
+    validation_fraction: Annotated[
+        float | None, _setting("The share that is held out, or 0.05.")
+    ] = None,
+    seed: Annotated[int | None, _setting("Decides fresh weights, data order and dropout.")] = None,
+    remat: Annotated[bool | None, _setting("Recompute activations to save memory.")] = None,
+    eval_every: Annotated[int | None, _setting("Steps between validations.")] = None,
+    checkpoint_every: Annotated[int | None, _setting("Steps between checkpoints.")] = None,
+    dtype: Dtype = "auto",
+    distribute: Annotated[
+        bool, _setting("Use every device. torchrun implies it.", "--distribute")
+    ] = False,
+    tensor_parallel: Annotated[
+        int, _setting("Devices that share one copy of the model, on JAX.")
+    ] = 1,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the checkpoint in DIR.")
+    ] = False,
+    overwrite: Overwrite = False,
+    backend: Backend = None,
+) -> None:
+    """The options of every command that trains."""
+
+
+def _of_tuning(
+    lora_rank: Annotated[int | None, _of_lora("Train adapters of this rank only.")] = None,
+    lora_alpha: Annotated[float | None, _of_lora("The default is twice the rank.")] = None,
+    lora_targets: Annotated[
+        list[str] | None, _of_lora("Such as q_proj,v_proj. The default is all.")
+    ] = None,
+    quantize: Annotated[
+        Literal["bf16", "q8", "q4"] | None, _of_lora("The frozen weights: QLoRA.")
+    ] = None,
+    new_tokens: Annotated[
+        list[str] | None, _of_data("A token to add and learn. Can be repeated.")
+    ] = None,
+    raw: Annotated[
+        bool, _of_data("String prompts skip the chat template, as in TRL.", "--raw")
+    ] = False,
+) -> None:
+    """The options of those that start from a trained model."""
+
+
+@taking(_shared)
 def pretrain(
-    command: typer.Context,
     source: Annotated[
         str, typer.Argument(metavar="SOURCE", help="A preset, config file, folder or Hub id.")
     ],
     data: Data,
-    output: Output,
     tokenizer: Annotated[
         str | None, typer.Option(help="A folder or Hub id. Else SOURCE's, or one is trained.")
     ] = None,
     dropout: Annotated[float | None, _setting("A rate in place of the config's.")] = None,
-    steps: Steps = None,
-    batch_size: BatchSize = None,
-    learning_rate: LearningRate = None,
-    accumulation: Accumulation = None,
-    context: Context = None,
-    warmup_steps: Warmup = None,
-    weight_decay: Decay = None,
-    balancing: Balancing = None,
-    validation_fraction: Validation = None,
-    seed: Seed = None,
-    remat: Remat = False,
-    eval_every: EvalEvery = None,
-    checkpoint_every: CheckpointEvery = None,
-    sanitize_control_tokens: Sanitize = True,
-    dtype: Dtype = "auto",
-    distribute: Distribute = False,
-    tensor_parallel: TensorParallel = 1,
-    resume: Resume = False,
-    overwrite: Overwrite = False,
-    backend: Backend = None,
+    **options: Any,
 ) -> None:
     """Train a model of SOURCE's shape from random weights."""
-    _run("pretrain", command.params | {"data": data})
+    _run("pretrain", source, data, tokenizer=tokenizer, dropout=dropout, **options)
 
 
+@taking(_of_tuning, _shared)
 def finetune(
-    command: typer.Context,
     source: SourceName,
     data: Data,
-    output: Output,
-    lora_rank: Annotated[int | None, typer.Option(help="Train adapters of this rank only.")] = None,
-    lora_alpha: Annotated[float | None, typer.Option(help="The default is twice the rank.")] = None,
     all_tokens: Annotated[
-        bool, typer.Option("--all-tokens", help="Learn every turn, not only the assistant's.")
+        bool, _of_data("Learn every turn, not only the assistant's.", "--all-tokens")
     ] = False,
-    steps: Steps = None,
-    batch_size: BatchSize = None,
-    learning_rate: LearningRate = None,
-    accumulation: Accumulation = None,
-    context: Context = None,
-    warmup_steps: Warmup = None,
-    weight_decay: Decay = None,
-    balancing: Balancing = None,
-    validation_fraction: Validation = None,
-    seed: Seed = None,
-    remat: Remat = False,
-    eval_every: EvalEvery = None,
-    checkpoint_every: CheckpointEvery = None,
-    sanitize_control_tokens: Sanitize = True,
-    dtype: Dtype = "auto",
-    distribute: Distribute = False,
-    tensor_parallel: TensorParallel = 1,
-    resume: Resume = False,
-    overwrite: Overwrite = False,
-    backend: Backend = None,
+    **options: Any,
 ) -> None:
-    """Train a model on conversations, whole or with LoRA."""
-    _run("finetune", command.params | {"data": data})
+    """Train a model on conversations, whole or with LoRA or QLoRA."""
+    _run("finetune", source, data, all_tokens=all_tokens, **options)
 
 
-def _run(recipe: str, options: dict[str, Any]) -> None:
-    source, distribute, tensor_parallel = map(
-        options.pop, ("source", "distribute", "tensor_parallel")
-    )
-    use_backend(options.pop("backend"))
+@taking(_of_tuning, _shared)
+def dpo(
+    source: SourceName,
+    data: Data,
+    beta: Annotated[float, _setting("The higher, the closer the model stays to SOURCE.")] = 0.1,
+    **options: Any,
+) -> None:
+    """Train a model to prefer each row's chosen reply to its rejected one."""
+    _run("dpo", source, data, beta=beta, **options)
+
+
+def _run(
+    recipe: str,
+    source: str,
+    data: list[Path],
+    backend: str | None,
+    distribute: bool,
+    tensor_parallel: int,
+    **options: Any,
+) -> None:
+    options["columns"] = read_columns(options["columns"])
+    options["validation"] = options["validation"] or None
+    if "lora_targets" in options:
+        options["lora_targets"] = listed(options["lora_targets"]) or None
+    use_backend(backend)
     import keras
 
     from keras_llm import backends
@@ -139,10 +186,16 @@ def _run(recipe: str, options: dict[str, Any]) -> None:
     launched = os.environ.keys() & {"WORLD_SIZE", "KERAS_DISTRIBUTION_NUM_PROCESSES"}
     if distribute or tensor_parallel != 1 or launched:
         keras_llm.distribute(tensor_parallel)
-    if first := backends.backend.is_first_process():
+    if first := backends.backend.is_first_process() and not options["dry_run"]:
         note(f"Training on {keras.config.backend()} ({backends.backend.device()})")
-    history = getattr(keras_llm, recipe)(source, **options).history.history
+    model = getattr(keras_llm, recipe)(source, data, **options)
     if first:
+        history = model.history.history
         summary = [f"loss {loss:.4f}" for loss in history["loss"][-1:]]
-        summary += [f"validation perplexity {math.exp(v):.2f}" for v in history["val_loss"][-1:]]
+        if "val_accuracy" in history:
+            summary += [f"validation accuracy {v:.0%}" for v in history["val_accuracy"][-1:]]
+        else:
+            summary += [
+                f"validation perplexity {math.exp(v):.2f}" for v in history["val_loss"][-1:]
+            ]
         print(f"Wrote {options['output']}: {', '.join(summary)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 
@@ -9,12 +10,12 @@ import numpy as np
 
 from keras_llm.backends import Tensor, backend
 from keras_llm.generation.drafters import Drafter
-from keras_llm.generation.engine import Engine, power_of_two
+from keras_llm.generation.engine import Engine
 from keras_llm.generation.pacing import WIDTHS, Offer, Pace
 from keras_llm.generation.rows import Row
 from keras_llm.generation.sampler import Place, Sampler, deliver
 from keras_llm.generation.sequences import Sequences
-from keras_llm.generation.tokens import shared_length
+from keras_llm.generation.tokens import power_of_two, shared_length
 
 Regime = Callable[[int], tuple[int, ...]]
 
@@ -188,12 +189,8 @@ class Batch:
         mark = self.cache.mark() if risky else None
         hidden = self.cache.read(chunks, width, [len(row.text) if row else 0 for row in self.seats])
         if wanted:
-            spare = power_of_two(len(wanted), bucket(len(self.seats))) - len(wanted)
-            logits = self.engine.logits_at(hidden, [*wanted, *[0] * spare])
-            places = [*wanted.values(), *[None] * spare]
-            deliver(
-                places, self.sampler.read(logits, self.sampler.choose(logits, places), places)()
-            )
+            logits_at = functools.partial(self.engine.logits_at, hidden)
+            self.sampler.settle(logits_at, wanted, bucket(len(self.seats)))
 
         wrong = {}
         for index, own in drafts.items():

@@ -8,7 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from collections.abc import Generator as Closable
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from keras_llm.generation.grammar import ExactText, Grammar
 from keras_llm.generation.options import Options
 from keras_llm.generation.rows import Event, Request, Row
 from keras_llm.generation.transcripts import Completion, Piece, Transcript
+from keras_llm.support.progress import progress_bar
 from keras_llm.text.replies import ReplyReader
 from keras_llm.text.streaming import TextStream
 
@@ -80,11 +81,11 @@ class Call:
         shown = count > options.batch_size if options.progress is None else options.progress
         context = self.generator.engine.decoder.architecture.longest_text
         events = self.generator.run(self.requests(), options.batch_size, self.is_chat)
-        with closing(events), _progress(count, shown) as advance:
+        with closing(events), progress_bar(shown, count, "prompt") as bar:
             for index, row, event in events:
                 yield index, row, event
                 if event is None:
-                    advance()
+                    bar.update()
                 elif event.reason == "length" and len(row.text) == context and not row.removed:
                     _warn_if_cut(row, context)
 
@@ -127,14 +128,3 @@ def _warn_if_cut(row: Row, context: int) -> None:
         warnings.warn(
             f"The context of {context} tokens is full, so the text ends here.", stacklevel=2
         )
-
-
-@contextmanager
-def _progress(total: int, shown: bool) -> Iterator[Callable[[], Any]]:
-    if not shown:
-        yield lambda: None
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(total=total, unit="prompt") as bar:
-        yield bar.update

@@ -26,10 +26,6 @@ class Steppable(Protocol):
     def logits(self, hidden: Tensor) -> Tensor: ...
 
 
-def power_of_two(size: int, least: int) -> int:
-    return max(least, 1 << (size - 1).bit_length())
-
-
 class Engine:
     """The compiled steps of one model. It holds no sequence's state, so threads can share it.
 

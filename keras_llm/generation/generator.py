@@ -44,15 +44,11 @@ class Generator:
                     return
                 self._until(lambda: any(r.finished or r.events[n:] for r, n in seen.items()), call)
                 for row in list(seen):
-                    finished = row.finished  # first, because another thread may add events
-                    while seen[row] < len(row.events) and not row.removed:
+                    for event in row.since(seen[row]):
                         seen[row] += 1
-                        yield indices[row], row, row.events[seen[row] - 1]
-                    if row.error and not row.removed:
-                        raise row.error
-                    if finished or row.removed:
-                        del seen[row]
-                        yield indices.pop(row), row, None
+                        if event is None:
+                            del seen[row]
+                        yield indices[row] if event else indices.pop(row), row, event
         finally:
             for row in seen:
                 self.scheduler.remove(row)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any, TypedDict
 
 from keras_llm.families.generation_fields import UNSUPPORTED
 from keras_llm.generation import grammar
+from keras_llm.generation.tokens import check_ids
 from keras_llm.support.fields import MAX_CONTEXT, Config
 
 
@@ -160,18 +160,3 @@ def check_length(prompt: Sequence[int], context: int) -> None:
         raise ValueError("The prompt is empty. Give at least one token to continue from.")
     if len(prompt) >= context:
         raise PromptTooLongError(f"{len(prompt)} tokens", context)
-
-
-def check_ids(ids: Any, vocab_size: int, what: str) -> list[int]:
-    if isinstance(ids, str) or not isinstance(ids, Iterable):
-        raise ValueError(f"{what} must be a list of token ids, not {ids!r:.60}.")
-    ids = list(ids)
-    for token in ids:
-        if not isinstance(token, numbers.Integral) or isinstance(token, bool):
-            raise ValueError(f"{what} holds {token!r:.60}, but token ids are whole numbers.")
-        if not 0 <= int(token) < vocab_size:
-            raise ValueError(
-                f"{what} holds the token id {token}, outside the vocabulary of {vocab_size} "
-                f"(0 to {vocab_size - 1})."
-            )
-    return [int(token) for token in ids]

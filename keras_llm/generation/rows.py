@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -96,6 +96,17 @@ class Row:
     @property
     def new(self) -> list[int]:
         return self.text[len(self.request.prompt) :]
+
+    def since(self, seen: int) -> Iterator[Event | None]:
+        """Its events from that one on, and then None if it has ended. Its error is raised."""
+        finished = self.finished  # first, because another thread may add events
+        while seen < len(self.events) and not self.removed:
+            yield self.events[seen]
+            seen += 1
+        if self.error and not self.removed:
+            raise self.error
+        if finished or self.removed:
+            yield None
 
     def uniform(self, index: int) -> float:
         """The random number for its new token of that index."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,9 @@ from keras import ops
 
 from keras_llm.backends import Step, Tensor, backend
 from keras_llm.generation import sampling
-from keras_llm.generation.engine import power_of_two
 from keras_llm.generation.grammar import DeadEndError
 from keras_llm.generation.rows import Event, Row
+from keras_llm.generation.tokens import power_of_two
 
 FEWEST_CANDIDATES, FEWEST_LISTED = 64, 8
 _GREEDY = (0, 1, 1, 0, 1, 0)
@@ -102,6 +102,17 @@ class Sampler:
             return found
 
         return events
+
+    def settle(
+        self,
+        logits_at: Callable[[list[int]], Tensor],
+        wanted: Mapping[int, Place | None],
+        least: int = 1,
+    ) -> None:
+        """Choose at these positions, padded to a size that compiles seldom, and tell the rows."""
+        spare = power_of_two(len(wanted), least) - len(wanted)
+        logits, places = logits_at([*wanted, *[0] * spare]), [*wanted.values(), *[None] * spare]
+        deliver(places, self.read(logits, self.choose(logits, places), places)())
 
     def _step(self, function: Callable[..., Any], **sizes: int) -> Step:
         if (key := (function, *sizes.values())) not in self._steps:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 from keras_llm.generation.batch import Batch, bucket, place_in
-from keras_llm.generation.engine import Engine, power_of_two
+from keras_llm.generation.engine import Engine
 from keras_llm.generation.options import BATCH_SIZE
 from keras_llm.generation.pacing import WIDTHS, Pace
 from keras_llm.generation.prefixes import Prefix, Prefixes
 from keras_llm.generation.rows import Row
-from keras_llm.generation.sampler import Sampler, deliver
+from keras_llm.generation.sampler import Sampler
 from keras_llm.generation.sequences import (
     LONGEST_CHUNK,
     SHORTEST_CHUNK,
@@ -250,11 +251,8 @@ class Scheduler:
             positions = range(max(start, row.first_needed), end)
             for at in range(0, len(positions), _SCORED_AT_ONCE):
                 some = positions[at : at + _SCORED_AT_ONCE]
-                spare = power_of_two(len(some), 1) - len(some)
-                logits = self.engine.logits_at(hidden, [*(p - start for p in some), *[0] * spare])
-                places = [*(place_in(row, position, []) for position in some), *[None] * spare]
-                tokens = self._sampler.choose(logits, places)
-                deliver(places, self._sampler.read(logits, tokens, places)())
+                wanted = {position - start: place_in(row, position, []) for position in some}
+                self._sampler.settle(functools.partial(self.engine.logits_at, hidden), wanted)
         except Exception as error:  # such as too little memory. No other row's cache was touched
             row.error = error
         if row.finished:

@@ -8,7 +8,8 @@ import numpy as np
 from keras import ops, tree
 
 from keras_llm.backends import Tensor, Tree, backend
-from keras_llm.generation.engine import Engine, fitted, power_of_two
+from keras_llm.generation.engine import Engine, fitted
+from keras_llm.generation.tokens import power_of_two
 
 SHORTEST_CHUNK, LONGEST_CHUNK = 32, 256
 FEWEST_SLOTS = 256

@@ -1,27 +1,35 @@
-"""Batches for `fit`. Each follows from the seed and its number alone, so a run can resume."""
+"""A run's batches. Each follows from the seed and its number alone, so a run can resume."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import TypeVar
 
 import keras
 import numpy as np
 
 from keras_llm.backends import backend
+from keras_llm.models.decoder import Decoder
 from keras_llm.training.corpus import Corpus
+from keras_llm.training.log import Row
+from keras_llm.training.packing import Batch, Packer, Text
 from keras_llm.training.settings import Settings
+from keras_llm.training.step import Scorer, Step
 
-MAX_VALIDATION_ROWS = 256
-Batch = dict[str, np.ndarray]
+_PLANNED = 256  # passes, from which the shapes to compile are chosen
+Example = Sequence[Text]
+Item = TypeVar("Item")
 
 
 class Split:
     """Holds out evenly spaced rows, and deals the others in a new order in every epoch."""
 
     def __init__(self, rows: int, settings: Settings) -> None:
-        held = min(int(rows * settings.validation_fraction), MAX_VALIDATION_ROWS)
+        held = settings.held_out(rows)
         self.spacing = rows // held if held else rows + 1
         self.validation = range(self.spacing - 1, held * self.spacing, self.spacing)
         self.size, self.seed = rows - held, settings.seed
@@ -42,60 +50,116 @@ def _shuffle(size: int, seed: int, epoch: int) -> tuple[int, int]:
     return stride, int(random.integers(size))
 
 
-class Batches(keras.utils.PyDataset):
-    """The micro-batches of the steps from `first_step` on, each divided among the processes."""
+class Batches:
+    """The passes of a step, each divided among the devices. An example is one text, or several."""
 
-    def __init__(self, corpus: Corpus, settings: Settings, first_step: int) -> None:
-        super().__init__()
-        self.corpus, self.settings, self.first_step = corpus, settings, first_step
-        self.split, self.longest = Split(len(corpus), settings), corpus.longest
+    columns: tuple[str, ...] = ("val_perplexity",)  # what the log has beside the losses
+    watched = "val_loss"
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        held: Corpus | None,
+        settings: Settings,
+        decoder: Decoder,
+        verbose: bool = False,
+    ) -> None:
+        self.corpus, self.held, self.settings, self.verbose = corpus, held, settings, verbose
+        self.decoder = decoder
+        self.split = Split(len(corpus), settings)
         distribution = keras.distribution.distribution()
         self.shards = distribution.num_data_shards if distribution else 1
         self.shard = distribution.data_shard_id if distribution else 0
-        # Keras deals a dataset's items out to the processes in turn, unless it is told not to.
-        self.repeats = self.shards if distribution and distribution.auto_shard_dataset else 1
-        if distribution and settings.batch_size % distribution.num_model_replicas:
+        self.devices = distribution.num_model_replicas if distribution else 1
+        if settings.batch_size % self.devices:
             raise ValueError(
                 f"batch_size ({settings.batch_size}) must be a multiple of the "
-                f"{distribution.num_model_replicas} data-parallel devices."
+                f"{self.devices} data-parallel devices."
             )
+        longest, a = settings.context, decoder.architecture
+        apart = corpus.layout.packed or not decoder.keeps_texts_apart(longest)
+        self.packer = Packer(longest, 2 * a.hidden_size, apart, backend.compiles_shapes)
 
-    def __len__(self) -> int:
-        return (self.settings.steps - self.first_step) * self.settings.accumulation * self.repeats
+    def prepare(self, step: Step, kept: dict[str, np.ndarray]) -> None:
+        """While the weights are those that it starts from. `kept` goes into its checkpoints."""
+        steps = range(min(self.settings.steps, -(-_PLANNED // self.settings.accumulation)))
+        groups = [group for n in steps for group in self._groups(self._drawn(n))]
+        self.packer.plan(
+            [
+                [len(row) - 1 for index in own for row in self.corpus[index]]
+                for own in self._shares(g)
+            ]
+            for g in groups
+        )
 
-    def __getitem__(self, index: int) -> tuple[Batch]:
-        size, accumulation = self.settings.batch_size, self.settings.accumulation
-        step, part = divmod(index // self.repeats + self.first_step * accumulation, accumulation)
-        rows = self.rows_of(step)
-        # The optimizer averages the micro-batches. These weights make that a mean over tokens.
-        weight = accumulation / _count_targets(rows)
-        seed = np.random.default_rng([self.settings.seed, step, part, self.shard]).integers(2**30)
-        return (self._collate(rows[part * size :][:size], weight, int(seed)),)
+    @property
+    def validates(self) -> bool:
+        return bool(self.held or self.split.validation)
 
-    def rows_of(self, step: int) -> list[np.ndarray]:
-        count = self.settings.batch_size * self.settings.accumulation
-        return [self.corpus[self.split.training_row(step * count + i)] for i in range(count)]
+    def _drawn(self, step: int, count: int | None = None) -> list[int]:
+        count = count or self.settings.batch_size * self.settings.accumulation
+        return [self.split.training_row(step * count + index) for index in range(count)]
 
-    def validation(self) -> list[Batch]:
-        """Their losses add up to the mean over all held-out tokens."""
-        rows, size = [self.corpus[i] for i in self.split.validation], self.settings.batch_size
-        weight = 1 / max(_count_targets(rows), 1)
-        return [self._collate(rows[i : i + size], weight, 0) for i in range(0, len(rows), size)]
+    def _held_out(self) -> tuple[Corpus, Sequence[int]]:
+        return (
+            (self.held, range(len(self.held)))
+            if self.held
+            else (self.corpus, self.split.validation)
+        )
 
-    def _collate(self, rows: Sequence[np.ndarray], weight: float, seed: int) -> Batch:
-        length = backend.padded_length(max(map(len, rows)) - 1, self.longest)
-        marked = np.full((self.settings.batch_size, length + 1), ~0, "int32")
-        real = np.zeros((self.settings.batch_size, length), "float32")
-        for index, row in enumerate(rows):
-            marked[index, : len(row)], real[index, : len(row) - 1] = row, 1
-        batch = {
-            "tokens": np.maximum(marked, ~marked),
-            "weights": (marked[:, 1:] >= 0) * np.float32(weight * backend.averaged_processes()),
-            "real": real,
-            "seed": np.full(len(marked), seed, "int32"),
-        }
+    def examples(self, corpus: Corpus, indices: Sequence[int]) -> list[Example]:
+        """Their weights add up to 1, so that the loss is a mean over their tokens."""
+        return by_token([Text(corpus[index][0]) for index in indices])
+
+    def of_step(self, step: int) -> tuple[list[Batch], Row]:
+        """With what the log is to say of them."""
+        return self.passes(self.examples(self.corpus, self._drawn(step)), step)
+
+    def passes(self, examples: list[Example], step: int) -> tuple[list[Batch], Row]:
+        batches = []
+        for part, group in enumerate(self._groups(examples)):
+            seed = np.random.default_rng([self.settings.seed, step, part, self.shard]).integers(
+                2**30
+            )
+            # The optimizer averages the passes.
+            batches.append(self._own(group, self.settings.accumulation, int(seed)))
+        return batches, {"tokens": sum(len(text) for example in examples for text in example)}
+
+    def validate(self, step: Step) -> Row:
+        totals = Counter[str]()
+        for group in self._groups(self.examples(*self._held_out())):
+            totals.update(step.test_on_batch(self._own(group, 1, 0), return_dict=True))
+        found = {f"val_{name}": backend.mean_over_processes(float(v)) for name, v in totals.items()}
+        perplexity = math.exp(min(found["val_loss"], 700))
+        return found | {"val_perplexity": perplexity} if "val_perplexity" in self.columns else found
+
+    def _groups(self, items: Sequence[Item]) -> list[Sequence[Item]]:
+        size = self.settings.batch_size
+        return [items[start : start + size] for start in range(0, len(items), size)]
+
+    def _shares(self, group: Sequence[Item]) -> list[Sequence[Item]]:
+        size = self.settings.batch_size // self.devices
+        return [group[device * size :][:size] for device in range(self.devices)]
+
+    def _collate(self, group: Sequence[Example]) -> tuple[Batch, list[tuple[int, int]]]:
+        return self.packer.collate([list(chain(*own)) for own in self._shares(group)])
+
+    def _own(self, group: Sequence[Example], scale: int, seed: int) -> Batch:
+        """This process's part."""
+        batch, _ = self._collate(group)
+        batch["weights"] *= scale * backend.averaged_processes()
+        batch["seed"] = np.full(len(batch["tokens"]), seed, "int32")
         return {name: np.split(array, self.shards)[self.shard] for name, array in batch.items()}
 
+    def logprobs(self, scorer: Scorer, examples: Sequence[Example]) -> Iterator[np.ndarray]:
+        """Of each text's targets in turn, by the present weights."""
+        for group in self._groups(examples):
+            batch, places = self._collate(group)
+            scores = scorer(batch)
+            for text, (row, start) in zip(chain(*group), places, strict=True):
+                yield scores[row, start : start + len(text)]
 
-def _count_targets(rows: Sequence[np.ndarray]) -> int:
-    return sum(int((row[1:] >= 0).sum()) for row in rows)
+
+def by_token(texts: Sequence[Text]) -> list[Example]:
+    weight = np.float32(1 / max(sum(int(text.learned.sum()) for text in texts), 1))
+    return [[Text(t.tokens, {**t.columns, "weights": t.learned * weight})] for t in texts]

@@ -1,4 +1,4 @@
-"""A user's callbacks, in a run that Keras takes for one epoch."""
+"""A user's callbacks, in a run that they take for one epoch."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import keras
 from keras.callbacks import Callback, EarlyStopping
 
 from keras_llm.training.log import Row
-from keras_llm.training.objective import Objective
 
 _SCHEDULE = "the rate follows learning_rate and warmup_steps"
 _REFUSED = {
@@ -18,7 +17,7 @@ _REFUSED = {
     keras.callbacks.SwapEMAWeights: "the optimizer keeps no average",
     keras.callbacks.BackupAndRestore: "use checkpoint_every and resume",
 }
-_WATCHABLE = ("loss", "val_loss", "val_perplexity")
+_WATCHABLE = ("loss", "val_loss", "val_perplexity", "val_accuracy", "val_reward")
 
 
 def check_callbacks(callbacks: Sequence[Callback]) -> None:
@@ -33,14 +32,22 @@ def check_callbacks(callbacks: Sequence[Callback]) -> None:
             raise ValueError(f"{name} would see only the last step. The run keeps best/ itself.")
         if isinstance(callback, EarlyStopping) and callback.monitor not in _WATCHABLE:
             raise ValueError(f"{name} can monitor {', '.join(_WATCHABLE)}; not {callback.monitor}.")
-        if getattr(callback, "monitor", None) == "val_perplexity" and callback.mode == "auto":
-            raise ValueError(f'{name} needs mode="min" to monitor val_perplexity.')
+        if (watched := getattr(callback, "monitor", None)) in _WATCHABLE[
+            2:
+        ] and callback.mode == "auto":
+            mode = "min" if watched == "val_perplexity" else "max"
+            raise ValueError(f'{name} needs mode="{mode}" to monitor {watched}.')
 
 
 class Guests:
-    """`EarlyStopping` is told of an epoch every `interval` steps. The `others` go to `fit`."""
+    """`EarlyStopping` is told of an epoch every `interval` steps. The `others` see each pass."""
 
-    def __init__(self, callbacks: Sequence[Callback], interval: int) -> None:
+    def __init__(
+        self, callbacks: Sequence[Callback], interval: int, patience: int | None, watched: str
+    ) -> None:
+        if patience:
+            mode = "min" if watched == "val_loss" else "max"
+            callbacks = [*callbacks, EarlyStopping(watched, patience=patience, mode=mode)]
         self.stoppers = [each for each in callbacks if isinstance(each, EarlyStopping)]
         self.others = [each for each in callbacks if not isinstance(each, EarlyStopping)]
         self.interval = interval
@@ -49,19 +56,19 @@ class Guests:
         for stopper in self.stoppers:
             if stopper.monitor != "loss" and not validates:
                 raise ValueError(
-                    f"EarlyStopping monitors {stopper.monitor}, and no row is held out. Raise "
-                    "validation_fraction, or give more data."
+                    f"patience or EarlyStopping monitors {stopper.monitor}, and no row is held "
+                    "out. Raise validation_fraction, or give a validation file or more data."
                 )
             if resuming and stopper.restore_best_weights:
                 raise ValueError(
                     "EarlyStopping cannot restore_best_weights in a resumed run. They are in best/."
                 )
 
-    def begin(self, objective: Objective, rows: Sequence[Row]) -> bool:
+    def begin(self, step: keras.Model, rows: Sequence[Row]) -> bool:
         """Go over the steps of a resumed run again. True if it had stopped."""
-        self.objective, objective.stop_training = objective, False
+        self.step, step.stop_training = step, False
         for stopper in self.stoppers:
-            stopper.set_model(objective)
+            stopper.set_model(step)
             stopper.on_train_begin()
         return any(self.review(rows, end) for end in range(1, len(rows) + 1))
 
@@ -74,7 +81,7 @@ class Guests:
             logs = rows[end - 1] | {"loss": statistics.fmean(losses)}
             for stopper in self.stoppers:
                 stopper.on_epoch_end(epoch - 1, logs)
-        return self.objective.stop_training
+        return self.step.stop_training
 
     def end(self) -> None:
         for stopper in self.stoppers:

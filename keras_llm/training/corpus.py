@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import warnings
 from array import array
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,11 @@ import numpy as np
 
 from keras_llm.support.files import peek_json, write_json
 from keras_llm.support.outputs import recover, staged
+from keras_llm.support.progress import if_slow
 from keras_llm.text import Tokenizer
 from keras_llm.text.tokenizer import codec_of
 from keras_llm.training.datafiles import Data, Files, gathered
+from keras_llm.training.layouts import Record
 from keras_llm.training.records import read_records
 from keras_llm.training.targets import Encoder
 
@@ -40,6 +43,9 @@ class Layout:
             is a row, and a long text several.
         replies_only: Only the assistant's turns of a conversation are learned.
         sanitize: Special tokens that a user or a tool wrote are plain characters.
+        kind: Of the examples: "texts", "pairs" of rows, or "prompts".
+        columns: The data's name for each of ours.
+        raw: A prompt that is a string does not go through the chat template.
     """
 
     length: int
@@ -47,13 +53,17 @@ class Layout:
     packed: bool
     replies_only: bool
     sanitize: bool = True
+    kind: str = "texts"
+    columns: Mapping[str, str] = field(default_factory=dict)
+    raw: bool = False
 
 
 class Corpus:
-    """Row `i` is up to `length + 1` tokens: each but the first is the target of the one before.
+    """Example `i` is a row or two. Each token of a row but the first is a target.
 
     Attributes:
         digest: Of the tokens. If one is `expected`, any other is an error that changes no file.
+        date: What the chat template took for today.
         ends: The tokens with which the model learns to end a turn.
     """
 
@@ -64,23 +74,31 @@ class Corpus:
         layout: Layout,
         folder: Path,
         expected: str | None = None,
+        date: str | None = None,
     ) -> None:
         recover(folder)
+        self._rows: list[dict[str, Any]] = []
         about = peek_json(folder / FILES[0]) if all((folder / f).is_file() for f in FILES) else {}
         with gathered(data) as source:
             key = _key(source, tokenizer, layout)
             if "encoding" not in about and expected and about.get("digest") == expected:
                 about["encoding"] = key["encoding"]  # an older run ends on the tokens it began with
             stale = key["origin"] is None or any(about.get(name) != key[name] for name in key)
+            stale = stale or layout.kind == "prompts"  # their columns are kept only in memory
             if stale or expected not in (None, about["digest"]):
-                date = (expected and about.get("date")) or datetime.now().isoformat()
+                date = date or (expected and about.get("date")) or datetime.now().isoformat()
                 with staged(folder) as new:
-                    about = key | {"date": date} | _write(source, tokenizer, layout, new, date)
+                    about = (
+                        key
+                        | {"date": date}
+                        | _write(source, tokenizer, layout, new, date, self._rows)
+                    )
                     if expected not in (None, about["digest"]):
                         raise OtherData("data differs")
                     write_json(new / FILES[0], about)
-        self.layout = layout
+        self.layout, self._size = layout, 2 if layout.kind == "pairs" else 1
         self.digest: str = about["digest"]
+        self.date: str | None = about.get("date")
         self.ends: list[int] = about.get("ends", [])
         self.tokens = np.memmap(folder / "tokens.bin", "int32", "r")
         self.bounds = None if layout.packed else np.load(folder / "rows.npy")
@@ -90,16 +108,25 @@ class Corpus:
     def __len__(self) -> int:
         if self.bounds is None:
             return (len(self.tokens) - 1) // self.layout.length
-        return len(self.bounds) - 1
+        return (len(self.bounds) - 1) // self._size
 
-    def __getitem__(self, row: int) -> np.ndarray:
+    def __getitem__(self, index: int) -> list[np.ndarray]:
         if self.bounds is None:
-            return self.tokens[row * self.layout.length :][: self.layout.length + 1]
-        return self.tokens[self.bounds[row] : self.bounds[row + 1]]
+            return [self.tokens[index * self.layout.length :][: self.layout.length + 1]]
+        bounds = self.bounds[index * self._size :][: self._size + 1]
+        return [self.tokens[start:stop] for start, stop in itertools.pairwise(bounds)]
 
-    @property
-    def longest(self) -> int:
-        return self.layout.length if self.bounds is None else int(np.diff(self.bounds).max()) - 1
+    def row(self, index: int) -> dict[str, Any]:
+        """A prompt's columns."""
+        return self._rows[index]
+
+    def lengths(self) -> np.ndarray:
+        """The tokens of each row."""
+        return (
+            np.full(len(self), self.layout.length + 1)
+            if self.bounds is None
+            else np.diff(self.bounds)
+        )
 
 
 def _key(data: Data, tokenizer: Tokenizer, layout: Layout) -> dict[str, Any]:
@@ -108,7 +135,9 @@ def _key(data: Data, tokenizer: Tokenizer, layout: Layout) -> dict[str, Any]:
         return {"origin": None, "encoding": None}
     shape, codec = asdict(layout), codec_of(tokenizer)
     rules = [_ENCODING, shape.pop("sanitize"), codec.templates, codec.named_tokens()]
-    encoding = hashlib.sha256(json.dumps([rules, [file.is_json for file in data]]).encode())
+    if (later := [shape.pop(name) for name in ("kind", "columns", "raw")]) != ["texts", {}, False]:
+        rules.append(later)
+    encoding = hashlib.sha256(json.dumps([rules, [f.kind == "json" for f in data]]).encode())
     # Saved runs hold the origin, so its formula cannot change.
     settings = [shape, tokenizer.chat_template, codec.pipeline.to_str()]
     origin = hashlib.sha256(json.dumps(settings).encode())
@@ -119,22 +148,28 @@ def _key(data: Data, tokenizer: Tokenizer, layout: Layout) -> dict[str, Any]:
 
 
 def _write(
-    data: Data, tokenizer: Tokenizer, layout: Layout, folder: Path, date: str
+    data: Data,
+    tokenizer: Tokenizer,
+    layout: Layout,
+    folder: Path,
+    date: str,
+    kept: list[dict[str, Any]],
 ) -> dict[str, Any]:
-    encoder = Encoder(tokenizer, layout.replies_only, layout.sanitize, datetime.fromisoformat(date))
+    now = datetime.fromisoformat(date)
+    encoder = Encoder(tokenizer, layout.replies_only, layout.sanitize, now, layout.raw)
     digest, problems = hashlib.sha256(), encoder.problems
     bounds, records, total = array("q", [0]), 0, 0
     with (folder / "tokens.bin").open("wb") as file:
-        for record in read_records(data):
-            records, tokens = records + record.opens, encoder.encode(record)
-            if (highest := np.maximum(tokens, ~tokens).max(initial=0)) >= layout.vocab_size:
-                raise ValueError(
-                    f"{record.where} has the token id {highest}, outside the model's vocabulary of "
-                    f"{layout.vocab_size}. The tokenizer is another model's."
-                )
-            rows = (
-                [tokens] if layout.packed else _rows(tokens, not record.messages, layout, problems)
-            )
+        for record in if_slow(
+            read_records(data, layout.kind, layout.columns), "Tokenizing", " rows"
+        ):
+            try:
+                records, rows = records + record.opens, _rows_of(record, encoder, layout)
+            except ValueError as error:
+                raise ValueError(f"{record.where}: {error}") from error
+            if rows and record.row:
+                kept.append(record.row)
+                digest.update(json.dumps(record.row, default=_plain).encode())
             for row in rows:
                 file.write(row.tobytes())
                 digest.update(row.tobytes())
@@ -155,6 +190,33 @@ def _write(
     np.save(folder / "rows.npy", bounds)
     about = {"digest": digest.hexdigest(), "records": records, "problems": problems}
     return about | {"ends": encoder.ends}
+
+
+def _plain(value: Any) -> Any:
+    """What JSON cannot hold. A bare object's text would differ from run to run."""
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+
+def _rows_of(record: Record, encoder: Encoder, layout: Layout) -> list[np.ndarray]:
+    problems = encoder.problems
+    if layout.kind == "prompts":
+        encoded = [~np.array(encoder.prompt(record), "int32")]
+    else:
+        encoded = encoder.with_replies(record) if record.replies else [encoder.encode(record)]
+    if (highest := max(np.maximum(t, ~t).max(initial=0) for t in encoded)) >= layout.vocab_size:
+        raise ValueError(
+            f"its token id {highest} is outside the model's vocabulary of {layout.vocab_size}. The "
+            "tokenizer is another model's."
+        )
+    if layout.kind == "prompts" and not 0 < len(encoded[0]) <= layout.length:
+        problems[f"are empty or have over {layout.length:,} tokens, and are left out"] += 1
+        return []
+    if layout.packed or layout.kind == "prompts":
+        return encoded
+    found = Counter[str]()
+    rows = [row for tokens in encoded for row in _rows(tokens, not record.messages, layout, found)]
+    problems.update(found.keys())
+    return rows if len(rows) >= len(encoded) else []
 
 
 def _rows(

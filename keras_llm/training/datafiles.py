@@ -2,51 +2,71 @@
 
 from __future__ import annotations
 
+import bz2
 import contextlib
+import gzip
 import itertools
 import json
+import lzma
 import os
 import re
 import shutil
 import sys
 import tempfile
 import warnings
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from keras_llm.checkpoints.adapters import adapter_files
 from keras_llm.checkpoints.writer import checkpoint_files
 from keras_llm.text import tokenizer
+from keras_llm.training import hub_datasets
 from keras_llm.training.log import is_log
 
 Data = str | os.PathLike[str] | Iterable[Any]
 
-JSON_SUFFIXES, TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".txt", ".md", ".rst")
-_TABLES = (".csv", ".tsv", ".parquet", ".arrow", ".feather", ".avro", ".xlsx", ".xls")
-_UNREADABLE_SUFFIXES = (*_TABLES, ".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".docx", ".pdf")
-_SUFFIXES = JSON_SUFFIXES + TEXT_SUFFIXES + _UNREADABLE_SUFFIXES
+_KINDS = dict.fromkeys((".txt", ".md", ".rst"), "text") | {".parquet": "parquet"}
+_KINDS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "json") | {".csv": "csv", ".tsv": "csv"}
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_UNREADABLE_SUFFIXES = tuple(".arrow .feather .avro .xlsx .xls .zst .zip .tar .docx .pdf".split())
+_SUFFIXES = (*_KINDS, *_OPENERS, *_UNREADABLE_SUFFIXES)
 _ABOUT = re.compile(
     r"(readme|licen[cs]e|changelog|notice|citation|contributing|datasheet|data(set)?[-_]?card"
     r"|dataset_(infos?|dict))(\..*)?"
     r"|(readme[-_]|licen[cs]e-).*\.(txt|md|rst)",
     re.IGNORECASE,
 )
-_ROW = re.compile(r'\s*(\[\s*)?\{(?s:.*?)"(text|messages|prompt|completion)"\s*:')
+_KEYS = "text|messages|prompt|completion|conversations|instruction|chosen"
+_ROW = re.compile(rf'\s*(\[\s*)?\{{(?s:.*?)"({_KEYS})"\s*:')
 _PATH_LIKE = re.compile(rf"{re.escape(os.sep)}|\w\.[a-z]{{2,6}}$")
 _SAMPLE = 64  # items that show whether a list holds texts or names of files
-UNREADABLE, _OTHER, _LINKED = "not text or JSON", "another kind", "a link to a folder"
+UNREADABLE, _OTHER, _LINKED = "a kind that is not read", "another kind", "a link to a folder"
 
 
 @dataclass(frozen=True)
 class DataFile:
-    """`name` is what the user calls it. `path` differs from that for the copy of a pipe."""
+    """`name` is what the user calls it. `path` differs from that for the copy of a pipe.
+
+    An `incidental` one is a table or an archive in a folder of plain files, and may be no data.
+    """
 
     name: str
     path: Path
-    is_json: bool
+    kind: str  # "text", "json", "csv" or "parquet"
+    incidental: bool = False
+
+    @contextlib.contextmanager
+    def opened(self, errors: str) -> Iterator[IO[str]]:
+        opener = _OPENERS.get(self.path.suffix.lower(), open)
+        try:
+            with opener(self.path, "rt", encoding="utf-8-sig", errors=errors) as file:
+                yield file
+        except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+            raise ValueError(f"{self.name} is truncated or damaged: {error}") from error
 
 
 class Files(list[DataFile]):
@@ -69,12 +89,18 @@ def gathered(
     with contextlib.ExitStack() as stack:
         for path in (Path(name).expanduser() for name in names):
             if path.is_dir():
-                files += [_named(file, file) for file in _files_in(path, output, passed)]
+                found = [_named(file, file) for file in _files_in(path, output, passed)]
+                has_plain = any(map(_is_plain, found))
+                files += [replace(f, incidental=has_plain and not _is_plain(f)) for f in found]
+            elif not path.exists() and _suffix(path) not in _SUFFIXES and hub_datasets.is_id(path):
+                copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "rows.parquet")
+                hub_datasets.download(path.as_posix(), copy)
+                files.append(DataFile(path.as_posix(), copy, "parquet"))
             elif not path.exists():
                 raise FileNotFoundError(f"{path} does not exist.")
-            elif path.suffix.lower() in _UNREADABLE_SUFFIXES:
+            elif _suffix(path) in _UNREADABLE_SUFFIXES:
                 raise ValueError(
-                    f"{path} is a {path.suffix} file. Give text, JSONL or a JSON array."
+                    f"{path} is a {_suffix(path)} file. Give text, JSONL, JSON, CSV or Parquet."
                 )
             else:
                 files.append(_named(path, path if path.is_file() else _spooled(path, stack)))
@@ -149,11 +175,20 @@ def _spooled(pipe: Path, stack: contextlib.ExitStack) -> Path:
     return copy
 
 
+def _suffix(path: Path) -> str:
+    """Of what it holds, if it is compressed."""
+    return (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
+
+
+def _is_plain(file: DataFile) -> bool:
+    return file.kind in ("text", "json") and file.path.suffix.lower() not in _OPENERS
+
+
 def _named(name: Path, path: Path) -> DataFile:
-    if (suffix := name.suffix.lower()) in JSON_SUFFIXES + TEXT_SUFFIXES:
-        return DataFile(str(name), path, suffix in JSON_SUFFIXES)
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return DataFile(str(name), path, starts_as_rows(file.read(2**20)))
+    if kind := _KINDS.get(_suffix(name)):
+        return DataFile(str(name), path, kind)
+    with DataFile(str(name), path, "text").opened("replace") as file:
+        return DataFile(str(name), path, "json" if starts_as_rows(file.read(2**20)) else "text")
 
 
 def _files_in(folder: Path, output: Path | None, passed: dict[str, list[Path]]) -> list[Path]:
@@ -166,11 +201,11 @@ def _files_in(folder: Path, output: Path | None, passed: dict[str, list[Path]]) 
     about = [path for path in files if _ABOUT.fullmatch(path.name)]
     # Among documents a README is one more. Beside rows it only describes them.
     unread = left[UNREADABLE] or [*left[_OTHER], *left[_LINKED], *left["hidden"]] * (about == files)
-    if unread or any(path.suffix.lower() in JSON_SUFFIXES for path in files):
+    if unread or any(_KINDS[_suffix(path)] != "text" for path in files):
         files, left["about the data"] = [path for path in files if path not in about], about
     if not files:
         others = f" It has {_listed(unread)}." if unread else ""
-        kinds = ", ".join(TEXT_SUFFIXES + JSON_SUFFIXES)
+        kinds = ", ".join(_KINDS)
         raise ValueError(f"{folder} is empty of data that can be read: {kinds}.{others}")
     for reason, paths in left.items():
         passed[reason] += paths
@@ -180,7 +215,7 @@ def _files_in(folder: Path, output: Path | None, passed: dict[str, list[Path]]) 
 def _walk(folder: Path, output: Path | None, left: dict[str, list[Path]]) -> Iterator[Path]:
     products = _products(folder)
     for path in sorted(folder.iterdir()):
-        suffix = path.suffix.lower()
+        suffix = _suffix(path)
         if path.name.startswith((".", "__MACOSX", "~$")):
             left["hidden"].append(path)
         elif path in products or path.resolve() == output:
@@ -189,7 +224,7 @@ def _walk(folder: Path, output: Path | None, left: dict[str, list[Path]]) -> Ite
             left[_LINKED].append(path)
         elif path.is_dir():
             yield from _walk(path, output, left)
-        elif suffix in JSON_SUFFIXES + TEXT_SUFFIXES:
+        elif suffix in _KINDS:
             if not path.is_file():
                 raise FileNotFoundError(f"{path} is a broken link, or is not a plain file.")
             yield path

@@ -15,6 +15,7 @@ from keras_llm.checkpoints.writer import checkpoint_files
 from keras_llm.models import saving
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.lora import in_use
+from keras_llm.models.quantizing import mode_of
 from keras_llm.support.files import peek_json, write_json
 from keras_llm.support.outputs import Inputs, Output, claimed, recover, staged
 from keras_llm.support.swap import files_in
@@ -126,7 +127,11 @@ class RunFolder:
                 _touch(new, [_UNFINISHED])
                 write_json(new / _UNFINISHED, identity)
 
-    def write_model(self, decoder: Decoder, name: str = "") -> None:
+    def write_best(self, decoder: Decoder) -> None:
+        """Of a packed model only the adapter, since the floats are several times its size."""
+        self.write_model(decoder, "best", merged=not mode_of(decoder))
+
+    def write_model(self, decoder: Decoder, name: str = "", merged: bool = True) -> None:
         """With the adapters that are being trained, both merged and alone."""
         adapted = bool(in_use(decoder))
         with contextlib.ExitStack() as stack:
@@ -134,7 +139,8 @@ class RunFolder:
             if self._output:
                 owned = functools.partial(_model_files, lora=adapted)
                 new = stack.enter_context(staged(self.work / name, owned, part="run"))
-            saving.write_pretrained(decoder, new)
+            if merged:  # a shard is held in memory, which a packed model may be short of
+                saving.write_pretrained(decoder, new, None, 0.25 if mode_of(decoder) else 2.0)
             if adapted:
                 if new:
                     (alone := new / "adapter").mkdir()

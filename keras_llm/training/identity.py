@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -14,11 +14,38 @@ from keras_llm.backends import backend
 from keras_llm.families import read_config
 from keras_llm.models import CausalLM
 from keras_llm.models.decoder import decoder_of
+from keras_llm.training.batches import Batches
 from keras_llm.training.corpus import Layout
+from keras_llm.training.objectives import Objective
 from keras_llm.training.settings import Settings
 
 Identity = dict[str, Any]
-START = "starting model"
+START, HELD = "starting model", "validation data"
+
+
+@dataclass(frozen=True)
+class Lora:
+    """`token_ids` are those whose vectors are trained beside the adapters."""
+
+    rank: int
+    alpha: float
+    targets: Sequence[str] | None = None
+    token_ids: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Method:
+    """A way to train.
+
+    Attributes:
+        choices: Its own settings, which a resumed run has to share.
+        copies: How many places of a batch one example fills.
+    """
+
+    objective: Objective = field(default_factory=Objective)
+    batches: Callable[..., Batches] = Batches
+    choices: Mapping[str, Any] = field(default_factory=dict)
+    copies: int = 1
 
 
 @dataclass(frozen=True)
@@ -26,20 +53,24 @@ class Run:
     """All but the data that decides a result.
 
     Attributes:
-        lora: A rank and an alpha.
+        settings_for: Gives the settings, for so many examples to train on.
         tunes: The weights that it starts from are a given model's.
     """
 
     model: CausalLM
     layout: Layout
-    settings: Settings
-    lora: tuple[int, float] | None = None
+    settings_for: Callable[[int], Settings]
+    lora: Lora | None = None
     tunes: bool = False
+    method: Method = field(default_factory=Method)
 
     def identity(self) -> Identity:
         model, decoder = self.model, decoder_of(self.model)
-        identity = self.settings.deciding() | {"dtype": model.dtype_policy.name}
-        identity |= dict(zip(("lora_rank", "lora_alpha"), self.lora or (None, None), strict=True))
+        identity = self.settings_for(0).deciding() | {"dtype": model.dtype_policy.name}
+        for name in ("rank", "alpha", "targets", "token_ids"):
+            value = getattr(self.lora, name, None)
+            identity[f"lora_{name}"] = sorted(value) if isinstance(value, Sequence) else value
+        identity |= self.method.choices
         identity["config"] = json.dumps(decoder.config.fields)
         frozen = [index for index, weight in enumerate(model.weights) if not weight.trainable]
         identity["choice of frozen weights"] = json.dumps(frozen)
@@ -53,7 +84,7 @@ class Run:
 
     def difference(self, saved: Identity, now: Identity) -> str | None:
         """In words. The data is compared as it is read."""
-        now = now | {"data": saved.get("data")}
+        now = now | {name: saved.get(name) for name in ("data", HELD)}
         decoder = decoder_of(self.model)
         if not self.lora and decoder.provenance.tuned_from == saved.get(START):
             now[START] = saved.get(START)  # it was trained in place

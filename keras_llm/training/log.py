@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import csv
-import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from keras_llm.support.outputs import staged_file
@@ -16,7 +16,10 @@ Row = dict[str, float]
 class Log:
     """Of several processes, only the first `writes`."""
 
-    def __init__(self, folder: Path, kept_steps: int, writes: bool) -> None:
+    def __init__(
+        self, folder: Path, kept_steps: int, writes: bool, more: Sequence[str] = ()
+    ) -> None:
+        self.columns = list(dict.fromkeys([*COLUMNS, *more]))
         self.folder = folder if writes else None
         self.rows: list[Row] = []
         if kept_steps and (folder / "log.csv").is_file():
@@ -25,14 +28,12 @@ class Log:
             self.rows = [{k: float(v) for k, v in row.items() if v} for row in earlier]
         if writes:
             with staged_file(folder / "log.csv") as new:
-                _append(new, self.rows, header=True)
+                self._append(new, self.rows, header=True)
 
     def add(self, row: Row) -> None:
-        if "val_loss" in row:
-            row["val_perplexity"] = math.exp(min(row["val_loss"], 700))
         self.rows.append(row)
         if self.folder:
-            _append(self.folder / "log.csv", [row], header=False)
+            self._append(self.folder / "log.csv", [row], header=False)
 
     def column(self, name: str) -> list[float]:
         return [row[name] for row in self.rows if name in row]
@@ -40,14 +41,22 @@ class Log:
     def plot(self) -> None:
         if not self.folder:
             return
+        name = "reward" if "reward" in self.columns else "loss"  # GRPO's loss shows no progress
         with figure(self.folder / "loss.png") as drawing:
             axes = drawing.subplots()
-            axes.plot(self.column("step"), self.column("loss"), linewidth=1, label="training")
-            if validated := [row["step"] for row in self.rows if "val_loss" in row]:
-                axes.plot(validated, self.column("val_loss"), "o-", label="validation")
-            axes.set(xlabel="Step", ylabel="Loss (nats per token)")
+            axes.plot(self.column("step"), self.column(name), linewidth=1, label="training")
+            if validated := [row["step"] for row in self.rows if f"val_{name}" in row]:
+                axes.plot(validated, self.column(f"val_{name}"), "o-", label="validation")
+            axes.set(xlabel="Step", ylabel=name.capitalize())
             axes.grid(alpha=0.3)
             axes.legend()
+
+    def _append(self, path: Path, rows: list[Row], header: bool) -> None:
+        with path.open("a", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, self.columns)
+            if header:
+                writer.writeheader()
+            writer.writerows({name: f"{value:.9g}" for name, value in row.items()} for row in rows)
 
 
 def is_log(path: Path) -> bool:
@@ -55,11 +64,3 @@ def is_log(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         return ",".join(COLUMNS).encode() in file.readline(1024)
-
-
-def _append(path: Path, rows: list[Row], header: bool) -> None:
-    with path.open("a", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, COLUMNS)
-        if header:
-            writer.writeheader()
-        writer.writerows({name: f"{value:.9g}" for name, value in row.items()} for row in rows)

@@ -1,103 +1,125 @@
-"""Next-token cross-entropy without all the logits, and the experts' balancing loss."""
+"""The targets' log-probabilities without all the logits, and the experts' balancing loss."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from keras import ops
 
 from keras_llm.backends import Tensor, backend
+from keras_llm.layers.packed import PackedMatrix
 from keras_llm.sizing.training import LOGITS_AT_ONCE
 
 
 @dataclass(frozen=True)
-class CrossEntropy:
-    """The weighted sum of `-log softmax(hidden @ head)[target]`, a few positions at a time.
-
-    A chunk's gradients are taken while its logits exist, so they are neither kept nor recomputed.
+class Softmax:
+    """`log softmax(hidden @ head)[target]`, a few positions at a time, so no logits are kept.
 
     Attributes:
         head_axes: `"vh"` for an embedding, and `"hv"` for a kernel.
+        temperature: Divides the logits, after any `soft_cap`.
         trains: The tensors whose gradients are wanted: none, the hidden states, or the head too.
     """
 
     head_axes: str
     soft_cap: float | None
+    temperature: float
     trains: int
 
-    def __call__(self, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    def logprobs(self, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+        """[B, T]. Their gradient computes the logits again."""
+
+        def forward(hidden: Tensor, head: Tensor) -> Any:
+            def backward(upstream: Tensor) -> list[Tensor]:
+                return self._in_chunks(hidden, head, targets, -upstream)[1:]
+
+            return self._in_chunks(hidden, head, targets)[0], backward
+
+        return self._with_gradient(forward, hidden, head)
+
+    def cross_entropy(
+        self, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor
+    ) -> Tensor:
+        """`-sum(weights * logprobs)`. A chunk's gradients are taken while its logits exist."""
+
+        def forward(hidden: Tensor, head: Tensor) -> Any:
+            labels = (targets, weights) if self.trains else (targets,)
+            logprobs, *gradients = self._in_chunks(hidden, head, *labels)
+            return -ops.sum(logprobs * weights), lambda scale: [scale * g for g in gradients]
+
+        return self._with_gradient(forward, hidden, head)
+
+    def _with_gradient(self, forward: Callable[..., Any], hidden: Tensor, head: Tensor) -> Tensor:
         if not self.trains:
-            return self._in_chunks(hidden, head, targets, weights)[0]
+            return forward(hidden, head)[0]
 
         @ops.custom_gradient
-        def loss(hidden: Tensor, *trained_head: Tensor) -> Any:
-            total, *gradients = self._in_chunks(hidden, *trained_head or [head], targets, weights)
+        def function(hidden: Tensor, *trained_head: Tensor) -> Any:
+            result, pull = forward(hidden, *trained_head or [head])
 
             def backward(*arguments: Tensor, upstream: Tensor | None = None) -> Any:
-                scale = arguments[0] if upstream is None else upstream
-                return tuple(ops.cast(scale * gradient, hidden.dtype) for gradient in gradients)
+                gradients = pull(arguments[0] if upstream is None else upstream)
+                return tuple(ops.cast(gradient, hidden.dtype) for gradient in gradients)
 
-            return total, backward
+            return result, backward
 
-        return loss(*(hidden, head)[: self.trains])
+        return function(*(hidden, head)[: self.trains])
 
     def _in_chunks(self, hidden: Tensor, head: Tensor, *labels: Tensor) -> list[Tensor]:
-        """The loss, then the wanted gradients."""
-        batch, length, width = ops.shape(hidden)
-        # With Keras 3.13, TensorFlow does not know the size of a batch.
-        logits = (hidden.shape[0] or 8) * length * head.shape[self.head_axes.index("v")]
-        chunks = min(-(-logits // LOGITS_AT_ONCE), length)
-        if chunks == 1:
-            return self._chunk(head, hidden, *labels)
+        """The log-probabilities. Given weights too, then the cross-entropy's wanted gradients."""
+        batch, length, _ = hidden.shape
+        is_packed = isinstance(head, PackedMatrix)
+        vocabulary = head.parts[0].outputs if is_packed else head.shape[self.head_axes.index("v")]
+        if (chunks := min(-(-batch * length * vocabulary // LOGITS_AT_ONCE), length)) == 1:
+            return self._like_head(self._chunk(head, hidden, *labels))
 
         def chunked(x: Tensor) -> Tensor:  # along time, so that a sharded batch stays sharded
             x = ops.pad(x, [(0, 0), (0, -length % chunks), (0, 0)][: len(x.shape)])
             x = ops.reshape(x, (batch, chunks, x.shape[1] // chunks, *x.shape[2:]))
             return ops.swapaxes(x, 0, 1)
 
-        def step(sums: list[Tensor], chunk: list[Tensor]) -> tuple[list[Tensor], Tensor]:
-            loss, *gradients = self._chunk(head, *chunk)
-            sums = [a + b for a, b in zip(sums, [loss, *gradients[1:]], strict=True)]
-            return sums, gradients[0] if gradients else loss
+        def step(of_head: Tensor, chunk: list[Tensor]) -> tuple[Tensor, Tensor]:
+            logprobs, *gradients = self._chunk(head, *chunk)
+            by_token = ops.concatenate([logprobs[..., None], *gradients[:1]], axis=-1)
+            return sum(gradients[1:], of_head), by_token
 
-        zeros = [ops.zeros(shape, "float32") for shape in [(), head.shape][: max(self.trains, 1)]]
-        (loss, *of_head), of_hidden = backend.scan(
-            step, zeros, [chunked(x) for x in (hidden, *labels)]
-        )
-        if not self.trains:
-            return [loss]
-        of_hidden = ops.reshape(ops.swapaxes(of_hidden, 0, 1), (batch, -1, width))[:, :length]
-        return [loss, of_hidden, *of_head]
+        wanted = self.trains if labels[1:] else 0
+        zeros = ops.zeros((hidden.shape[-1], vocabulary) if wanted > 1 else (), "float32")
+        of_head, by_token = backend.scan(step, zeros, [chunked(x) for x in (hidden, *labels)])
+        width = 1 + hidden.shape[-1] * bool(wanted)
+        by_token = ops.reshape(ops.swapaxes(by_token, 0, 1), (batch, -1, width))[:, :length]
+        return self._like_head([by_token[..., 0], by_token[..., 1:], of_head][: 1 + wanted])
+
+    def _like_head(self, results: list[Tensor]) -> list[Tensor]:
+        return results[:2] + [ops.einsum(f"hv->{self.head_axes}", g) for g in results[2:]]
 
     def _chunk(
-        self, head: Tensor, hidden: Tensor, targets: Tensor, weights: Tensor
+        self, head: Tensor, hidden: Tensor, targets: Tensor, weights: Tensor | None = None
     ) -> list[Tensor]:
         axes, cap = self.head_axes, self.soft_cap
-        logits = ops.cast(ops.einsum(f"bth,{axes}->btv", hidden, head), "float32")
-        if cap:
-            logits = cap * ops.tanh(logits / cap)
-        normalizer = ops.logsumexp(logits, axis=-1, keepdims=True)
-        surprise = normalizer - ops.take_along_axis(logits, targets[..., None], axis=-1)
-        results = [ops.sum(surprise[..., 0] * weights)]
-        if not self.trains:
-            return results
+        is_packed = isinstance(head, PackedMatrix)
+        raw = head.multiply(hidden) if is_packed else ops.einsum(f"bth,{axes}->btv", hidden, head)
+        capped = ops.cast(raw, "float32")
+        capped = cap * ops.tanh(capped / cap) if cap else capped
+        logits = capped if self.temperature == 1 else capped / self.temperature
+        logprobs, error = backend.log_softmax_at(logits, targets, weights is not None)
+        if weights is None:
+            return [logprobs]
 
-        is_target = targets[..., None] == ops.arange(logits.shape[-1], dtype="int32")
-        error = ops.exp(logits - normalizer) - ops.cast(is_target, "float32")
-        if cap:
-            error = error * (1 - ops.square(logits / cap))
+        error = error * (1 - ops.square(capped / cap)) if cap else error
         # The weights are tiny, so they wait for float32: 16 bits could round them away.
-        error, unit = ops.cast(error, hidden.dtype), ops.maximum(ops.max(weights), 1e-30)
-        of_hidden = ops.cast(ops.einsum(f"btv,{axes}->bth", error, head), "float32")
-        results.append(of_hidden * weights[..., None])
-        if self.trains > 1:
-            weighted = hidden * ops.cast(weights / unit, hidden.dtype)[..., None]
-            results.append(
-                ops.cast(ops.einsum(f"btv,bth->{axes}", error, weighted), "float32") * unit
-            )
-        return results
+        error, weights = ops.cast(error, hidden.dtype), weights / self.temperature
+        raw = head.pulled_back(error) if is_packed else ops.einsum(f"btv,{axes}->bth", error, head)
+        of_hidden = ops.cast(raw, "float32")
+        if self.trains < 2:
+            return [logprobs, of_hidden * weights[..., None]]
+        unit = ops.maximum(ops.max(ops.abs(weights)), 1e-30)
+        weighted = hidden * ops.cast(weights / unit, hidden.dtype)[..., None]
+        # For the other order of axes, XLA on a CPU would first transpose all the errors.
+        of_head = ops.cast(ops.einsum("bth,btv->hv", weighted, error), "float32")
+        return [logprobs, of_hidden * weights[..., None], of_head * unit]
 
 
 def balancing_loss(routings: Sequence[tuple[Tensor, Tensor]], real: Tensor) -> Tensor:

@@ -11,100 +11,106 @@ from pathlib import Path
 import keras
 
 from keras_llm.backends import backend
-from keras_llm.models import CausalLM, lora
+from keras_llm.models import CausalLM, lora, quantizing
 from keras_llm.models.decoder import decoder_of
 from keras_llm.training import state
-from keras_llm.training.batches import Batches
 from keras_llm.training.callbacks import Guests
 from keras_llm.training.corpus import Corpus, OtherData
 from keras_llm.training.datafiles import Data
 from keras_llm.training.folder import RunFolder
-from keras_llm.training.identity import START, Run
+from keras_llm.training.identity import HELD, START, Identity, Run
 from keras_llm.training.log import Log
-from keras_llm.training.monitor import Monitor
-from keras_llm.training.objective import Objective
+from keras_llm.training.loop import Loop
+from keras_llm.training.objectives import Objective
 from keras_llm.training.optimizer import make_optimizer
 from keras_llm.training.settings import Settings
+from keras_llm.training.step import Step
 
 
 def train(
     run: Run,
     data: Data,
+    validation: Data | None,
     folder: RunFolder,
     callbacks: Sequence[keras.callbacks.Callback] = (),
     verbose: bool = True,
 ) -> CausalLM:
-    model, settings, first = run.model, run.settings, backend.is_first_process()
-    guests = Guests(callbacks, settings.eval_every)
-    decoder = decoder_of(model)
+    model, first, decoder = run.model, backend.is_first_process(), decoder_of(run.model)
     folder.rehearse(decoder, bool(run.lora))
     with contextlib.ExitStack() as stack:
         stack.enter_context(decoder.beside())
-        scratch = folder.checkpoint.parent
-        if not first:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        corpus, progress = _corpus_and_progress(run, data, folder, scratch)
-        batches = Batches(corpus, settings, progress.step)
-        guests.check(bool(batches.split.validation), resuming=bool(progress.step))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        assert model.tokenizer
+        place = folder.checkpoint.parent if first else scratch / "own"
+        corpus, settings, progress = _resumed(run, data, folder, place)
+        held = None
+        if validation is not None:
+            held = Corpus(
+                validation, model.tokenizer, run.layout, scratch / "held", date=corpus.date
+            )
+        if progress.identity.setdefault(HELD, digest := held and held.digest) != digest:
+            raise folder.other_run(f"{HELD} differs")
+        batches = run.method.batches(corpus, held, settings, decoder, verbose and first)
+        guests = Guests(callbacks, settings.eval_every, settings.patience, batches.watched)
+        guests.check(batches.validates, resuming=bool(progress.step))
         decoder.stop_also_at(corpus.ends)
         decoder.provenance.tuned_from = progress.identity.get(START)
 
-        if run.lora:
-            model.enable_lora(*run.lora, seed=settings.seed)
-            stack.callback(lora.remove, decoder)
-        objective = compiled_objective(model, settings)
+        adapters = stack.enter_context(contextlib.ExitStack())
+        if own := run.lora:
+            lora.enable(decoder, own.rank, own.alpha, own.targets, settings.seed, own.token_ids)
+            adapters.callback(lora.remove, decoder)
+        stack.enter_context(backend.training(lean=settings.remat))
+        step = compiled_step(model, settings, run.method.objective)
+        batches.prepare(step, progress.kept)
         if progress.step:
-            state.restore_state(folder.checkpoint, objective)
+            state.restore_state(folder.checkpoint, step)
         else:
             folder.begin(progress.identity)
-        log = Log(folder.work, progress.step, writes=first)
-        if not guests.begin(objective, log.rows) and progress.step < settings.steps:
-            save_best = functools.partial(folder.write_model, decoder, "best")
-            monitor = Monitor(batches, progress, log, folder.checkpoint, save_best, guests, verbose)
-            stack.callback(monitor.bar.close)
-            _fit(objective, monitor)
+        log = Log(folder.work, progress.step, first, batches.columns)
+        if not guests.begin(step, log.rows) and progress.step < settings.steps:
+            save_best = functools.partial(folder.write_best, decoder)
+            Loop(step, batches, progress, log, guests, folder.checkpoint, save_best).run()
         guests.end()
         folder.finish(decoder)
-        if run.lora:
+        if quantizing.mode_of(decoder):  # merging would round the weights again
+            adapters.pop_all()
+        elif run.lora:
             model.merge_lora()
-    decoder.provenance.source = decoder.provenance.sample = None
+    if not lora.in_use(decoder):
+        decoder.provenance.source = decoder.provenance.sample = None
     model.history = keras.callbacks.History()
-    model.history.history = {name: log.column(name) for name in ("loss", "val_loss")}
+    names = ("loss", "val_loss", *(name for name in batches.columns if "perplexity" not in name))
+    model.history.history = {name: log.column(name) for name in names}
     return model
 
 
-def _corpus_and_progress(
-    run: Run, data: Data, folder: RunFolder, scratch: Path
-) -> tuple[Corpus, state.Progress]:
+def _resumed(
+    run: Run, data: Data, folder: RunFolder, place: Path
+) -> tuple[Corpus, Settings, state.Progress]:
     """If the folder holds another run, nothing in it changes."""
+    progress, settings = folder.saved() or state.Progress({}), run.settings_for(0)
+    identity = run.identity()
+
+    def check(now: Identity) -> None:
+        if difference := run.difference(progress.identity, now):
+            raise folder.other_run(difference)
+
+    later = ("steps", "warmup_steps") if settings.epochs else ()  # they depend on the data
+    check(identity | {name: progress.identity.get(name) for name in later})
     assert run.model.tokenizer
-    identity, progress = run.identity(), folder.saved() or state.Progress({})
-    if difference := run.difference(progress.identity, identity):
-        raise folder.other_run(difference)
     try:
-        expected = progress.identity.get("data")
-        corpus = Corpus(data, run.model.tokenizer, run.layout, scratch, expected)
+        corpus = Corpus(data, run.model.tokenizer, run.layout, place, progress.identity.get("data"))
     except OtherData as error:
         raise folder.other_run(str(error)) from None
+    settings = run.settings_for(len(corpus) - settings.held_out(len(corpus)))
+    check(identity := identity | settings.deciding())
     progress.identity = identity | {"data": corpus.digest} | progress.identity
-    return corpus, progress
+    return corpus, settings, progress
 
 
-def compiled_objective(model: CausalLM, settings: Settings) -> Objective:
-    objective = Objective(model, settings.balancing, settings.remat)
-    optimizer = make_optimizer(settings, objective.trainable_weights, model.compute_dtype)
-    objective.compile(optimizer, jit_compile=backend.compiles_training)
-    return objective
-
-
-def _fit(objective: Objective, monitor: Monitor) -> None:
-    callbacks = [monitor, *monitor.guests.others]
-    try:
-        objective.fit(monitor.batches, shuffle=False, verbose=0, callbacks=callbacks)
-    except FloatingPointError as error:
-        monitor.log.plot()
-        kept = f"The checkpoint of step {monitor.saved_step} is kept" if monitor.saved_step else ""
-        raise FloatingPointError(
-            f"{error} at step {monitor.progress.step + 1}, so training has stopped. "
-            f"{kept or 'There was no checkpoint yet'}. Try a lower learning rate."
-        ) from error
+def compiled_step(model: CausalLM, settings: Settings, objective: Objective = Objective()) -> Step:
+    step = Step(model, settings.balancing, settings.remat, objective)
+    optimizer = make_optimizer(settings, step.trainable_weights, model.compute_dtype)
+    step.compile(optimizer, jit_compile=backend.compiles_shapes)
+    return step

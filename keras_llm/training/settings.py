@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, fields
 from typing import Any
 
 from keras_llm.support.fields import Config
 
+MAX_VALIDATION_ROWS, _MOST_STEPS = 256, 2**30
+
 
 @dataclass(frozen=True)
 class Settings:
-    """What `pretrain` and `finetune` take as keywords.
+    """What every kind of run takes as keywords.
 
     Attributes:
         steps: Updates of the weights.
-        batch_size: Rows in one pass, over all devices.
+        epochs: Or how many times to go over the data.
+        batch_size: Examples in one pass, over all devices.
         learning_rate: The peak. It falls along a cosine to a tenth of that.
         accumulation: Passes whose gradients make one update.
         context: The most tokens in a row.
@@ -27,6 +31,7 @@ class Settings:
         remat: Keep only each block's input, and compute the rest again for the gradients.
         eval_every: Steps between validations. The default is a tenth of the run.
         checkpoint_every: Steps between checkpoints. The default is `eval_every`.
+        patience: Stop after so many validations without an improvement.
     """
 
     steps: int
@@ -42,10 +47,15 @@ class Settings:
     remat: bool
     eval_every: int
     checkpoint_every: int
+    epochs: float | None = None
+    patience: int | None = None
+
+    def held_out(self, examples: int) -> int:
+        return min(int(examples * self.validation_fraction), MAX_VALIDATION_ROWS)
 
     def deciding(self) -> dict[str, Any]:
         """Those that decide the final weights, and so cannot change when a run resumes."""
-        free = ("remat", "eval_every", "checkpoint_every")
+        free = ("remat", "eval_every", "checkpoint_every", "epochs", "patience")
         return {name: value for name, value in vars(self).items() if name not in free}
 
 
@@ -53,12 +63,23 @@ NAMES = tuple(field.name for field in fields(Settings))
 _DEFAULTS = {"accumulation": 1, "validation_fraction": 0.05, "seed": 0, "balancing": 0.001}
 
 
-def read_settings(given: dict[str, Any], defaults: dict[str, Any], limit: int) -> Settings:
-    """None means the default. `limit` is the model's context."""
+def read_settings(
+    given: dict[str, Any], defaults: dict[str, Any], limit: int, examples: float = 0
+) -> Settings:
+    """None means the default. `limit` is the model's context.
+
+    `epochs` need the number of `examples` that are trained on. Until then they allow any steps.
+    """
     if unknown := [name for name in given if name not in NAMES]:
         raise TypeError(f"{unknown[0]!r} is not a setting. The settings are {', '.join(NAMES)}.")
     given, defaults = ({k: v for k, v in d.items() if v is not None} for d in (given, defaults))
-    steps = Config(given, defaults).count("steps", most=2**30)
+    sizes = Config(given, _DEFAULTS | defaults)
+    steps, epochs = sizes.count("steps", most=_MOST_STEPS), sizes.optional_number("epochs")
+    if epochs and "steps" in given:
+        raise ValueError("Give steps or epochs, and not both.")
+    if epochs:
+        drawn = sizes.count("batch_size") * sizes.count("accumulation")
+        steps = min(math.ceil(epochs * examples / drawn) or _MOST_STEPS, _MOST_STEPS)
     every = min(max(steps // 10, 10), 1000)
     derived = {"warmup_steps": steps // 20, "eval_every": every, "context": min(limit, 1024)}
     config = Config(given, _DEFAULTS | derived | defaults)
@@ -76,4 +97,6 @@ def read_settings(given: dict[str, Any], defaults: dict[str, Any], limit: int) -
         remat=config.flag("remat"),
         eval_every=config.count("eval_every"),
         checkpoint_every=config.optional_count("checkpoint_every") or config.count("eval_every"),
+        epochs=epochs,
+        patience=config.optional_count("patience"),
     )

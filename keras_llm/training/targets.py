@@ -8,15 +8,17 @@ from __future__ import annotations
 import contextlib
 import re
 from collections import Counter
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 import numpy as np
 
+from keras_llm.generation.tokens import shared_length
 from keras_llm.text import Tokenizer
 from keras_llm.text.chat import Chat, with_fitting_arguments
 from keras_llm.text.tokenizer import codec_of
-from keras_llm.training.records import Record
+from keras_llm.training.layouts import Record
 from keras_llm.training.turns import CLOSING_TAG, Closings, Turns
 
 _TAG = re.compile(r"<[^<>\s]+>")  # a template may lay out anew what lies between these
@@ -34,10 +36,12 @@ class Encoder:
         replies_only: bool,
         sanitize: bool = True,
         now: datetime | None = None,
+        raw: bool = False,
     ) -> None:
         self.now = now or datetime.now()
         self.tokenizer, self.replies_only, self.sanitize = tokenizer, replies_only, sanitize
         self.codec = codec_of(tokenizer)
+        self._is_raw = raw or not self.codec.templates  # of a prompt that is a string
         self.problems: Counter[str] = Counter()
         self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._eos_text = tokenizer.decode(self._eos)
@@ -58,19 +62,49 @@ class Encoder:
 
     def encode(self, record: Record) -> np.ndarray:
         self.problems.update(f"have a column {name}, which is not read" for name in record.unread)
-        try:
-            ids, learned = self._encode(record)
-        except ValueError as error:
-            raise ValueError(f"{record.where}: {error}") from error
+        self._count_empty(record.messages[record.first_target :])
+        ids, learned = self._encode(record)
         tokens = np.array(ids, "int32")
         return np.where(learned, tokens, ~tokens) if self.replies_only else tokens
+
+    def prompt(self, record: Record) -> list[int]:
+        """As the model is given it, to reply to."""
+        if record.pair and (self._is_raw or record.text):
+            return self.codec.encode(record.messages[0]["content"], add_special_tokens=True)[0]
+        chat = with_fitting_arguments(self.codec, record.messages, self._given(record))
+        return chat.encode(chat.render(chat.messages, True))[0]
+
+    def with_replies(self, record: Record) -> list[np.ndarray]:
+        """As in TRL, replies start where either first differs from the prompt's own tokens."""
+        prompt, rows = self.prompt(record), []
+        for reply in record.replies:
+            if record.pair and (self._is_raw or record.text):
+                text = record.messages[0]["content"] + reply[0]["content"]
+                rows.append(self._plain(text, True, True)[0])
+            else:
+                chat, text = self._rendered(replace(record, messages=record.messages + reply))
+                rows.append(chat.encode(text)[0])
+        self._count_empty([reply[-1] for reply in record.replies])
+        start = min(shared_length(prompt, ids) for ids in rows)
+        return [np.array([~i for i in ids[:start]] + ids[start:], "int32") for ids in rows]
+
+    def _count_empty(self, messages: list[Any]) -> None:
+        replies = (message for message in messages if message["role"] == "assistant")
+        if any(not (m.get("content", "").strip() or m.get("tool_calls")) for m in replies):
+            self.problems["have an empty reply"] += 1
+
+    def _given(self, record: Record) -> dict[str, Any]:
+        return record.variables | {
+            "sanitize_control_tokens": self.sanitize,
+            "strftime_now": self.now.strftime,
+        }
 
     def _encode(self, record: Record) -> tuple[list[int], Any]:
         if not record.messages:
             if record.opens and record.closes and not record.text.strip():
                 return [], True
             return self._plain(record.text, record.opens, record.closes)[0], True
-        if record.pair and not self.codec.templates:
+        if record.pair and self._is_raw:
             prompt, reply = (message["content"] for message in record.messages)
             self._reply_ends.update(self._eos)
             if record.variables:
@@ -115,8 +149,7 @@ class Encoder:
         return ids, learned
 
     def _rendered(self, record: Record) -> tuple[Chat, str]:
-        given = record.variables | {"sanitize_control_tokens": self.sanitize}
-        given["strftime_now"] = self.now.strftime
+        given = self._given(record)
         opening = Chat(self.codec, [{"role": "user", "content": ""}], given)
         ending = self._closings_of(opening).last.strip()
         messages = [_without_end(m, (self._eos_text, ending)) for m in record.messages]

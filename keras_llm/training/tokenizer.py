@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import tokenizers
@@ -14,6 +14,7 @@ from keras_llm.support.fields import Config
 from keras_llm.support.outputs import claimed
 from keras_llm.text.tokenizer import Tokenizer, codec_of, has_tokenizer, tokenizer_files
 from keras_llm.training.datafiles import Data, gathered, paths_of
+from keras_llm.training.layouts import checked_columns
 from keras_llm.training.records import read_records
 
 PAD, START, END = "<pad>", "<|im_start|>", "<|im_end|>"
@@ -30,6 +31,7 @@ def train_tokenizer(
     output: str | os.PathLike[str] | None = None,
     *,
     vocab_size: int = 4096,
+    columns: Mapping[str, str] | None = None,
     overwrite: bool = False,
     verbose: bool = True,
 ) -> Tokenizer:
@@ -39,25 +41,27 @@ def train_tokenizer(
         data: A file, a folder, a list of files, or an iterable of strings or rows.
         output: A folder to save it in.
         vocab_size: The most entries, with the 256 bytes and the 3 special tokens.
+        columns: The data's names for our columns, such as `{"text": "body"}`.
         overwrite: Replace a tokenizer that is in `output`.
         verbose: Say which files are read.
     """
     vocab_size = Config({"vocab_size": vocab_size}, {}).count("vocab_size", least=259, most=2**20)
+    columns = checked_columns(columns)
     folder = None if output is None else Path(output).expanduser()
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(gathered(data, folder, verbose))
         if folder is None:
-            return _learned(source, vocab_size)
+            return _learned(source, vocab_size, columns)
         held = stack.enter_context(claimed(folder, paths_of(source)))
         if has_tokenizer(folder) and not overwrite:
             raise FileExistsError(f"{folder} has a tokenizer. Choose another, or pass --overwrite.")
-        tokenizer = _learned(source, vocab_size)
+        tokenizer = _learned(source, vocab_size, columns)
         with held.staged(tokenizer_files) as new:
             codec_of(tokenizer).write(new)
     return tokenizer
 
 
-def _learned(data: Data, vocab_size: int) -> Tokenizer:
+def _learned(data: Data, vocab_size: int, columns: Mapping[str, str]) -> Tokenizer:
     pipeline = tokenizers.Tokenizer(tokenizers.models.BPE())
     pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     pipeline.decoder = decoders.ByteLevel()
@@ -67,13 +71,13 @@ def _learned(data: Data, vocab_size: int) -> Tokenizer:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    pipeline.train_from_iterator(_texts(data), trainer)
+    pipeline.train_from_iterator(_texts(data, columns), trainer)
     return Tokenizer(pipeline, {"pad_token": PAD, "eos_token": END}, CHATML)
 
 
-def _texts(data: Data) -> Iterator[str]:
+def _texts(data: Data, columns: Mapping[str, str]) -> Iterator[str]:
     empty = True
-    for record in read_records(data):
+    for record in read_records(data, columns=columns):
         turns = [f"{m['role']}\n{m.get('content') or ''}" for m in record.messages]
         for text in filter(str.strip, [record.text, *turns]):
             empty = False

@@ -1,0 +1,65 @@
+"""How a command loads its model, and the options that say so."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from keras_llm.cli.common import note, use_backend
+
+if TYPE_CHECKING:
+    from keras_llm.models import CausalLM
+
+Draft = Annotated[
+    str | None,
+    typer.Option(help="ngram, or a small model with the same tokenizer, to guess ahead with."),
+]
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16"],
+    typer.Option(help="auto is float32 on a CPU, and the checkpoint's dtype elsewhere."),
+]
+Quantize = Annotated[
+    Literal["bf16", "q8", "q4", "int8", "int4"] | None,
+    typer.Option(
+        help="The weights' format. On a CPU, bf16, q8 and q4 are quick and Keras' int8 and int4 "
+        "slow. Without this or --dtype, a bfloat16 checkpoint runs there as bf16, which is exact."
+    ),
+]
+
+
+def load_model(
+    source: str,
+    backend: str | None,
+    dtype: str,
+    revision: str | None,
+    token: str | None = None,
+    quantize: Any = None,
+    pack_if_lossless: bool = False,
+) -> CausalLM:
+    use_backend(backend)
+    import keras
+
+    from keras_llm import backends
+    from keras_llm.models import causal_lm, filling, quantizing
+    from keras_llm.models.decoder import decoder_of
+
+    mode = filling.IF_LOSSLESS if pack_if_lossless and not quantize else quantize
+    model = causal_lm.load(source, dtype, revision, token, quantize=mode)
+    stored = quantizing.mode_of(decoder_of(model)) or model.dtype_policy.name
+    note(
+        f"{type(model).__name__}, {model.count_params():,} parameters "
+        f"in {stored}, on {keras.config.backend()} ({backends.backend.device()})"
+    )
+    return model
+
+
+def model_of(params: dict[str, Any]) -> CausalLM:
+    given = {k: params[k] for k in ("source", "backend", "dtype", "revision", "token", "quantize")}
+    return load_model(**given, pack_if_lossless=given["dtype"] == "auto")
+
+
+def draft_of(params: dict[str, Any]) -> CausalLM | str | None:
+    if params["draft"] in (None, "ngram"):
+        return params["draft"]
+    return model_of(params | {"source": params["draft"], "revision": None})

@@ -1,0 +1,111 @@
+"""The one training loop. It logs, validates, checkpoints, and stops at a bad loss."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import keras
+
+from keras_llm.backends import backend
+from keras_llm.support.progress import progress_bar
+from keras_llm.training.batches import Batches
+from keras_llm.training.callbacks import Guests
+from keras_llm.training.log import Log, Row
+from keras_llm.training.optimizer import WarmupCosine
+from keras_llm.training.state import Progress, save_state
+from keras_llm.training.step import Step
+
+_SHOWN = ("loss", "accuracy", "reward", "val_perplexity", "val_accuracy", "val_reward")
+
+
+@dataclass
+class Loop:
+    """It is not `fit`, which reads batches ahead: GRPO's depend on the step before."""
+
+    step: Step
+    batches: Batches
+    progress: Progress
+    log: Log
+    guests: Guests
+    checkpoint: Path
+    save_best: Callable[[], None]
+
+    def run(self) -> None:
+        settings, self._saved, self._passes = self.batches.settings, self.progress.step, 0
+        passes = (settings.steps - self.progress.step) * settings.accumulation
+        callbacks = keras.callbacks.CallbackList(
+            self.guests.others, model=self.step, epochs=1, steps=passes, verbose=0
+        )
+        callbacks.on_train_begin()
+        callbacks.on_epoch_begin(0)
+        try:
+            logs = self._steps(callbacks)
+        except FloatingPointError as error:
+            self.log.plot()
+            kept = f"The checkpoint of step {self._saved} is kept" if self._saved else ""
+            raise FloatingPointError(
+                f"{error} at step {self.progress.step + 1}, so training has stopped. "
+                f"{kept or 'There was no checkpoint yet'}. Try a lower learning rate."
+            ) from error
+        callbacks.on_epoch_end(0, logs)
+        callbacks.on_train_end(logs)
+
+    def _steps(self, callbacks: keras.callbacks.CallbackList) -> Row:
+        total, logs, shown = self.batches.settings.steps, Row(), dict[str, str]()
+        with progress_bar(self.batches.verbose, total, "step", initial=self.progress.step) as bar:
+            bar.set_postfix_str("the first step compiles" * backend.compiles_shapes)
+            while self.progress.step < total and not self.step.stop_training:
+                logs = self._update(callbacks)
+                shown |= {k.replace("_", " "): f"{logs[k]:.4g}" for k in _SHOWN if k in logs}
+                speed = self.log.rows[-1]["tokens_per_second"] if self.log.rows else 0
+                bar.set_postfix(shown | {"tokens/s": f"{speed:,.0f}"}, refresh=False)
+                bar.update()
+        return logs
+
+    def _update(self, callbacks: keras.callbacks.CallbackList) -> Row:
+        started, totals, logs = time.perf_counter(), Counter[str](), Row()
+        batches, about = self.batches.of_step(self.progress.step)
+        for index, batch in enumerate(batches, 1):
+            callbacks.on_train_batch_begin(self._passes)
+            logs = self.step.train_on_batch(batch, return_dict=True)
+            totals.update({k: backend.mean_over_processes(float(v)) for k, v in logs.items()})
+            if not math.isfinite(totals["loss"]):
+                raise FloatingPointError(f"The loss is {totals['loss']}")
+            if index == len(batches):
+                row = {name: total / len(batches) for name, total in totals.items()} | about
+                row["tokens_per_second"] = round(
+                    row.pop("tokens") / (time.perf_counter() - started)
+                )
+                logs = self._record(row) | logs
+            callbacks.on_train_batch_end(self._passes, logs)
+            self._passes += 1
+        return logs
+
+    def _record(self, row: Row) -> Row:
+        settings, step = self.batches.settings, self.progress.step + 1
+        row = {"step": step, **row, "learning_rate": float(WarmupCosine(settings).at(step))}
+        last = step == settings.steps
+        if self.batches.validates and (last or step % settings.eval_every == 0):
+            row |= self._validate()
+        self.log.add(row)
+        self.progress.step = step
+        stops = self.guests.review(self.log.rows)
+        if last or stops or step % settings.checkpoint_every == 0:
+            save_state(self.checkpoint, self.step, self.progress)
+            self._saved = step
+            self.log.plot()
+        return row
+
+    def _validate(self) -> Row:
+        row, watched = self.batches.validate(self.step), self.batches.watched
+        if not math.isfinite(loss := row[watched] if watched == "val_loss" else -row[watched]):
+            raise FloatingPointError(f"The validation loss is {loss}")
+        if self.progress.best_loss is None or loss < self.progress.best_loss:
+            self.save_best()
+            self.progress.best_loss = loss
+        return row

@@ -1,0 +1,114 @@
+"""Batches for GRPO: replies that the model draws now, with how each compares within its group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keras_llm.backends import backend
+from keras_llm.training.batches import Batches, by_token
+from keras_llm.training.corpus import Corpus
+from keras_llm.training.log import Row
+from keras_llm.training.packing import Batch, Text
+from keras_llm.training.rewards import Reward, advantages, total_rewards
+from keras_llm.training.step import Step
+
+# The loss is of the model's own distribution, so that is what is drawn from.
+_WHOLE: dict[str, Any] = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """`generations` replies to each prompt are scored by `rewards`, which add up."""
+
+    rewards: Sequence[Reward]
+    generations: int
+    max_new_tokens: int
+    temperature: float
+    beta: float
+
+
+class Rollouts(Batches):
+    columns = ("reward", "length", "val_reward")
+    watched = "val_reward"
+
+    def __init__(self, sampling: Sampling, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.sampling = sampling
+
+    def prepare(self, step: Step, kept: dict[str, np.ndarray]) -> None:
+        """With a `beta`, it keeps the start of what is trained. With LoRA that is the adapters."""
+        self._step = step
+        variables = step.trainable_weights if self.sampling.beta else []
+        self._start = [kept.setdefault(v.path, backend.to_numpy(v).copy()) for v in variables]
+
+    def of_step(self, step: int) -> tuple[list[Batch], Row]:
+        group, settings = self.sampling.generations, self.settings
+        drawn = self._drawn(step, settings.batch_size * settings.accumulation // group)
+        texts, rewards = self._replies(self.corpus, np.repeat(drawn, group).tolist(), step + 1)
+        gains = advantages(rewards.reshape(-1, group)).ravel()
+        texts = [
+            Text(text.tokens, {"advantages": np.full(len(text), gain, "float32")})
+            for text, gain in zip(texts, gains, strict=True)
+        ]
+        if self.sampling.beta:
+            with self._as_it_started():
+                scores = list(self.logprobs(self._step.scorer, [[text] for text in texts]))
+            pairs = zip(texts, scores, strict=True)
+            texts = [Text(text.tokens, {**text.columns, "reference": own}) for text, own in pairs]
+        batches, row = self.passes(by_token(texts), step)
+        length = float(np.mean([text.learned.sum() for text in texts]))
+        return batches, row | {"reward": _mean(rewards), "length": length}
+
+    def validate(self, step: Step) -> Row:
+        """One reply to each prompt, from the same random numbers every time."""
+        return {"val_reward": _mean(self._replies(*self._held_out(), 0)[1])}
+
+    def _replies(
+        self, corpus: Corpus, indices: Sequence[int], draw: int
+    ) -> tuple[list[Text], np.ndarray]:
+        model, sampling = self._step.model, self.sampling
+        prompts = [np.maximum(row, ~row) for index in indices for row in corpus[index]]
+        seed = int(np.random.default_rng([self.settings.seed, draw]).integers(2**31))
+        replies = model.generate_ids(
+            [prompt.tolist() for prompt in prompts],
+            max_new_tokens=sampling.max_new_tokens,
+            temperature=sampling.temperature,
+            seed=seed,
+            progress=False,
+            **_WHOLE,
+        )
+        rows = [corpus.row(index) for index in indices]
+        decode = self.decoder.required_tokenizer().decode
+        said = [decode(reply, skip_special_tokens=True) for reply in replies]
+        names = dict.fromkeys(name for row in rows for name in row if name != "prompt")
+        arguments: dict[str, list[Any]] = {name: [row.get(name) for row in rows] for name in names}
+        arguments |= {"prompts": [row["prompt"] for row in rows], "completion_ids": replies}
+        arguments["completions"] = [
+            text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
+            for text, row in zip(said, rows, strict=True)
+        ]
+        pairs = zip(prompts, replies, strict=True)
+        texts = [Text(np.concatenate([~prompt, reply], dtype="int32")) for prompt, reply in pairs]
+        return texts, total_rewards(sampling.rewards, arguments)
+
+    @contextmanager
+    def _as_it_started(self) -> Iterator[None]:
+        variables = self._step.trainable_weights
+        present = [backend.to_numpy(variable).copy() for variable in variables]
+        try:
+            for variable, value in zip(variables, self._start, strict=True):
+                backend.assign(variable, value.copy())
+            yield
+        finally:
+            for variable, value in zip(variables, present, strict=True):
+                backend.assign(variable, value)
+
+
+def _mean(rewards: np.ndarray) -> float:
+    known = rewards[~np.isnan(rewards)]
+    return float(known.mean()) if len(known) else 0.0
