@@ -12,7 +12,7 @@ from typing import Any
 from keras_llm.generation.rows import Event
 from keras_llm.generation.transcripts import Piece, values_of
 from keras_llm.serving.bodies import Generation
-from keras_llm.serving.limits import Refusal
+from keras_llm.serving.refusals import Refusal
 from keras_llm.serving.runner import Job
 
 Json = dict[str, Any]

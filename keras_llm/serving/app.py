@@ -18,7 +18,7 @@ from starlette.types import ASGIApp
 
 from keras_llm.serving import limits, page
 from keras_llm.serving.guard import Access, Guard
-from keras_llm.serving.limits import Refusal, as_json
+from keras_llm.serving.refusals import Refusal, as_json
 from keras_llm.serving.service import Service
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from starlette.requests import ClientDisconnect, Request
 
 from keras_llm.serving import limits
-from keras_llm.serving.limits import Refusal
+from keras_llm.serving.refusals import Refusal
 
 # These change no answer. `model` is among them: there is only one.
 _IGNORED = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}

@@ -15,7 +15,7 @@ from starlette.responses import Response
 from keras_llm.export.page import SHARED_FILES
 from keras_llm.models.served import Served
 from keras_llm.serving.bodies import MarkdownBody
-from keras_llm.serving.limits import as_json
+from keras_llm.serving.refusals import as_json
 
 _HOMES = dict.fromkeys(SHARED_FILES, "export") | {"worker.js": "serving", "markdown.js": "serving"}
 PATHS = {"/": "index.html"} | {f"/{name}": name for name in _HOMES}

@@ -11,7 +11,8 @@ from keras_llm.generation import options
 from keras_llm.generation.calls import Call
 from keras_llm.models.calling import Caller
 from keras_llm.serving.bodies import ChatBody, CompletionBody, Message, as_list
-from keras_llm.serving.limits import Limits, Refusal, too_long
+from keras_llm.serving.limits import Limits
+from keras_llm.serving.refusals import Refusal, too_long
 from keras_llm.text import chat, dialogue
 
 # Through these a request could bring a template, or set what has a field or a flag of its own.

@@ -6,16 +6,17 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 
 from keras_llm.generation.calls import Call
 from keras_llm.generation.generator import Generator
 from keras_llm.generation.grammar import DeadEndError
-from keras_llm.generation.rows import Row
+from keras_llm.generation.rows import Event, Row
 from keras_llm.generation.transcripts import Piece, Transcript
-from keras_llm.serving.limits import Limits, Refusal
+from keras_llm.serving.limits import Limits
 from keras_llm.serving.metrics import Metrics
+from keras_llm.serving.refusals import Refusal
 
 
 class Runner:
@@ -91,22 +92,26 @@ class Job:
         while not self._is_cancelled:
             stepped, pieces = self._runner.stepped, []
             for index, transcript in list(unfinished.items()):
-                row, seen = transcript.row, transcript.events
-                finished = row.finished  # first, because the other thread adds events
-                while len(seen) < len(row.events) and not row.removed:
-                    if not seen:
+                for event in _news_of(transcript):
+                    if event is None:
+                        del unfinished[index]
+                    else:
+                        metrics.generated_tokens.inc()
+                    if event and not transcript.events:
                         metrics.first_token.observe(time.perf_counter() - self._started)
-                    metrics.generated_tokens.inc()
-                    pieces.append((index, transcript.push(row.events[len(seen)])))
-                if row.error and not row.removed:
-                    raise _refusal_of(row.error)
-                if finished or row.removed:
-                    pieces.append((index, unfinished.pop(index).push(None)))
+                    pieces.append((index, transcript.push(event)))
             yield pieces
             if not unfinished:
                 return
             await stepped.wait()
         raise Refusal("The client has gone.", 499)
+
+
+def _news_of(transcript: Transcript) -> Iterator[Event | None]:
+    try:
+        yield from transcript.row.since(len(transcript.events))
+    except Exception as error:
+        raise _refusal_of(error) from error
 
 
 def _refusal_of(error: Exception) -> Refusal:

@@ -19,9 +19,10 @@ from keras_llm.models.served import Served
 from keras_llm.serving import limits as fixed
 from keras_llm.serving.answers import Answer, ChatAnswer, TextAnswer
 from keras_llm.serving.bodies import ChatBody, CompletionBody, EmbeddingBody, Generation, as_list
-from keras_llm.serving.limits import Limits, Refusal, as_json, too_long
+from keras_llm.serving.limits import Limits
 from keras_llm.serving.metrics import Metrics
 from keras_llm.serving.preparing import Preparer
+from keras_llm.serving.refusals import Refusal, as_json, too_long
 from keras_llm.serving.runner import Job, Runner
 
 
