@@ -4,8 +4,10 @@ import os
 from pathlib import Path
 
 import keras
+import matplotlib.pyplot as plt
 import nbformat
 import pytest
+from IPython.core.inputtransformer2 import TransformerManager
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
@@ -20,12 +22,21 @@ def runs_here(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", list(filter(runs_here, NOTEBOOKS)))
-def test_a_notebook_runs_and_says_on_what(name, monkeypatch, tmp_path):
-    for variable, value in {"KERAS_LLM_TINY": 1, "HF_HUB_OFFLINE": 1, "TMPDIR": tmp_path}.items():
-        monkeypatch.setenv(variable, str(value))
+@pytest.mark.filterwarnings("ignore:.*non-interactive")
+def test_a_notebook_runs_and_says_on_what(name, monkeypatch, tmp_path, capsys):
+    """In this process, which has imported Keras already. `make notebooks` starts real kernels."""
+    monkeypatch.setenv("KERAS_LLM_TINY", "1")
+    monkeypatch.chdir(tmp_path)
     notebook = nbformat.read(FOLDER / name, as_version=4)
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": FOLDER}}).execute()
-    printed = "".join(o.get("text", "") for cell in notebook.cells for o in cell.get("outputs", []))
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    if os.environ.get("ALL_NOTEBOOKS"):
+        NotebookClient(notebook, timeout=600).execute()
+        printed = "".join(output.get("text", "") for cell in cells for output in cell.outputs)
+    else:
+        plt.switch_backend("agg")
+        exec(TransformerManager().transform_cell("\n".join(cell.source for cell in cells)), {})
+        plt.close("all")
+        printed = capsys.readouterr().out
     assert "RANDOM weights" in printed or "built-in copy" in printed
 
 
@@ -34,5 +45,7 @@ def test_a_notebook_runs_and_says_on_what(name, monkeypatch, tmp_path):
 def test_a_notebook_is_committed_with_its_outputs_and_is_small(name):
     cells = [c for c in nbformat.read(FOLDER / name, as_version=4).cells if c.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert ["%pip install" in cell.source for cell in cells] == [True] + [False] * len(cells[1:])
+    assert "RANDOM" not in str(cells) or name[:2] in ("05", "12", "13")
     assert any("image/png" in output.get("data", {}) for cell in cells for output in cell.outputs)
     assert (FOLDER / name).stat().st_size < 300_000

@@ -1,61 +1,59 @@
-"""What the notebooks share: opening a checkpoint, and checking a result against it."""
+"""Opens a notebook's checkpoint, and checks a result against it."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+import psutil
 from keras import config, ops
 
-import keras_llm
 from keras_llm import verify
 from keras_llm.checkpoints.source import Source
 from keras_llm.checkpoints.table import PREFIX
 from keras_llm.checkpoints.tensors import find_tensors
+from keras_llm.models import CausalLM
+from keras_llm.models.decoder import decoder_of
+from keras_llm.sizing.inspection import inspect
 from keras_llm.text.pipelines import MERGES_FILES
-
-HERE = Path(__file__).parent
-TINY = os.environ.get("KERAS_LLM_TINY", "0") != "0"
+from keras_llm.tutorial import stand_ins
 
 plt.rcParams.update({"figure.figsize": (7, 3), "figure.dpi": 80, "image.cmap": "Blues"})
 plt.rcParams["figure.constrained_layout.use"] = True
 
 
 class Lesson:
-    """A published checkpoint or, with KERAS_LLM_TINY=1, the random one in tiny/ that is like it.
+    """A published checkpoint or, if that cannot be had here, a tiny stand-in of its family.
 
     Attributes:
+        source: The name that it was loaded by.
         model: The library's model, in float32.
         config: The fields of config.json, over its family's defaults.
         folder: Where its files are.
-        tokenizer_folder: Where its tokenizer's are.
     """
 
     def __init__(self, published: str, tiny: str) -> None:
-        self.source = str(HERE / "tiny" / tiny) if TINY else published
+        self.source, what = published, f"the published weights of {published}"
         try:
-            self.model = keras_llm.from_pretrained(self.source, dtype="float32")
-        except (OSError, ValueError) as error:
-            error.add_note("To follow along on a tiny model, set KERAS_LLM_TINY=1 and restart.")
-            raise
-        source = Source(self.source)
-        self.folder = self.tokenizer_folder = source.folder
+            self.model = _published(published)
+        except (OSError, MemoryError) as error:
+            print(f"{published} is not used. {error}")
+            self.source = str(stand_ins.stand_in(tiny))
+            self.model = CausalLM.from_pretrained(self.source, dtype="float32")
+            made = (
+                "trained here on a toy task"
+                if stand_ins.is_trained(tiny)
+                else "with RANDOM weights"
+            )
+            what = f"a tiny stand-in, {made}"
+        source, self.is_published = Source(self.source), self.source == published
+        self.folder = source.folder
         self._tensors = {PREFIX.sub("", name): t for name, t in find_tensors(source).items()}
-        self.config = {**self.model._decoder.config.family.defaults, **self.model.config}
+        self.config = {**decoder_of(self.model).config.family.defaults, **self.model.config}
         self.config |= self.config.get("rope_parameters") or {}
-        self._recorded = (
-            HERE.parent / f"tests/fixtures/published/{Path(published).name}.safetensors"
-        )
-        what = f"the published weights of {published}"
-        if TINY:
-            self.tokenizer_folder = HERE / "tiny/tokenizer"
-            self.model.tokenizer = keras_llm.Tokenizer.from_folder(self.tokenizer_folder)
-            self._recorded = self.folder / "reference.safetensors"
-            what = f"a tiny model with RANDOM weights, in place of {published}. Its text is noise"
         print(f"Running {what}.\n{self.model.count_params():,} parameters, on {config.backend()}.")
 
     def weights(self, prefix: str = "") -> Callable[[str], Any]:
@@ -76,18 +74,26 @@ class Lesson:
         return self.weights()("embed_tokens" if self.config["tie_word_embeddings"] else "lm_head")
 
     def labels(self, ids: Sequence[int]) -> list[str]:
-        return [self.model.tokenizer.decode([token]) for token in ids]
+        return [decoder_of(self.model).required_tokenizer().decode([token]) for token in ids]
 
     def check(self, forward: Callable[[np.ndarray], Any]) -> None:
         """`forward` takes token ids [T] to logits [T, vocab]. Both others have to agree with it."""
-        if self._recorded.exists():
-            reference = verify.Reference.load(self._recorded)
-        else:
-            reference = verify.record(self.source)  # runs transformers now
-        logits, tolerance = to_numpy(forward(reference.token_ids[0])), 1e-4 if TINY else 1e-3
+        reference = verify.record(self.source, length=20)  # runs transformers
+        logits = to_numpy(forward(reference.token_ids[0]))
+        tolerance = 1e-3 if self.is_published else 1e-4
         same(logits, self.model(reference.token_ids)[0], "keras_llm's logits", tolerance)
         theirs = f"the logits of transformers {reference.transformers_version}"
-        same(logits[:, reference.columns["logits"]], reference.outputs["logits"], theirs, tolerance)
+        same(logits, reference.outputs["logits"], theirs, tolerance)
+
+
+def _published(name: str) -> CausalLM:
+    if stand_ins.TINY:
+        raise OSError("KERAS_LLM_TINY is set.")
+    # The library and transformers each hold it.
+    needed = 2 * inspect(name, dtype="float32").weight_bytes
+    if needed > psutil.virtual_memory().total:
+        raise MemoryError(f"This notebook would need {needed / 1e9:.0f} GB of memory for it.")
+    return CausalLM.from_pretrained(name, dtype="float32")
 
 
 def to_numpy(tensor: Any) -> np.ndarray:
@@ -116,4 +122,5 @@ def show_maps(maps: dict[str, Any], labels: Sequence[str] | None = None) -> None
 def tokenizer_files(lesson: Lesson) -> list[Path]:
     """vocab.json and merges.txt, which the library downloads only if it needs them."""
     Source(lesson.source).fetch(MERGES_FILES)
-    return [lesson.tokenizer_folder / name for name in MERGES_FILES]
+    folder = lesson.folder if lesson.is_published else stand_ins.tokenizer_folder()
+    return [folder / name for name in MERGES_FILES]
