@@ -2,13 +2,17 @@ site_name: keras_llm
 theme: readthedocs
 nav:
   - index.md
+  - first-job.md
   - models.md
   - generation.md
   - serving.md
   - packed.md
+  - quantised.md
   - saving.md
   - sizing.md
   - training.md
+  - preferences.md
+  - evaluation.md
   - heads.md
   - accelerators.md
   - devices.md
