@@ -1,4 +1,4 @@
-"""Measure keras_llm beside its peers, and write the figures into docs/performance.md."""
+"""Measure keras_llm beside its peers, and write the figures into the README and the manual."""
 
 from __future__ import annotations
 
@@ -11,16 +11,18 @@ from benchmarks import (
     generation,
     gguf_files,
     gpu,
+    headline,
     packed,
     report,
     resources,
     serving,
     training,
 )
-from benchmarks.models import PUBLISHED
+from benchmarks.models import LICENSE, PUBLISHED
 from benchmarks.worker import BACKENDS
 
 PARTS = {
+    "headline": headline.headline,
     "packed": packed.speed,
     "gguf": gguf_files.q4_k_m,
     "divergence": packed.divergence,
@@ -57,8 +59,8 @@ parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32
 parser.add_argument("--formats", nargs="+", choices=packed.FORMATS, default=packed.FORMATS)
 parser.add_argument("--repeats", type=int, default=3)
 parser.add_argument("--keras-hub", metavar="PYTHON", help="a Python that can import keras_hub")
-parser.add_argument("--text", type=Path, help="for perplexity and divergence; else LICENSE")
-parser.add_argument("--write", action="store_true", help="put the results in docs/performance.md")
+parser.add_argument("--text", type=Path, default=LICENSE, help="for perplexity and divergence")
+parser.add_argument("--write", action="store_true", help="put the results in their pages")
 options = parser.parse_args()
 if unknown := set(options.parts) - {*PARTS, *ON_REQUEST}:
     parser.error(f"{unknown.pop()} is not a part")

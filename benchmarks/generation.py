@@ -87,7 +87,6 @@ def _speed_of(
         f"{name}, {dtype}: tokens/s, and the ratio to transformers. Memory gave "
         f"{bandwidth / 1e9:.1f} GB/s, which limits one row to {limit:.1f} tokens/s.{built_for}",
         ["", *(WORKS[key].title for key in results), "Share of the limit"],
-        bars=results.get("decode", {}) if dtype == options.dtype else {},
     )
     for who in workers:
         cells = [beside(r[who], r["transformers"]) if who in r else "" for r in results.values()]

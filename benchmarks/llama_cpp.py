@@ -104,6 +104,27 @@ class LlamaCpp:
 
         return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(self.file).tensors)
 
+    def peak_bytes(self) -> int:
+        """Without mmap, with which both the file and its repacked copy would count."""
+        command = [
+            "llama-bench",
+            "-m",
+            self.file,
+            "-p",
+            32,
+            "-n",
+            8,
+            "-r",
+            1,
+            "--load-mode",
+            "none",
+        ]
+        quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+        with subprocess.Popen([*map(str, command)], **quiet) as process:
+            _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0
+        return 1024 * usage.ru_maxrss
+
     def divergence(self, reference: str) -> float:
         options = ("--kl-divergence-base", reference, "--kl-divergence", "-c", 512, "-b", 512)
         return float(re.findall(r"Mean\s+KLD:\s+(\S+)", self._program("perplexity", *options))[0])

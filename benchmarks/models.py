@@ -24,6 +24,7 @@ PUBLISHED = {
     for size in ("135M", "360M", "1.7B")
 }
 PACKED = ("smollm2-360m", "smollm2-1.7b")  # what the packed formats are measured on
+LICENSE = Path(__file__).parents[1] / "LICENSE"  # some English that is always at hand
 
 _LAYERS = {"hidden_size": 1024, "num_hidden_layers": 8, "vocab_size": 8192, "head_dim": 64}
 _LAYERS |= {"num_attention_heads": 16, "num_key_value_heads": 4}

@@ -74,20 +74,21 @@ def _rows(format: str, workers: dict[str, Worker], works: dict, repeats: int) ->
     return rows
 
 
+def write_reference(folder: Path, text: Path, scratch: Path) -> Path:
+    with Worker("transformers", folder, "float32") as judge:
+        judge.call("write_reference", folder, text.resolve(), scratch / "logits", _ROWS)
+    return scratch / "logits"
+
+
 def divergence(options: Namespace, scratch: Path) -> Iterator[Table]:
-    text = (options.text or Path(__file__).parents[1] / "LICENSE").resolve()
     table = Table(
         "divergence",
-        f"Mean KL divergence from transformers' float32, on {text.name}.",
+        f"Mean KL divergence from transformers' float32, on {options.text.name}.",
         ["", "MB", "llama.cpp's MB", "Divergence", "llama.cpp's divergence"],
     )
     for name in options.models or models.PACKED:
-        folder, reference = (
-            models.checkpoint(name, scratch / models.label(name)),
-            scratch / "logits",
-        )
-        with Worker("transformers", folder, "float32") as judge:
-            judge.call("write_reference", folder, text, reference, _ROWS)
+        folder = models.checkpoint(name, scratch / models.label(name))
+        reference = write_reference(folder, options.text, scratch)
         for format in (format for format in options.formats if format != "float32"):
             contestants = [(options.backends[0], folder, "float32", format)]
             if llama_cpp.can_run(keras_llm.inspect(folder).family):

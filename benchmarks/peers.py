@@ -73,16 +73,20 @@ class Transformers(Contestant):
         return time.perf_counter() - started
 
     def write_reference(self, folder: str, text: str, file: str, rows: int) -> None:
-        import torch
         import transformers
 
         ids = transformers.AutoTokenizer.from_pretrained(folder)(Path(text).read_text("utf-8"))
+        rows_of_ids = ids.input_ids[: rows * divergence.LENGTH]
+        divergence.write_reference(Path(file), rows_of_ids, self._logits)
+
+    def divergence(self, reference: str) -> float:
+        return divergence.mean(Path(reference), self._logits)
+
+    def _logits(self, row: np.ndarray) -> Any:
+        import torch
+
         with torch.no_grad():
-            divergence.write_reference(
-                Path(file),
-                ids.input_ids[: rows * divergence.LENGTH],
-                lambda row: self.model(torch.tensor(row[None], device=self.device)).logits[0].cpu(),
-            )
+            return self.model(torch.tensor(row[None], device=self.device)).logits[0].float().cpu()
 
     def prepare_training(self, rank: int | None, shape: tuple[int, int]) -> None:
         import torch
@@ -187,18 +191,20 @@ class OnnxRuntime:
         return perplexity(logits_of, Tokenizer.from_folder(self.folder).encode(text))
 
 
-class KerasHub:
+class KerasHub(Contestant):
     """On JAX. It cannot stream, so decoding is the difference of two runs of one total length."""
 
-    def load(self, folder: str, dtype: str) -> None:
+    def load(self, folder: str, dtype: str, quantize: str | None = None) -> None:
         import keras_hub
 
         self.model = keras_hub.models.CausalLM.from_preset(folder, dtype=dtype, preprocessor=None)
+        if quantize:
+            self.model.quantize(quantize)
         self.model.compile(sampler="greedy")
 
     def generate(self, prompts: list[list[int]], new: int, sample: bool) -> Any:
         length = len(prompts[0])
-        if sample or len(prompts) > 1 or length > 32:
+        if sample or len(prompts) > 1 or length > 512:
             return None
 
         def seconds(given: int) -> float:
@@ -208,8 +214,15 @@ class KerasHub:
             self.model.generate(inputs, stop_token_ids=None)
             return time.perf_counter() - started
 
-        whole, one = seconds(length), seconds(length + new - 1)
-        return one, (whole - one) / (new - 1)
+        one = seconds(length + new - 1)
+        return one, (seconds(length) - one) / (new - 1) if new > 1 else one
+
+    def divergence(self, reference: str) -> float:
+        def logits_of(row: np.ndarray) -> np.ndarray:
+            inputs = {"token_ids": row[None], "padding_mask": np.ones((1, len(row)), bool)}
+            return self.model.predict_on_batch(inputs)[0]
+
+        return divergence.mean(Path(reference), logits_of)
 
 
 PEERS: dict[str, Any] = {

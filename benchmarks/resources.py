@@ -80,7 +80,7 @@ def chat(options: Namespace, scratch: Path) -> Iterator[Table]:
 
 def quantize(options: Namespace, scratch: Path) -> Iterator[Table]:
     folder = models.checkpoint(models.SMOLLM2, scratch)
-    text = options.text or Path(__file__).parents[1] / "LICENSE"
+    text = options.text
     table = Table(
         "quantize",
         f"Perplexity is on {text.name}, in rows of 512 tokens.",

@@ -48,12 +48,11 @@ def speed(options: Namespace, scratch: Path) -> Iterator[Table]:
 _TRL = {"TRL's defaults": {}, "TRL, keeping activations": {"activation_checkpointing": False}}
 # Whether it is DPO, its LoRA rank, and the examples in an epoch and in a step.
 _EPOCHS = {"SFT, all weights": (False, None, 48, 8), "DPO, rank 8": (True, 8, 24, 8)}
-_LICENSE = Path(__file__).parents[1] / "LICENSE"
 
 
 def _chats(count: int, pairs: bool, file: Path) -> Path:
     """Passages of the licence. Their lengths are log-normal, as those of real chats are."""
-    words, random = _LICENSE.read_text(encoding="utf-8").split(), np.random.default_rng(0)
+    words, random = models.LICENSE.read_text(encoding="utf-8").split(), np.random.default_rng(0)
 
     def said(role: str, median: int) -> list[dict[str, str]]:
         start, length = random.integers(900), min(1 + int(median * random.lognormal(0, 0.8)), 300)
@@ -96,7 +95,9 @@ def qlora(options: Namespace, scratch: Path) -> Iterator[Table]:
     caption = f"QLoRA of {name} in q4, at rank 8, on one row of 512 tokens: a whole `finetune`."
     table = Table("qlora", caption, ["", "Peak memory, GB", "Tokens/s"])
     folder = models.checkpoint(name, scratch / "model")
-    (file := scratch / "text.txt").write_text(_LICENSE.read_text(encoding="utf-8")[:9000] * 30)
+    (file := scratch / "text.txt").write_text(
+        models.LICENSE.read_text(encoding="utf-8")[:9000] * 30
+    )
     for kind in options.backends:
         with Worker(kind) as worker:
             speed = worker.call("qlora", folder, file, scratch / "run", 512)
