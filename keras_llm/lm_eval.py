@@ -1,9 +1,14 @@
 """The model `keras_llm` for lm-eval. Importing this registers it, and running it starts lm-eval."""
 
+# ruff: noqa: E402
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
+
+from keras_llm.support import extras
+
+extras.require("eval", "Running a benchmark's tasks", "lm_eval")
 
 from lm_eval import utils
 from lm_eval.api.model import TemplateLM

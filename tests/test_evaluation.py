@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 
 import keras_llm
-from helpers import PROSE, assert_close, checkpoint, fresh_model, log_softmax, shared_model
+from helpers import (
+    BLOCK,
+    PROSE,
+    assert_close,
+    checkpoint,
+    fresh_model,
+    log_softmax,
+    run,
+    shared_model,
+)
 from tiny import FIXTURES, judged_logits
 
 TEXT = PROSE[:70]
@@ -95,3 +104,9 @@ def test_lm_eval_gets_the_answers_of_its_own_model(tmp_path):
             assert found == expected
         else:
             np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+@pytest.mark.once
+def test_without_lm_eval_the_extra_is_named():
+    result = run("-c", f"{BLOCK.format(['lm_eval'])}\nimport keras_llm.lm_eval")
+    assert 'pip install "keras-llm[eval]"' in result.stderr

@@ -13,6 +13,7 @@ import keras_llm
 from helpers import PROSE, SMOLLM2, assert_close, kernels_called, logits_of, published
 from keras_llm import verify
 from keras_llm.checkpoints.gguf import blocks
+from keras_llm.export.runtime import Session
 from keras_llm.families.tiny import LLAMA3
 from keras_llm.models.decoder import decoder_of
 from llama_cpp import TEXTS, drawn, in_floats, judged, llama_cpp, rewrite, run, tensors_in
@@ -94,6 +95,16 @@ def check_as_its_floats(file, tmp_path, **options):
     model = keras_llm.from_pretrained(file, **options)
     assert_close(logits_of(model, IDS), judged_logits(tmp_path / "floats", IDS))
     return model
+
+
+@judged
+@pytest.mark.filterwarnings("ignore:.*RoPE changes")
+def test_a_quantised_file_is_exported_with_its_values(tmp_path, traced_here):
+    check_as_its_floats(file := quantised(tmp_path, "llama", "Q4_K_M"), tmp_path)
+    keras_llm.export_onnx(file, tmp_path / "onnx")
+    session = Session(tmp_path / "onnx/model.onnx")
+    session.start(1)
+    assert_close(session.step(IDS), judged_logits(tmp_path / "floats", IDS))
 
 
 @judged

@@ -188,7 +188,7 @@ def test_a_step_that_fails_is_an_error_and_the_server_goes_on(server, error):
 @pytest.mark.slow
 def test_without_the_extra_the_command_names_it():
     result = run("-c", f"{BLOCK.format(['uvicorn'])}\nimport keras_llm.__main__", "serve", "a")
-    assert result.returncode == 1 and "keras_llm[serve]" in result.stderr
+    assert result.returncode == 1 and "keras-llm[serve]" in result.stderr
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ def _digest(name: str, code: bytes) -> bytes:
 
 @functools.cache
 def _say_that_it_compiles() -> None:
-    print("Compiling the CPU kernels. This takes a few seconds, once.", file=sys.stderr, flush=True)
+    print("Compiling some CPU kernels, which are kept for later runs.", file=sys.stderr, flush=True)
 
 
 def _object_code(name: str) -> bytes:
