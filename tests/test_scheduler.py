@@ -258,9 +258,11 @@ def test_a_prompt_that_does_not_fit_in_memory_fails_alone():
 
 
 @torch_only
-@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
-def test_ctrl_c_at_any_line_harms_no_other_row(name):
-    model, folder = shared_model(name), str(Path(generation.__file__).parent)
+@pytest.mark.parametrize(
+    ("name", "file"), [("llama", ""), ("qwen3_5", ""), ("llama", "generator.py")]
+)
+def test_ctrl_c_at_any_line_harms_no_other_row_or_thread(name, file):
+    model, folder = shared_model(name), str(Path(generation.__file__).parent / file)
     options = {"max_new_tokens": 8, "regex": "[a-f]{20}", "temperature": 1, "seed": 0}
     expected = model.generate("ab", **options)
 
@@ -283,8 +285,13 @@ def test_ctrl_c_at_any_line_harms_no_other_row(name):
             assert lines == interruption
         finally:
             sys.settrace(before)
-        assert opening + "".join(stream) == expected and is_idle(model)
+        rest = []
+        other = threading.Thread(target=rest.extend, args=[stream], daemon=True)
+        other.start()
+        other.join(60)
+        assert opening + "".join(rest) == expected and is_idle(model)
         return lines
 
-    for line in random.Random(0).sample(range(1, min(map(lines_until, [-1] * 3))), 40):
+    every = range(1, min(map(lines_until, [-1] * 3)))
+    for line in {*random.Random(0).sample(every, 40), *every[-25:]}:
         lines_until(line)

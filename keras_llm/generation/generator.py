@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import threading
 from collections import abc
 from collections.abc import Callable, Iterable
+from queue import SimpleQueue
 
 from keras_llm.backends import backend
 from keras_llm.generation.drafters import DraftModel
@@ -15,12 +15,14 @@ from keras_llm.generation.scheduler import Scheduler
 
 
 class Generator:
+    """It holds no lock, because Ctrl-C could leave one held, and other threads waiting for ever."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine, self.scheduler = engine, Scheduler(engine)
         self.as_draft = DraftModel(engine)
-        self._changed = threading.Condition()
+        self._bells: set[SimpleQueue[None]] = set()  # one for each wait
         self._steps = 0
-        self._driver: object = None  # the call that is running steps
+        self._wheel: dict[str, object] = {}  # its "driver" is the call that is running steps
         self._weights: tuple[object, object] = (None, None)  # their revision, and a label for it
 
     def run(
@@ -56,8 +58,9 @@ class Generator:
                 if self._take_the_wheel(call):
                     with backend.beside(self.engine.variables[0]):
                         self.scheduler.tidy()
-            finally:
                 self._hand_over(call)
+            finally:
+                self._hand_over(call)  # if that one was interrupted
 
     def step(self) -> None:
         """For a thread that inserts rows into the scheduler itself."""
@@ -68,27 +71,33 @@ class Generator:
             self._hand_over(call)
 
     def _until(self, is_ready: Callable[[], bool], call: object) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: is_ready() or self._take_the_wheel(call))
+        while True:
+            self._bells.add(
+                bell := SimpleQueue[None]()
+            )  # before looking, so that no ring is missed
+            if is_ready() or self._take_the_wheel(call):
+                break
+            bell.get()
         # The reader's own code, between two tokens, keeps its device.
-        while self._driver is call and not is_ready():
+        while self._wheel.get("driver") is call and not is_ready():
             with backend.beside(self.engine.variables[0]):
                 self.scheduler.next()
-            with self._changed:
-                self._steps += 1
-                self._changed.notify_all()
+            self._steps += 1
+            self._ring()
         self._hand_over(call)
 
     def _take_the_wheel(self, call: object) -> bool:
-        with self._changed:
-            self._driver = self._driver or call
-            return self._driver is call
+        return self._wheel.setdefault("driver", call) is call  # which is atomic
 
     def _hand_over(self, call: object) -> None:
-        with self._changed:
-            if self._driver is call:
-                self._driver = None
-                self._changed.notify_all()
+        if self._wheel.get("driver") is call:
+            self._wheel.clear()
+        self._ring()
+
+    def _ring(self) -> None:
+        for bell in list(self._bells):
+            bell.put(None)
+            self._bells.discard(bell)
 
     def _revision(self, is_chat: bool) -> object:
         """Equal for calls that find the same weights, if that is worth finding out."""
