@@ -38,6 +38,7 @@ _ROLES = {
     **dict.fromkeys(("lora_magnitude_vector", "lora_magnitude_vector.weight"), "magnitude"),
     **dict.fromkeys(("base_layer.weight", "token_adapter.base_layer.weight"), "base"),
     _ROWS: "rows",
+    "modules_to_save.weight": "whole",
 }
 _START = "base_model.model."
 
@@ -240,6 +241,8 @@ def _modules(path: Path, head: str) -> dict[str, tuple[str, dict[str, np.ndarray
     skipped = 0
     for tensor in read_header(path):
         stored = tensor.name.removeprefix(_START)
+        if stored.endswith(".original_module.weight"):  # of a resized model, and since replaced
+            continue
         ending = max((end for end in _ROLES if stored.endswith(f".{end}")), key=len, default=None)
         module = stored.removesuffix(f".{ending or 'weight'}")
         name = PREFIX.sub("", f"{module}.weight" if ending else stored).replace(head, HEAD)
