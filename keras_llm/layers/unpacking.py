@@ -117,9 +117,11 @@ def differentiable(
     @ops.custom_gradient
     def multiply(x: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
         def backward(*arguments: Tensor, upstream: Tensor | None = None) -> Tensor:
-            return run(pulled_back, arguments[0] if upstream is None else upstream)
+            gradient = arguments[0] if upstream is None else upstream
+            return run(pulled_back, ops.reshape(gradient, shape))  # which makes a sparse one dense
 
-        return run(product, x), backward
+        shape = ops.shape(y := run(product, x))
+        return y, backward
 
     def run(formula: Callable[..., Tensor], x: Tensor) -> Tensor:
         if backend.subroutine and owners is None and all(isinstance(n, int) for n in x.shape):

@@ -120,10 +120,6 @@ class Scorer:
         return backend.to_numpy(self._score([], *arrays)[1])
 
 
-def _is_float(leaf: Any) -> bool:
-    return ops.is_tensor(leaf) and keras.backend.is_float_dtype(leaf.dtype)
-
-
 def _rematerialized(
     block: keras.Layer, variables: Sequence[keras.Variable], x: Tensor, inputs: dict[str, Any]
 ) -> Any:
@@ -135,7 +131,7 @@ def _rematerialized(
     ]
     given = (x, inputs, [ops.convert_to_tensor(variable) for variable in trained])
     leaves = tree.flatten(given)
-    moving = [index for index, leaf in enumerate(leaves) if _is_float(leaf)]
+    moving = [index for index, leaf in enumerate(leaves) if ops.is_tensor(leaf)]
     structure: list[Any] = []
 
     def pure(*tensors: Tensor) -> list[Tensor]:
