@@ -62,8 +62,7 @@ def training_memory(
     streams = 2 * (architecture.stream_width - width)  # as they are predicted, and corrected
     kept = [size_of(tokens * (_kept_per_token(b, width) + streams), compute) for b in blocks]
     scores = [4 * tokens * sum(body.scores(length) for body in block.bodies) for block in blocks]
-    # The logits, their gradient, and its transpose if the head is trained.
-    loss = (2 if lora_rank else 3) * 4 * min(tokens * architecture.vocab_size, LOGITS_AT_ONCE)
+    loss = 2 * 4 * min(tokens * architecture.vocab_size, LOGITS_AT_ONCE)  # logits, and gradients
     activations, attention = sum(kept) + loss, 2 * sum(scores)  # before and after the softmax
     if remat:  # each block's input, and the inside of the loss or of one block at a time
         activations = size_of(tokens * len(blocks) * architecture.stream_width, compute) + max(
