@@ -26,7 +26,7 @@ class Rows:
 
 def settings(**given):
     defaults = {"steps": 1, "batch_size": 2, "learning_rate": 1e-2, "weight_decay": 0.1}
-    return read_settings(given, defaults | {"validation_fraction": 0}, 32)
+    return read_settings(given, defaults | {"validation_fraction": 0}, given.get("context", 32))
 
 
 def by_sgd(model, chosen, objective=Objective(), balancing=0.0, remat=False):

@@ -104,7 +104,7 @@ def test_a_random_config(seed, tmp_path):
         loss = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
         (loss / (lengths - 1).sum()).backward()
     torch.optim.SGD(theirs.parameters(), 1.0).step()
-    sgd_step(model, rows)
+    sgd_step(model, rows, context=int(max(lengths)))
     model.save_pretrained(tmp_path / "ours")
     trained = judge(tmp_path / "ours").state_dict()
     for name, expected in theirs.state_dict().items():

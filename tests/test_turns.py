@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from helpers import PROSE
 from keras_llm import Tokenizer, train_tokenizer
+from keras_llm.training.corpus import Corpus, Layout
 from keras_llm.training.records import read_records
 from keras_llm.training.targets import Encoder
 
@@ -191,9 +192,10 @@ def test_an_end_that_the_data_has_is_learned_once(template, row):
          "reply of message 3 is not found"),
     ],
 )  # fmt: skip
-def test_a_row_whose_mask_cannot_be_found_is_an_error(each_message, message):
+def test_a_row_whose_mask_cannot_be_found_is_an_error(each_message, message, tmp_path):
+    layout = Layout(999, 999, packed=False, replies_only=True)
     with pytest.raises(ValueError, match=f"Row 0: .*{message}"):
-        learn(tokenizer_for(laid_out(each_message)), {"messages": CHAT})
+        Corpus([{"messages": CHAT}], tokenizer_for(laid_out(each_message)), layout, tmp_path)
 
 
 TYPED = st.lists(st.sampled_from([*SPECIAL[:3], "<", "go>", "<do", "ne>", "a", " ", "한"]))
