@@ -14,40 +14,15 @@ import numpy as np
 import torch
 from keras import ops
 from torch.nn import functional
-from torch.overrides import wrap_torch_function
 
-from keras_llm.backends import torch_experts
+from keras_llm.backends import torch_experts, torch_kernels
 from keras_llm.backends.base import Backend, Step, Tensor, aligned_zeros
 from keras_llm.backends.devices import Device, tries
 from keras_llm.backends.native.calls import Call
+from keras_llm.backends.torch_graphs import capture_on_gpu
+from keras_llm.backends.torch_pinning import pin
 from keras_llm.backends.torch_products import multiply_on_cpu
 from keras_llm.backends.torch_steps import RecordedStep, download, upload
-
-
-@functools.lru_cache(maxsize=1024)
-def _as_operation(call: Call, operands: int) -> Callable[..., Tensor]:
-    """The one place where a step may take a tensor's address: a recording keeps it as one call.
-
-    A token runs this hundreds of times, so each line is the quickest of its kind.
-    """
-    run = call.runner(operands + len(call.results))
-    contiguous, address, empty_like = (
-        torch.Tensor.contiguous,
-        torch.Tensor.data_ptr,
-        torch.empty_like,
-    )
-    patterns = [
-        torch.empty((), dtype=getattr(torch, dtype), device="cpu").expand(shape)
-        for shape, dtype in call.results
-    ]
-
-    @wrap_torch_function(lambda *tensors: tensors)
-    def native(*tensors: Tensor) -> Tensor:
-        buffers = [*map(contiguous, tensors), *map(empty_like, patterns)]
-        run(*map(address, buffers))
-        return buffers[operands]
-
-    return native
 
 
 def _from_numpy(value: np.ndarray) -> Tensor:
@@ -64,7 +39,9 @@ class Torch(Backend):
         return ops.zeros(()).device.type.replace("cuda", "gpu")
 
     def compile(self, step: Step, variables: Sequence[keras.Variable]) -> Step:
-        return RecordedStep(step, variables, graphs=self.device() == "gpu" and tries("graphs"))
+        if self.device() == "gpu" and tries("graphs"):
+            return RecordedStep(step, variables, capture_on_gpu)
+        return RecordedStep(step, variables, pin if self.device() == "cpu" else None)
 
     def describe_device(self) -> Device:
         here, kind = ops.zeros(()).device, self.device()
@@ -117,7 +94,7 @@ class Torch(Backend):
         return lambda tiles, format, *rest: triton_product.multiply(tiles, format.bits, *rest)
 
     def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
-        return _as_operation(call, len(operands))(*operands)
+        return torch_kernels.as_operation(call, len(operands))(*operands)
 
     def revision(self, variables: Sequence[keras.Variable]) -> object:
         return [(tensor.data_ptr(), tensor._version) for tensor in (v.value for v in variables)]

@@ -30,9 +30,11 @@ _READS_VALUES = {
 
 @dataclass(frozen=True)
 class Program:
+    graph: fx.Graph
     forward: Callable[..., Sequence[torch.Tensor]]
     constants: list[torch.Tensor]
     has_large_products: bool
+    made_bytes: int  # of all its results but views, as if none were freed
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         return self.forward(*self.constants, *inputs)
@@ -51,7 +53,8 @@ def record(
     # would map and unmap another. One that fits in none gets its own, with room to spare.
     code, constants = forward.__code__, recorder.constants[::-1]
     forward.__func__.__code__ = code.replace(co_stacksize=code.co_stacksize + _CHUNK)
-    return Program(forward, constants, recorder.has_large_products), results
+    sizes = recorder.has_large_products, recorder.made_bytes
+    return Program(recorder.graph, forward, constants, *sizes), results
 
 
 class _Recorder(TorchFunctionMode):
@@ -65,7 +68,7 @@ class _Recorder(TorchFunctionMode):
         self.constants: list[torch.Tensor] = []
         self.constant_nodes: dict[Any, fx.Node] = {}
         self.earlier: dict[str, fx.Node] = {}
-        self.has_large_products = False
+        self.has_large_products, self.made_bytes = False, 0
 
     def node_for(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -111,6 +114,7 @@ class _Recorder(TorchFunctionMode):
         if in_place and id(args[0]) not in self.nodes:
             raise RuntimeError(f"A compiled step cannot call {name} on a constant.")
         for index, output in enumerate(outputs):
+            self.made_bytes += 0 if in_place or output._is_view() else output.nbytes
             whole = output is result
             self.nodes[id(output)] = (
                 node if whole else self._call(operator.getitem, (node, index), {})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from typing import Any
@@ -14,13 +13,16 @@ from keras import ops, tree
 
 from keras_llm.backends.base import Step, Tensor, Tree
 from keras_llm.backends.kernel_routes import in_step
-from keras_llm.backends.torch_graphs import Graphed
+from keras_llm.backends.torch_graphs import Capture, Graphed
+from keras_llm.backends.torch_pinning import MOST_BYTES
 from keras_llm.backends.torch_recorder import Program, record
 from keras_llm.backends.torch_threads import threads_if
 
 
 def upload(value: Any, device: torch.device) -> Tensor:
     """A plain copy to a GPU waits until all that was queued there has run."""
+    if isinstance(value, torch.Tensor) and value.device == device:
+        return value
     if device.type not in ("cuda", "meta") or not isinstance(value, np.ndarray):
         return ops.convert_to_tensor(value)
     host = torch.tensor(value, device="cpu")
@@ -40,12 +42,14 @@ def download(tensor: Tensor) -> Callable[[], np.ndarray]:
 
 
 class RecordedStep:
-    def __init__(self, step: Step, variables: Sequence[keras.Variable], graphs: bool) -> None:
+    def __init__(
+        self, step: Step, variables: Sequence[keras.Variable], capture: Capture | None
+    ) -> None:
         # A variable keeps its tensor for life, and `assign` writes into that.
         self.step, self.weights = step, [variable.value for variable in variables]
         self.device = ops.zeros(()).device
         self.programs: dict[Any, Program | None] = {}
-        self.graphs: dict[Any, Graphed] | None = {} if graphs else None
+        self.capture, self.graphs = capture, dict[Any, Graphed]()
 
     @torch.no_grad()
     def __call__(self, state: Tree, *inputs: Tensor) -> tuple[Tree, Tensor]:
@@ -62,11 +66,11 @@ class RecordedStep:
             return [*tree.flatten(new_state), output]
 
         program = self.programs.get(shapes)
-        if program and buffers and self.graphs is not None:
-            if shapes not in self.graphs:
-                self.graphs[shapes] = Graphed(functools.partial(program, *self.weights))
-            return state, self.graphs[shapes](buffers, tensors)
         with threads_if(not program or program.has_large_products):
+            if program and buffers and self.capture and self._is_worth_capturing(program, tensors):
+                if shapes not in self.graphs:
+                    self.graphs[shapes] = Graphed(program, self.weights, self.capture)
+                return state, self.graphs[shapes](buffers, tensors)
             if program:
                 results = program(*arguments)
             elif shapes in self.programs:
@@ -74,3 +78,7 @@ class RecordedStep:
             else:  # shapes that come only once are not worth recording
                 self.programs[shapes], results = None, run()
         return tree.pack_sequence_as(state, results[:-1]), results[-1]
+
+    def _is_worth_capturing(self, program: Program, inputs: list[Tensor]) -> bool:
+        held = program.made_bytes + sum(tensor.nbytes for tensor in inputs)
+        return held <= MOST_BYTES or not inputs[0].is_cpu
