@@ -12,6 +12,7 @@ from helpers import assert_close, in_a_step, kernels_called
 from keras_llm import layers, packing
 from keras_llm.backends import backend
 from keras_llm.backends.native import panels
+from keras_llm.generation import sampling
 from keras_llm.layers.attention import attend
 from keras_llm.layers.mlp import gated
 from keras_llm.layers.packed import PackedMatrix
@@ -285,3 +286,32 @@ def test_rope(batch, heads, length, width):
     positions = np.arange(batch * length, dtype="int32").reshape(batch, length)
     rope.build(x.shape)
     assert_close(*both_ways("rows.rotate", lambda x, at: rope(x, positions=at), x, positions), 1e-5)
+
+
+@many
+@given(vocab=st.integers(1024, 3000), count=st.sampled_from([64, 256]), ties=st.booleans())
+def test_the_likeliest_logits(vocab, count, ties):
+    """The rows: plain, changed, rising, with five tokens left, with none, and three spoilt."""
+    logits, bias, lowered = (normal(9, vocab, seed=seed) for seed in range(3))
+    logits, seen = logits.round() if ties else logits, normal(9, vocab, seed=3) > 0
+    bias[[0, 2]] = lowered[[0, 2]] = seen[[0, 2]] = 0
+    logits[2].sort()
+    bias[3, 5:] = bias[4] = -np.inf
+    logits[[5, 6, 7], -1] = np.nan, np.inf, -np.inf
+    penalty = np.linspace(0.5, 2, 9, dtype="float32")[:, None]
+
+    def joined(*tensors):
+        best, ids, first = sampling.likeliest(*tensors, count)
+        return ops.concatenate([ops.cast(x, "float32") for x in (best, ids, first[:, None])], 1)
+
+    changed, sound = logits + bias, [0, 1, 2, 3, 8]
+    changed = np.where(seen, np.where(changed > 0, changed / penalty, changed * penalty), changed)
+    changed = (changed - lowered)[sound]
+    for found in both_ways("logits.likeliest", joined, logits, penalty, bias, seen, lowered):
+        assert not np.isfinite(found[4:8, :count].max(axis=1)).any()
+        best, ids, first = np.split(found[sound], [count, 2 * count], axis=1)
+        assert_close(best, -np.sort(-changed)[:, :count], 1e-6)
+        left = np.isfinite(best)
+        assert_close(np.take_along_axis(changed, ids.astype(int), 1)[left], best[left], 1e-6)
+        assert all(len(set(own[kept])) == kept.sum() for own, kept in zip(ids, left, strict=True))
+        assert np.array_equal(first[:, 0], changed.argmax(axis=1))

@@ -122,6 +122,15 @@ class KernelRoutes(ABC):
         call = self._takes_floats(x, cos, sin) and calls.rotate((*x.shape,), (*cos.shape,))
         return self.call_kernels(call, x, cos, sin) if call else None
 
+    def likeliest(self, logits: Tensor, *changes: Tensor, count: int) -> list[Tensor] | None:
+        """`generation.sampling.likeliest`"""
+        rows, vocab = logits.shape
+        if not (call := self._takes_floats(logits) and calls.likeliest(rows, vocab, count)):
+            return None
+        both = self.call_kernels(call, logits, *changes)
+        ids = ops.cast(both[:, count:], "int32")
+        return [both[:, :count], ids, ids[:, 0]]
+
     def _takes_floats(self, *tensors: Tensor) -> bool:
         dtypes = (keras.backend.standardize_dtype(x.dtype) for x in tensors)
         return self.runs_kernels() and all(dtype == "float32" for dtype in dtypes)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from keras import ops
 
 from keras_llm.backends import Tensor, Tree, backend
@@ -11,6 +13,21 @@ INVALID = -1  # chosen where the logits are NaN or infinite
 
 def penalize_repeats(logits: Tensor, seen: Tensor, penalty: Tensor) -> Tensor:
     return ops.where(seen, ops.where(logits > 0, logits / penalty, logits * penalty), logits)
+
+
+def likeliest(
+    logits: Tensor, penalty: Tensor, bias: Tensor, seen: Tensor, lowered: Tensor, count: int
+) -> list[Tensor]:
+    """The largest changed logits [B, count], their ids, and the first id [B] of the very largest.
+
+    That one is not finite if any of the row's logits was not.
+    """
+    if found := backend.likeliest(logits, penalty, bias, seen, lowered, count=count):
+        return found
+    is_sound = ops.isfinite(ops.sum(logits * 0, axis=-1, keepdims=True))
+    logits = penalize_repeats(logits + bias, seen, penalty) - lowered
+    best, ids = backend.top_k(logits, count)
+    return [ops.where(is_sound, best, math.inf), ids, ops.argmax(logits, axis=-1)]
 
 
 # The filters take probabilities [B, N], sorted from the largest, and set some of them to zero.
@@ -46,16 +63,14 @@ def choose(
     """
     temperature, top_k, top_p, min_p, penalty, uniform = ops.split(settings, 6, axis=1)
     (bias, seen, lowered), logits = changes, ops.cast(logits, "float32")
-    is_sound = ops.isfinite(ops.sum(logits * 0, axis=-1))
-    logits = penalize_repeats(logits + bias, seen, penalty) - lowered
-    best, ids = backend.top_k(logits, candidates)
+    best, ids, first = likeliest(logits, penalty, bias, seen, lowered, candidates)
     # Not best[:, :1]: XLA would sort the whole vocabulary for a top_k that is sliced again.
     largest = ops.max(best, axis=-1, keepdims=True)
     probabilities = ops.exp((best - largest) / ops.maximum(temperature, 1e-20))
     probabilities = keep_min_p(keep_top_p(keep_top_k(probabilities, top_k), top_p), min_p)
     drawn = ops.take_along_axis(ids, draw(probabilities, uniform[:, 0]), axis=-1)[:, 0]
-    token = ops.where(temperature[:, 0] > 0, ops.cast(drawn, "int32"), ops.argmax(logits, axis=-1))
-    return nothing, ops.where(is_sound & ops.isfinite(largest[:, 0]), token, INVALID)
+    token = ops.where(temperature[:, 0] > 0, ops.cast(drawn, "int32"), first)
+    return nothing, ops.where(ops.isfinite(largest[:, 0]), token, INVALID)
 
 
 def describe(nothing: Tree, logits: Tensor, tokens: Tensor, *, count: int) -> tuple[Tree, Tensor]:

@@ -32,6 +32,8 @@ Result = tuple[tuple[int, ...], str]
 _CACHED_BYTES = 2**18  # of weights, which stay in a core's own cache while every row meets them
 _NARROWEST_ROW = 64  # below this a model is a toy, and not worth compiling kernels for
 _STRIP_ROWS, _WIDEST_BAND = 3, 1024  # of a float product. More rows go in tiles
+_VOCABULARIES = range(2**10, 2**24)  # a smaller one is a toy's, and a float holds each id
+_MOST_CANDIDATES = 256  # they are kept in order, which is slow for more
 _ROUNDED = 512  # groups of inputs in a task
 _TASKS_PER_THREAD = 3  # more would balance better, but read memory in shorter runs
 
@@ -219,6 +221,14 @@ def rotate(shape: tuple[int, ...], table: tuple[int, ...]) -> Call | None:
     if len(shape) != 4 or table != (shape[0], 1, *shape[2:]):
         return None
     return _by_rows("rows.rotate", 3, shape, *shape[1:3])
+
+
+def likeliest(rows: int, vocab: int, count: int) -> Call | None:
+    """(logits, penalty, bias, seen, lowered) -> [rows, 2 count]"""
+    if vocab not in _VOCABULARIES or count > _MOST_CANDIDATES:
+        return None
+    stage = Stage("logits.likeliest", rows, tuple(range(6)), (vocab, count))
+    return Call((stage,), (((rows, 2 * count), "float32"),))
 
 
 @functools.lru_cache(maxsize=1024)

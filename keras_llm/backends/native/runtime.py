@@ -24,6 +24,7 @@ KERNELS = (
     *("floats.by_inputs", "floats.by_outputs", "floats.add_bands", "floats.in_tiles"),
     *("rows.rms_norm", "rows.gate", "rows.rotate"),
     *("attention.attend_to_segment", "attention.join_segments", "attention.attend_in_tiles"),
+    "logits.likeliest",
 )
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 

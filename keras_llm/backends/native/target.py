@@ -54,6 +54,11 @@ class Target:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def is_intel(self) -> bool:
+        """Of those with AVX2."""
+        return self.lanes > 4 and not self.name.startswith(("znver", "bdver"))
+
+    @property
     def registers(self) -> int:
         return 32 if self.is_arm or self.lanes == 16 else 16
 

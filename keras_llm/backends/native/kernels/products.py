@@ -42,8 +42,8 @@ from keras_llm.packing.formats import GROUP, Field, Format
 Kernel = Callable[..., None]
 Find = Callable[[Field, int, int], Value]  # the address of a field, for a column and a span
 # A tall tile has one stream of weights and much arithmetic, so it asks for them early. A short one
-# is bound by memory, and on AMD's processors asking only slows it down.
-_TALL, _AHEAD = 4, 4096
+# is bound by memory: asking gains up to a tenth on Intel's processors, and slows AMD's down.
+_TALL, _AHEAD, _JUST_AHEAD = 4, 4096, 1024
 
 
 def _integer_bytes(format: Format) -> int:
@@ -235,10 +235,10 @@ def multiply(format: Format) -> Kernel:
             blocks = [panel * groups + group for panel in panels]
             columns = [codes + block * code_step + WORD * i for block in blocks for i in lanes]
             find = functools.partial(_place, fields, blocks)
-            if len(rows) >= _TALL:
+            if ahead := _AHEAD if len(rows) >= _TALL else _JUST_AHEAD * target().is_intel:
                 for block in blocks:
                     for line in range(0, code_step, LINE):
-                        prefetch(codes + block * code_step + (line + _AHEAD))
+                        prefetch(codes + block * code_step + (line + ahead))
             if not format.scales:
                 (_add_bfloats if format.bits == 16 else _add_floats)(totals, here, columns)
             elif format.values:
