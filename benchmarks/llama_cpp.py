@@ -16,7 +16,7 @@ from benchmarks import clients, models
 from keras_llm.checkpoints.source import Source
 
 TYPES = {"float32": "F32", "bf16": "BF16", "q8": "Q8_0", "q4": "Q4_0", "q4_k_m": "Q4_K_M"}
-_THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
 def can_run(family: str) -> bool:
@@ -56,7 +56,7 @@ class LlamaCpp:
         return str(self.file)
 
     def _program(self, name: str, *arguments: Any) -> str:
-        return _run(f"llama-{name}", "-m", self.file, "-t", _THREADS, *arguments)
+        return _run(f"llama-{name}", "-m", self.file, "-t", THREADS, *arguments)
 
     def instruction_sets(self) -> str:
         said = self._program("perplexity", "-c", 64, "--kl-divergence", "-lv", 4)
@@ -89,7 +89,7 @@ class LlamaCpp:
         return [ns / 1e9 for ns in json.loads(re.findall(r'"samples_ns": (\[.*?\])', said)[0])]
 
     def server(self, slots: int, attention: str) -> list[Any]:
-        command = ["llama-server", "-m", self.file, "-t", _THREADS, "-fa", attention, "-np", slots]
+        command = ["llama-server", "-m", self.file, "-t", THREADS, "-fa", attention, "-np", slots]
         return [*command, "-c", 512 * slots, "--threads-http", slots + 2]
 
     def many(self, prompts: list[list[int]], replies: list[int], slots: int) -> float:

@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding as llvm
+
+from benchmarks.llama_cpp import THREADS
 from keras_llm.support.plots import figure
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -29,7 +32,8 @@ class Table:
 
     def markdown(self) -> str:
         lines = [self.header, ["---"] * len(self.header), *self.rows]
-        return "\n".join([self.caption, "", *(f"| {' | '.join(line)} |" for line in lines)])
+        caption = f"{self.caption} On {THREADS} cores of `{llvm.get_host_cpu_name()}`."
+        return "\n".join([caption, "", *(f"| {' | '.join(line)} |" for line in lines)])
 
 
 def spread(samples: Sequence[float]) -> str:

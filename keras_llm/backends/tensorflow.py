@@ -188,6 +188,19 @@ class TensorFlow(XlaBackend):
             return self.multiply_in_place(rows, kernels, groups)
         return super().grouped_matmul(rows, kernels, groups, most)
 
+    def remat(self, function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+        def call(*tensors: Tensor) -> list[Tensor]:
+            """It would warn of each integer among the arguments."""
+            floats = {index: x for index, x in enumerate(tensors) if x.dtype.is_floating}
+
+            def of_floats(*own: Tensor) -> list[Tensor]:
+                now = dict(enumerate(tensors)) | dict(zip(floats, own, strict=True))
+                return function(*now.values())
+
+            return keras.remat(of_floats)(*floats.values())
+
+        return call
+
     def adamw(self, *args: Any, **kwargs: Any) -> keras.Optimizer:
         return _DenseAdamW(*args, **kwargs)
 
