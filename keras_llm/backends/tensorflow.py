@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.backend import is_float_dtype
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.client import device_lib
 
@@ -191,7 +192,7 @@ class TensorFlow(XlaBackend):
     def remat(self, function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
         def call(*tensors: Tensor) -> list[Tensor]:
             """It would warn of each integer among the arguments."""
-            floats = {index: x for index, x in enumerate(tensors) if x.dtype.is_floating}
+            floats = {index: x for index, x in enumerate(tensors) if is_float_dtype(x.dtype)}
 
             def of_floats(*own: Tensor) -> list[Tensor]:
                 now = dict(enumerate(tensors)) | dict(zip(floats, own, strict=True))
