@@ -11,7 +11,7 @@ from keras import ops
 from helpers import assert_close, in_a_step, kernels_called
 from keras_llm import layers, packing
 from keras_llm.backends import backend
-from keras_llm.backends.native import panels
+from keras_llm.backends.native import calls, panels
 from keras_llm.generation import sampling
 from keras_llm.layers.attention import attend
 from keras_llm.layers.mlp import gated
@@ -315,3 +315,12 @@ def test_the_likeliest_logits(vocab, count, ties):
         assert_close(np.take_along_axis(changed, ids.astype(int), 1)[left], best[left], 1e-6)
         assert all(len(set(own[kept])) == kept.sum() for own, kept in zip(ids, left, strict=True))
         assert np.array_equal(first[:, 0], changed.argmax(axis=1))
+
+
+@pytest.mark.once
+def test_no_tile_multiplies_a_panel_twice():
+    from keras_llm.backends.native.kernels import products
+
+    for format in BY_NAME.values():
+        share = calls._panels_per_task(1000, 2**16, rows=512)
+        assert not any(share % width for width in products._tiles(format).values())

@@ -136,7 +136,7 @@ def multiply_floats(
         )
     if rows > _STRIP_ROWS:
         tasks = thread_count() * _ceil(outputs, thread_count() * _WIDEST_BAND)
-        band = PANEL * _ceil(outputs, PANEL * tasks)
+        band = 2 * PANEL * _ceil(outputs, 2 * PANEL * tasks)
         return Call(
             (Stage("floats.in_tiles", _ceil(outputs, band), (0, 1, 2), (*sizes, band)),), (y,)
         )

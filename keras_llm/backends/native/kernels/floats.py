@@ -25,6 +25,8 @@ from keras_llm.backends.native.layout import LINE, PANEL, STRIP
 from keras_llm.backends.native.target import target
 
 _DEPTH = 32  # the inputs that a tile takes before it stores its sums
+# The outputs of a tile. With only one vector of them, loading the inputs would set its pace.
+_WIDTHS = (2 * LANES, PANEL) if 2 * LANES > PANEL else (PANEL,)
 
 
 def dot_strip(strip: Value, x: Value, width: Value) -> Value:
@@ -92,14 +94,20 @@ def by_inputs(
 
 
 def _add_tile(
-    xs: list[Value], block: Value, ys: list[Value], depth: Value, ahead: Callable[[Value], Value]
+    xs: list[Value],
+    block: Value,
+    ys: list[Value],
+    depth: Value,
+    width: int,
+    ahead: Callable[[Value], Value],
 ) -> None:
-    """Each of `ys` [16] += its `xs` [depth] @ `block` [depth, 16]."""
-    lanes = range(0, LINE, 4 * LANES)
+    """Each of `ys` [width] += its `xs` [depth] @ `block` [depth, width]."""
+    lanes = range(0, 4 * width, 4 * LANES)
     sums = [[Cell(load(y + at)) for at in lanes] for y in ys]
     for i in loop(0, depth):
-        prefetch(ahead(i))
-        weights = [load(block + i * LINE + at) for at in lanes]
+        for line in range(0, 4 * width, LINE):
+            prefetch(ahead(i) + line)
+        weights = [load(block + i * (4 * width) + at) for at in lanes]
         for x, cells in zip(xs, sums, strict=True):
             value = load(x + 4 * i, F32, 1).spread()
             for cell, weight in zip(cells, weights, strict=True):
@@ -109,31 +117,40 @@ def _add_tile(
             store(y + at, cell.value)
 
 
+def _add_block(
+    x: Value, source: Value, y: Value, rows: Value, depth: Value, width: int, steps: list[Value]
+) -> None:
+    """`y` [rows, width] += `x` [rows, depth] @ `source`. `steps` are the bytes in their rows."""
+    block, (x_step, step) = stack(4 * _DEPTH * width), steps
+    tallest = min(target().registers * 3 // 4 * LANES // width, 8)
+    tiles = (rows + (tallest - 1)) // tallest
+    for i in loop(0, depth):  # its rows lie far apart, and would evict each other
+        store(block + i * (4 * width), load(source + i * step, F32, width))
+    for tile in loop(0, tiles):
+        start, stop = rows * tile // tiles, rows * (tile + 1) // tiles
+        # Each tile asks for its share of the block that lies below this one.
+        below = source + (depth + depth * tile // tiles) * step
+        share = (tiles + (2**16 - 1)) // tiles  # in 65,536ths
+        for height in range(1, tallest + 1):
+            with when((stop - start).equals(height)):
+                xs = [x + (start + row) * x_step for row in range(height)]
+                ys = [y + (start + row) * step for row in range(height)]
+                _add_tile(xs, block, ys, depth, width, lambda i: below + (i * share >> 16) * step)  # noqa: B023
+
+
 @vectorised
 def _tile_band(
     x: Value, matrix: Value, y: Value, rows: Value, inputs: Value, outputs: Value, band: Value
 ) -> None:
-    block, step = stack(_DEPTH * LINE), 4 * outputs
-    tallest = min(target().registers * 3 // 4 * LANES // PANEL, 8)
-    tiles = (rows + (tallest - 1)) // tallest
+    steps = [4 * inputs, 4 * outputs]
     for row in loop(0, rows):
-        clear(y + row * step, band)
+        clear(y + 4 * row * outputs, band)
     for first in loop(0, inputs, _DEPTH):
-        depth = minimum(inputs - first, _DEPTH)
-        for at in loop(0, 4 * band, LINE):
-            source = matrix + first * step + at
-            for i in loop(0, depth):  # its rows lie far apart, and would evict each other
-                store(block + i * LINE, load(source + i * step, F32, PANEL))
-            for tile in loop(0, tiles):
-                start, stop = rows * tile // tiles, rows * (tile + 1) // tiles
-                # Each tile asks for its share of the block that lies below this one.
-                below = source + (depth + depth * tile // tiles) * step
-                share = (tiles + (2**16 - 1)) // tiles  # in 65,536ths
-                for height in range(1, tallest + 1):
-                    with when((stop - start).equals(height)):
-                        xs = [x + 4 * ((start + row) * inputs + first) for row in range(height)]
-                        ys = [y + (start + row) * step + at for row in range(height)]
-                        _add_tile(xs, block, ys, depth, lambda i: below + (i * share >> 16) * step)  # noqa: B023
+        depth, done = minimum(inputs - first, _DEPTH), band.like(0)
+        for width in _WIDTHS:
+            for at in loop(done, done := band // width * width, width):
+                source = matrix + 4 * (first * outputs + at)
+                _add_block(x + 4 * first, source, y + 4 * at, rows, depth, width, steps)
 
 
 def in_tiles(

@@ -81,12 +81,16 @@ def round_inputs(format: Format) -> Kernel:
 
 
 def _tiles(format: Format) -> dict[int, int]:
-    """The rows of each tile, tallest first, and the panels that it takes at once."""
+    """The rows of each tile, tallest first, and the panels that it takes at once.
+
+    Those divide a task's panels. Any other width would multiply some of them twice.
+    """
     sums = target().registers * 3 // 4 if not format.scales else target().registers // 2
     per_panel = PANEL // LANES
     heights = {1, 2, 4, min(sums // per_panel, 8)}
+    widths = [width for width in range(1, WIDEST_TILE + 1) if WIDEST_TILE % width == 0]
     return {
-        rows: min(sums // (rows * per_panel), WIDEST_TILE)
+        rows: max(width for width in widths if width * rows * per_panel <= sums)
         for rows in sorted(heights, reverse=True)
         if rows * per_panel <= sums
     }
