@@ -4,21 +4,25 @@ BIN := .venv/bin
 BACKENDS := jax torch tensorflow
 TESTS := $(BACKENDS:%=test-%)
 
-.PHONY: demo test quick lint thorough differential fuzz notebooks docs benchmark benchmark-gpu test-oldest test-cuda browser llama.cpp $(TESTS)
+.PHONY: demo test quick lint thorough differential fuzz notebooks docs benchmark benchmark-gpu test-oldest test-cuda browser llama.cpp bytecode $(TESTS)
 
 # The demo has an environment of its own, with only what a plain `pip install .` brings.
 demo: .venv-demo/ready
 	.venv-demo/bin/keras-llm generate HuggingFaceTB/SmolLM2-135M-Instruct \
 		"The capital of France is" --temperature 0 --max-new-tokens 40
 
-test: lint
-	OMP_WAIT_POLICY=PASSIVE $(MAKE) --jobs=3 --output-sync --keep-going $(TESTS)
+test: bytecode
+	OMP_WAIT_POLICY=PASSIVE $(MAKE) --jobs=4 --output-sync --keep-going lint $(TESTS)
 
 # TensorFlow has the least to do, so on two cores it gives way to the others.
 $(TESTS): test-%: .venv/ready
 	KERAS_BACKEND=$* $(if $(filter tensorflow,$*),nice -n 3) $(BIN)/python -m pytest -q
 
 test-torch: browser llama.cpp
+
+# Many tests start a process, which would compile the source again where Python may not cache it.
+bytecode: .venv/ready
+	$(BIN)/python -m compileall -q keras_llm
 
 # It judges the GGUF files. Without it those tests skip.
 llama.cpp: .venv/ready
@@ -31,7 +35,7 @@ browser:
 	-cd tests/web && npm install --silent --no-package-lock --ignore-scripts
 
 # Torch compiles nothing, so it is the quickest backend to test on.
-quick: lint
+quick: lint bytecode
 	KERAS_BACKEND=torch $(BIN)/python -m pytest -q -m "not slow"
 
 lint: .venv/ready
@@ -39,7 +43,7 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# In `test`, JAX and TensorFlow take every family's logits, and the rest for each kind of layer.
+# The whole matrix of families, formats and backends, which `test` samples.
 thorough:
 	THOROUGH=1 $(MAKE) test
 
@@ -82,7 +86,9 @@ test-oldest test-cuda: test-%: .venv-%/ready
 	.venv-demo/bin/pip install --quiet --editable .
 	touch $@
 
+# pip would compile on one core, and the packages' own tests too.
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,onnx,tensorflow,verify]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev,onnx,tensorflow,verify]"
+	-$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib
 	touch $@

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import tempfile
 from pathlib import Path
 
+import keras_llm
 from benchmarks import (
     applications,
     generation,
@@ -65,6 +67,8 @@ options = parser.parse_args()
 if unknown := set(options.parts) - {*PARTS, *ON_REQUEST}:
     parser.error(f"{unknown.pop()} is not a part")
 
+# As pip does for the peers. Else each process might compile our source while it is timed.
+compileall.compile_dir(Path(keras_llm.__file__).parent, quiet=2)
 for part in options.parts or PARTS:
     with tempfile.TemporaryDirectory() as scratch:
         for table in (PARTS | ON_REQUEST)[part](options, Path(scratch)):

@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import warnings
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,7 +17,9 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["TRITON_INTERPRET"] = "1"
 # A run starts cold, and leaves the user's own compiled programs alone.
 _programs = tempfile.TemporaryDirectory()
-os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["NUMBA_CACHE_DIR"] = _programs.name
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _programs.name
+# Kernels are stored under a hash of their source, so runs and backends can share them.
+os.environ["NUMBA_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "kernels")
 
 # Shared models and their traces make a large heap, which Python would search again and again.
 gc.set_threshold(50_000, 20, 20)
@@ -41,7 +44,8 @@ def pytest_collection_modifyitems(config, items):
         chosen = item.get_closest_marker("only_on")
         backends = ["jax"] if item.get_closest_marker("once") else chosen and chosen.args
         here = os.environ["KERAS_BACKEND"]
-        if item.get_closest_marker("further") and here != "torch" and "THOROUGH" not in os.environ:
+        sampled_out = ["thorough"] if here == "torch" else ["thorough", "further"]
+        if "THOROUGH" not in os.environ and any(map(item.get_closest_marker, sampled_out)):
             return False
         return not backends or here in backends
 

@@ -53,6 +53,11 @@ def on_torch(*values, **options):
     return pytest.param(*values, marks=pytest.mark.further, **options)
 
 
+def thorough(*values):
+    """A case that only `make thorough` runs."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 every_family = pytest.mark.parametrize("name", [n if n in KINDS else on_torch(n) for n in CONFIGS])
 
 

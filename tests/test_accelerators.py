@@ -20,7 +20,6 @@ from helpers import (
     T4,
     TPU,
     assert_close,
-    every_family,
     fresh_model,
     in_a_step,
     on_torch,
@@ -28,6 +27,7 @@ from helpers import (
     random_ids,
     run,
     shared_model,
+    thorough,
 )
 from keras_llm import packing, verify
 from keras_llm.backends import backend
@@ -167,12 +167,7 @@ def exported(device, function, *arguments):
 @pytest.mark.parametrize(
     ("name", "device", "dtype"),
     [
-        *(
-            (n, T4, "bfloat16")
-            if n in KINDS
-            else pytest.param(n, T4, "bfloat16", marks=pytest.mark.further)
-            for n in CONFIGS
-        ),
+        *((n, T4, "bfloat16") if n in KINDS else thorough(n, T4, "bfloat16") for n in CONFIGS),
         ("qwen3_moe", T4, "float16"),
         ("qwen3_moe", TPU, "bfloat16"),
         ("qwen3", H100, "bfloat16"),
@@ -247,7 +242,9 @@ def tensors_in(tree):
 
 
 @pytest.mark.only_on("torch")
-@every_family
+@pytest.mark.parametrize(
+    "name", [n if n in (*KINDS, "gpt2", "gemma4", "lfm2") else thorough(n) for n in CONFIGS]
+)
 def test_torchs_steps_read_no_value_and_copy_nothing_from_the_host(name):
     """A meta tensor has no values, so whatever would wait for one fails."""
     with keras.device("meta"):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import keras_llm
-from helpers import assert_close, checkpoint, fresh_model, run, shared_model, tensors_of
+from helpers import assert_close, checkpoint, fresh_model, run, shared_model, tensors_of, thorough
 from tiny import FIXTURES
 
 pytestmark = pytest.mark.slow
@@ -74,7 +74,7 @@ def test_four_devices_as_two_copies_of_two_shards(alone, tmp_path):
 
 
 @on_jax
-@pytest.mark.parametrize("tensor_parallel", [1, 2])
+@pytest.mark.parametrize("tensor_parallel", [1, thorough(2)])
 def test_two_jax_processes(alone, tensor_parallel, tmp_path):
     address = f"127.0.0.1:{free_port()}"
 

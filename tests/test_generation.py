@@ -66,7 +66,9 @@ def test_the_narrowest_sampling_is_greedy(model, narrow):
     assert_greedy(model, PROMPTS, model.generate_ids(PROMPTS, **ENDLESS, **narrow))
 
 
-@pytest.mark.parametrize("place", ["config", "generation_config", "tokenizer", "argument"])
+@pytest.mark.parametrize(
+    "place", ["config", *map(on_torch, ["generation_config", "tokenizer", "argument"])]
+)
 def test_each_end_id_stops_its_own_row_only(model, place, tmp_path):
     first, second = model.generate_ids(PROMPTS, **ENDLESS)
     end = next(token for token in first[1:] if token not in second)

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import keras_llm
-from helpers import in_a_step, random_ids, run
+from helpers import in_a_step, random_ids, run, thorough
 from keras_llm.backends.native import store
 from keras_llm.backends.native.target import target
 from keras_llm.families.tiny import WIDE
@@ -64,9 +64,9 @@ print(target.target().lanes, all(map(compiler.compile_kernel, kernels)))
 @pytest.mark.parametrize(
     ("chosen", "lanes"),
     [
-        ({"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": ""}, 16),
+        thorough({"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": ""}, 16),
         ({"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": "+avx512vnni"}, 16),
-        ({"NUMBA_ENABLE_AVX": "0"}, 4),
+        thorough({"NUMBA_ENABLE_AVX": "0"}, 4),
     ],
 )
 def test_the_kernels_compile_for_instructions_that_this_processor_may_lack(chosen, lanes):

@@ -34,6 +34,7 @@ from keras_llm.packing import FORMATS
 from tiny import FIXTURES, judged_logits, write_checkpoint
 
 every_format = pytest.mark.parametrize("mode", FORMATS)
+a_format = pytest.mark.parametrize("mode", [m if m == "q4" else on_torch(m) for m in FORMATS])
 TYPICAL = ("gpt2", "qwen3_5_moe")
 families = pytest.mark.parametrize("name", [n if n in TYPICAL else on_torch(n) for n in CONFIGS])
 IN_TURN = list(zip(CONFIGS, itertools.cycle(FORMATS)))
@@ -129,7 +130,7 @@ def test_q4_keeps_the_head_and_early_or_shared_values_in_8_bits(value_heads, wid
     assert keras_llm.inspect(tmp_path, dtype="q4").weight_bytes == expected
 
 
-@every_format
+@a_format
 def test_quantize_takes_effect_on_a_model_that_has_run(mode):
     model, ids = fresh_model("qwen3"), random_ids(1, 9)
     model.generate_ids(ids, max_new_tokens=3), model.predict(ids, verbose=0)
@@ -180,7 +181,7 @@ def test_gradients_pass_through_packed_weights(tmp_path):
 
 
 @every_format
-@pytest.mark.parametrize("name", ["qwen3", "deepseek_v3"])
+@pytest.mark.parametrize("name", [on_torch("qwen3"), "deepseek_v3"])
 def test_a_packed_model_saves_and_reloads(name, mode, tmp_path):
     model = packed(name, mode)
     model.save(tmp_path / "m.keras")
