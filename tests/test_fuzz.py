@@ -64,8 +64,10 @@ SCALARS += [
 ]
 
 
-def fuzz(case, samples):
+def fuzz(case, samples, failed_once=()):
     """Calls `case` with one seeded generator after another."""
+    for seed in failed_once:
+        case(random.Random(seed))
     end = time.monotonic() + SECONDS
     for seed in itertools.count(int(FIRST)):
         if seed >= FIRST + samples and time.monotonic() > end:
@@ -145,7 +147,7 @@ def test_gguf_metadata(tmp_path):
         except ValueError as error:
             assert "m.gguf" in str(error)
 
-    fuzz(case, 100)
+    fuzz(case, 100, failed_once=[2694])
 
 
 def test_streams_of_tool_calls():

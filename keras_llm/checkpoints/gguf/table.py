@@ -230,6 +230,8 @@ def _joined(fused: str, parts: list[np.ndarray], mixer: Any) -> np.ndarray:
 
 def _ordered(leaf: str, rows: np.ndarray, mixer: Any, kind: Kind) -> np.ndarray:
     if isinstance(mixer, Attention) and kind.pairs_neighbours and leaf in ("q_proj", "k_proj"):
+        if mixer.head_dim % 2:  # which only a head without RoPE may have
+            return rows
         return rows.reshape(-1, 2, mixer.head_dim // 2).swapaxes(1, 2).ravel()
     by_value = leaf.startswith(("in_proj_", "conv1d", "A_log", "dt_bias"))
     if not (by_value and kind.name.startswith("qwen35")):
