@@ -242,7 +242,7 @@ def test_attention(batch, kv_heads, group, length, slots, width, window, cap, sh
     mask = (ages >= 0) & (ages < window)
     inputs = query, keys, values, mask, *[4 * normal(kv_heads * group)] * has_sinks
     native, formula = both_ways(
-        "attention", lambda *x: attend(*x[:4], width**-0.5, cap, None, *x[4:]), *inputs
+        ("segments", "flash"), lambda *x: attend(*x[:4], width**-0.5, cap, None, *x[4:]), *inputs
     )
     assert_close(native, formula, 1e-5)
 

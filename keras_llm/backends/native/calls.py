@@ -173,20 +173,20 @@ def attend(
     if attends_in_tiles(length):
         tasks = batch * heads * length // QUERIES
         buffers, sizes = (0, 1, 2, 3, last, last + 1), (heads, group, *sizes, sinks)
-        return Call((Stage("attention.attend_in_tiles", tasks, buffers, sizes),), (y,))
+        return Call((Stage("flash.attend_in_tiles", tasks, buffers, sizes),), (y,))
     if length > QUERIES:
         return None
     flat, rows, segments = batch * kv_heads, group * length, _ceil(slots, SEGMENT)
     share = max(1, 2**14 // (rows * segments * width))
     stages = (
         Stage(
-            "attention.attend_to_segment",
+            "segments.attend_to_segment",
             flat * segments,
             (0, 1, 2, 3, last + 2),
             (kv_heads, rows, *sizes),
         ),
         Stage(
-            "attention.join_segments",
+            "segments.join_segments",
             _ceil(flat, share),
             (last + 2, last, last + 1),
             (flat, rows, segments, width, share, length, heads * sinks),

@@ -23,7 +23,7 @@ KERNELS = (
     *(f"packer.pack.{name}" for name in FORMATS),
     *("floats.by_inputs", "floats.by_outputs", "floats.add_bands", "floats.in_tiles"),
     *("rows.rms_norm", "rows.gate", "rows.rotate"),
-    *("attention.attend_to_segment", "attention.join_segments", "attention.attend_in_tiles"),
+    *("segments.attend_to_segment", "segments.join_segments", "flash.attend_in_tiles"),
     "logits.likeliest",
 )
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
