@@ -4,7 +4,7 @@ BIN := .venv/bin
 BACKENDS := jax torch tensorflow
 TESTS := $(BACKENDS:%=test-%)
 
-.PHONY: demo test quick lint thorough differential fuzz notebooks docs benchmark benchmark-gpu test-oldest test-cuda browser llama.cpp bytecode $(TESTS)
+.PHONY: demo test quick sample lint thorough differential fuzz notebooks docs benchmark benchmark-gpu test-oldest test-cuda browser llama.cpp bytecode $(TESTS)
 
 # The demo has an environment of its own, with only what a plain `pip install .` brings.
 demo: .venv-demo/ready
@@ -34,9 +34,12 @@ browser:
 		{ [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium >/dev/null; }
 	-cd tests/web && npm install --silent --no-package-lock --ignore-scripts
 
+quick:
+	OMP_WAIT_POLICY=PASSIVE $(MAKE) --jobs=2 --output-sync --keep-going lint sample
+
 # Torch compiles nothing, so it is the quickest backend to test on.
-quick: lint bytecode
-	KERAS_BACKEND=torch $(BIN)/python -m pytest -q -m "not slow"
+sample: bytecode
+	KERAS_BACKEND=torch $(BIN)/python -m pytest -q --quick --numprocesses 2
 
 lint: .venv/ready
 	$(BIN)/ruff check .

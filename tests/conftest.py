@@ -39,18 +39,36 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(config, items):
-    def runs_here(item):
-        chosen = item.get_closest_marker("only_on")
-        backends = ["jax"] if item.get_closest_marker("once") else chosen and chosen.args
-        here = os.environ["KERAS_BACKEND"]
-        sampled_out = ["thorough"] if here == "torch" else ["thorough", "further"]
-        if "THOROUGH" not in os.environ and any(map(item.get_closest_marker, sampled_out)):
-            return False
-        return not backends or here in backends
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="one case of each test that is not slow")
 
-    config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
-    items[:] = filter(runs_here, items)
+
+def pytest_collection_modifyitems(config, items):
+    here, quick, seen = os.environ["KERAS_BACKEND"], config.getoption("quick"), set()
+    sampled = "THOROUGH" not in os.environ
+
+    def rules_out(mark):
+        match mark.name:
+            case "only_on":
+                return here not in mark.args
+            case "once":
+                return here != "jax" and not quick
+            case "further":
+                return sampled and here not in ("torch", *mark.args)
+            case "thorough":
+                return sampled
+            case "slow":
+                return quick
+
+    kept, left = [], []
+    for item in items:
+        if any(map(rules_out, item.iter_markers())) or (quick and item.function in seen):
+            left.append(item)
+        else:
+            kept.append(item)
+            seen.add(item.function)
+    config.hook.pytest_deselected(items=left)
+    items[:] = kept
 
 
 @pytest.fixture(scope="session", autouse=True)

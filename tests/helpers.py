@@ -45,7 +45,8 @@ TPU = Device("tpu", "TPU v5e")
 
 # Between them they have every kind of layer, which is enough for a backend that compiles.
 KINDS = ("deepseek_v3", "qwen3_5_moe", "gpt_oss", "nemotron_h", "gemma3n")
-KINDS += ("gpt2", "gemma4", "lfm2") * (os.environ.get("KERAS_BACKEND") == "jax")
+MORE_KINDS = (*KINDS, "gpt2", "gemma4", "lfm2")
+KINDS = MORE_KINDS if os.environ.get("KERAS_BACKEND") == "jax" else KINDS
 
 
 def on_torch(*values, **options):
@@ -59,6 +60,12 @@ def thorough(*values):
 
 
 every_family = pytest.mark.parametrize("name", [n if n in KINDS else on_torch(n) for n in CONFIGS])
+
+
+def every_kind(*compiled):
+    """For what depends on the layers alone. Every backend takes `compiled`, and Torch the rest."""
+    cases = {name: on_torch if name in (*MORE_KINDS, "llama") else thorough for name in CONFIGS}
+    return pytest.mark.parametrize("name", [n if n in compiled else cases[n](n) for n in CONFIGS])
 
 
 def checkpoint(name):

@@ -20,6 +20,7 @@ from helpers import (
     T4,
     TPU,
     assert_close,
+    every_kind,
     fresh_model,
     in_a_step,
     on_torch,
@@ -123,6 +124,8 @@ def test_the_packed_formulas(product):
 @pytest.mark.only_on("jax", "torch")
 @settings(max_examples=20)
 @given(products())
+@pytest.mark.slow
+@pytest.mark.compiles
 def test_the_gpu_kernels_in_their_interpreters(product):
     with pretending(H100, "kernels"), mock.patch.object(unpacking, "product", None):
         if not (kernel := backend.gpu_product()):
@@ -168,7 +171,7 @@ def exported(device, function, *arguments):
     ("name", "device", "dtype"),
     [
         *((n, T4, "bfloat16") if n in KINDS else thorough(n, T4, "bfloat16") for n in CONFIGS),
-        ("qwen3_moe", T4, "float16"),
+        thorough("qwen3_moe", T4, "float16"),
         ("qwen3_moe", TPU, "bfloat16"),
         ("qwen3", H100, "bfloat16"),
     ],
@@ -242,9 +245,7 @@ def tensors_in(tree):
 
 
 @pytest.mark.only_on("torch")
-@pytest.mark.parametrize(
-    "name", [n if n in (*KINDS, "gpt2", "gemma4", "lfm2") else thorough(n) for n in CONFIGS]
-)
+@every_kind()
 def test_torchs_steps_read_no_value_and_copy_nothing_from_the_host(name):
     """A meta tensor has no values, so whatever would wait for one fails."""
     with keras.device("meta"):

@@ -179,6 +179,7 @@ def test_adapters_of_a_multimodal_checkpoint_go_both_ways(name, tmp_path):
     assert_close(logits_of(model, IDS), their_logits(adapted))
 
 
+@pytest.mark.further("jax")
 def test_generating_in_a_callback_reads_the_adapters_and_leaves_nothing_behind(tmp_path):
     model, options, during = fresh_model("qwen3"), {"max_new_tokens": 1}, []
     prompts = random_ids(6, 5).tolist()

@@ -96,7 +96,7 @@ def test_lora_learns_texts_and_every_file_gives_the_same_logits(tmp_path):
 
 @pytest.mark.parametrize(
     "kind",
-    ["list", "tf.data", "generator", *map(on_torch, ["numpy", "ids", "DataLoader", "PyDataset"])],
+    ["tf.data", *map(on_torch, ["list", "generator", "numpy", "ids", "DataLoader", "PyDataset"])],
 )
 def test_every_kind_of_data_gives_the_same_loss(kind):
     model = Classifier(fresh_model("llama").backbone, 2)

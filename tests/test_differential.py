@@ -22,7 +22,7 @@ torch = pytest.importorskip("torch")
 
 NAMES = list(CONFIGS)
 # Torch compiles nothing, so it takes a config of each family, and the others a few more.
-USUAL = {"torch": range(len(NAMES)), "jax": range(57, 72, 4), "tensorflow": range(58, 72, 7)}
+USUAL = {"torch": range(len(NAMES)), "jax": (57, 65), "tensorflow": (58,)}
 COUNT = int(os.environ.get("RANDOM_CONFIGS", len(NAMES) if "THOROUGH" in os.environ else 0))
 SEEDS = range(COUNT) or USUAL[keras.config.backend()]
 

@@ -38,7 +38,7 @@ def test_a_batch_row_equals_its_solo_run(model, options):
 
 @pytest.mark.filterwarnings("ignore:On a CPU")
 @pytest.mark.parametrize("dtype", ["bfloat16", on_torch("float16"), on_torch("mixed_bfloat16")])
-@pytest.mark.parametrize("name", ["mistral", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", [on_torch("mistral"), "qwen3_5_moe"])
 def test_unequal_rows_in_16_bits(name, dtype):
     policy = keras.config.dtype_policy().name
     model = fresh_model(name, dtype=dtype)
@@ -213,6 +213,7 @@ def test_the_cache_follows_the_tokens_that_exist(model, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [on_torch("llama"), on_torch("gemma4"), "qwen3_5"])
+@pytest.mark.further("jax")
 def test_a_chat_turn_reads_only_what_is_new(name):
     model, other, messages = fresh_model(name), shared_model(name), []
     for turn in range(7):

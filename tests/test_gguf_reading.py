@@ -10,7 +10,7 @@ import pytest
 
 import converted
 import keras_llm
-from helpers import PROSE, SMOLLM2, assert_close, kernels_called, logits_of, published
+from helpers import PROSE, SMOLLM2, assert_close, kernels_called, logits_of, published, thorough
 from keras_llm import verify
 from keras_llm.checkpoints.gguf import blocks
 from keras_llm.export.runtime import Session
@@ -112,7 +112,8 @@ def test_a_quantised_file_is_exported_with_its_values(tmp_path, traced_here):
 @pytest.mark.parametrize(
     ("name", "kind", "changes"),
     [
-        *(("llama", kind, {}) for kind in "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K_M Q5_K_M Q6_K".split()),
+        *(("llama", kind, {}) for kind in "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K_M".split()),
+        *(thorough("llama", kind, {}) for kind in ("Q5_K_M", "Q6_K")),
         ("mixtral", "Q4_K_M", {}),
         ("qwen3_moe", "MXFP4_MOE", {}),
         ("qwen3_5_text", "Q4_K_M", {"linear_value_head_dim": 64, "linear_key_head_dim": 64}),

@@ -121,7 +121,7 @@ def test_twenty_adamw_steps(name, accumulation, tmp_path):
     assert_close(curve, expected, 1e-3)
 
 
-@pytest.mark.parametrize("dtype", ["mixed_bfloat16", "mixed_float16"])
+@pytest.mark.parametrize("dtype", [on_torch("mixed_bfloat16"), "mixed_float16"])
 def test_mixed_precision_follows_float32(dtype):
     rows, chosen = rows_with_targets(20, 9), settings(steps=6)
     _, curve = fit(fresh_model("qwen2", dtype=dtype), rows, chosen)

@@ -132,6 +132,7 @@ def test_a_layer_that_is_made_frozen_has_nothing_to_train():
 @pytest.mark.parametrize(
     ("name", "targets"), [("qwen3", ["q_proj", "v_proj"]), on_torch("gpt2", None)]
 )
+@pytest.mark.further("jax")
 def test_lora_with_ones_own_fit(name, targets, tmp_path):
     peft, torch = pytest.importorskip("peft"), pytest.importorskip("torch")
     model = fresh_model(name)

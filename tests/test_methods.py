@@ -133,6 +133,7 @@ def brevity(completion_ids, **_):
     ("name", "rows", "beta", "temperature"),
     [("llama", CHATS, 0.2, 1.5), on_torch("qwen3", PAIRS, 0.0, 1.0)],
 )
+@pytest.mark.further("jax")
 def test_grpo_as_in_trl(name, rows, beta, temperature, plain_sgd, tmp_path):
     source, drawn = with_tokenizer(name, tmp_path / "start"), {}
     rows = [{"prompt": row["prompt"], "bonus": index} for index, row in enumerate(rows[:2])]

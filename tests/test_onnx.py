@@ -11,7 +11,7 @@ import keras_llm
 from helpers import (
     assert_close,
     checkpoint,
-    every_family,
+    every_kind,
     fresh_model,
     logits_of,
     random_ids,
@@ -35,7 +35,7 @@ def session_of(folder, batch=1):
 
 
 @torch_only
-@every_family
+@every_kind("phi3", "olmo2", "llama4")
 def test_left_padded_rows_with_an_empty_and_a_full_cache(name, tmp_path, traced_here):
     keras_llm.export_onnx(shared_model(name), tmp_path)
     onnx.checker.check_model(tmp_path / "model.onnx")
@@ -117,6 +117,7 @@ def test_a_wrong_graph_is_caught_and_leaves_the_earlier_export(tmp_path, traced_
 
 @pytest.mark.slow
 @pytest.mark.only_on("jax", "tensorflow")
+@pytest.mark.further("jax")
 def test_the_command_works_from_another_backend(tmp_path):
     result = run("-m", "keras_llm", "export", checkpoint("gemma2"), "--output", tmp_path)
     assert result.returncode == 0, result.stderr

@@ -43,6 +43,7 @@ def test_it_gives_transformers_numbers(outside, name, tmp_path):
     assert_close(judged_logits(tmp_path / "ours", IDS), expected, 1e-6)
 
 
+@pytest.mark.further("jax")
 def test_a_new_kind_of_layer_generates_trains_saves_and_is_inspected(outside, tmp_path):
     model = outside.Shifty(
         **SIZES, tokenizer=keras_llm.Tokenizer.from_folder(FIXTURES / "tokenizer")

@@ -18,6 +18,7 @@ from helpers import (
     checkpoint,
     copy_of,
     edit_tensors,
+    every_kind,
     fresh_model,
     kernels_called,
     logits_of,
@@ -33,10 +34,8 @@ from keras_llm.families.tiny import CONFIGS, wide
 from keras_llm.packing import FORMATS
 from tiny import FIXTURES, judged_logits, write_checkpoint
 
-every_format = pytest.mark.parametrize("mode", FORMATS)
 a_format = pytest.mark.parametrize("mode", [m if m == "q4" else on_torch(m) for m in FORMATS])
 TYPICAL = ("gpt2", "qwen3_5_moe")
-families = pytest.mark.parametrize("name", [n if n in TYPICAL else on_torch(n) for n in CONFIGS])
 IN_TURN = list(zip(CONFIGS, itertools.cycle(FORMATS)))
 SAVED = FIXTURES / "saved" / "v2"
 
@@ -54,7 +53,7 @@ def weight_bytes(model):
     return sum(backend.to_numpy(variable).nbytes for variable in model.weights)
 
 
-@families
+@every_kind(*TYPICAL)
 def test_bf16_gives_transformers_logits_on_the_kernels(name, tmp_path):
     folder, ids = write_checkpoint(tmp_path, wide(name), "bfloat16", std=0.08), random_ids(2, 44)
     model, expected = (
@@ -67,8 +66,16 @@ def test_bf16_gives_transformers_logits_on_the_kernels(name, tmp_path):
     assert_close(logits_of(model, ids), expected)
 
 
-@pytest.mark.parametrize("mode", ["q8", "q4"])
-@families
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        (name, mode)
+        if (name, mode) in zip(TYPICAL, ("q8", "q4"), strict=True)
+        else on_torch(name, mode)
+        for name in CONFIGS
+        for mode in ("q8", "q4")
+    ],
+)
 def test_a_packed_model_is_transformers_on_its_unpacked_weights(name, mode, tmp_path):
     """The kernels round their inputs, which must cost far less than the weights' own rounding."""
     folder, ids = checkpoint(name), random_ids(4, 16)
@@ -180,7 +187,7 @@ def test_gradients_pass_through_packed_weights(tmp_path):
     assert_close(*norms, 1e-5)
 
 
-@every_format
+@a_format
 @pytest.mark.parametrize("name", [on_torch("qwen3"), "deepseek_v3"])
 def test_a_packed_model_saves_and_reloads(name, mode, tmp_path):
     model = packed(name, mode)

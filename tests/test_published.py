@@ -26,6 +26,7 @@ class TestCheckpoint:
         logits = logits_of(published(source), recorded.token_ids)[0]
         assert_close(logits[:, recorded.columns["logits"]], recorded.outputs["logits"], 1e-3)
 
+    @pytest.mark.further("jax")
     def test_greedy_text(self, source):
         transformers = pytest.importorskip("transformers")
         model, tokenizer = published(source), transformers.AutoTokenizer.from_pretrained(source)

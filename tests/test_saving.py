@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import keras
@@ -11,7 +12,6 @@ from helpers import (
     KINDS,
     assert_close,
     assert_greedy,
-    every_family,
     fresh_model,
     logits_of,
     on_torch,
@@ -22,6 +22,7 @@ from helpers import (
 )
 from keras_llm import verify
 from keras_llm.checkpoints import writer
+from keras_llm.families.tiny import CONFIGS
 from keras_llm.text.codec import Codec
 from tiny import FIXTURES
 
@@ -40,7 +41,9 @@ def blank(name, **options):
     return keras_llm.from_pretrained(FIXTURES / "checkpoints" / name, load_weights=False, **options)
 
 
-@every_family
+@pytest.mark.parametrize(
+    "name", [n if n in ("gpt2", "nemotron_h") else on_torch(n) for n in CONFIGS]
+)
 def test_a_keras_file_of_format_1_opens(name):
     """Never rewrite these files: users have ones like them."""
     model = keras.saving.load_model(SAVED / f"{name}.keras")
@@ -83,7 +86,8 @@ for path in Path(sys.argv[1]).glob("*.keras"):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:On a CPU")
 def test_bfloat16_goes_to_another_backend_and_back(tmp_path):
-    models = {name: fresh_model(name, dtype="bfloat16") for name in ("llama", *KINDS)}
+    kinds = KINDS if keras.config.backend() == "torch" or "THOROUGH" in os.environ else ()
+    models = {name: fresh_model(name, dtype="bfloat16") for name in ("llama", *kinds)}
     for name, model in models.items():
         model.save(tmp_path / f"{name}.keras")
         model.save_weights(tmp_path / f"{name}.weights.json", max_shard_size=1.3e-5)
@@ -124,7 +128,8 @@ def test_the_tie_survives_training_and_saving(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:On a CPU")
 @pytest.mark.parametrize(
-    ("name", "mode"), [("llama", "int8"), ("qwen3", "int4"), on_torch("deepseek_v3", "int8")]
+    ("name", "mode"),
+    [("llama", "int8"), on_torch("qwen3", "int4"), on_torch("deepseek_v3", "int8")],
 )
 def test_a_quantised_model_generates_saves_and_reloads(name, mode, tmp_path):
     model, ids, options = fresh_model(name), random_ids(1, 9), {"max_new_tokens": 5}

@@ -16,6 +16,7 @@ from helpers import (
     HELLO,
     assert_close,
     assert_greedy,
+    every_kind,
     fresh_model,
     log_softmax,
     logits_of,
@@ -26,7 +27,6 @@ from helpers import (
     steps_taken,
 )
 from keras_llm import generation
-from keras_llm.families.tiny import CONFIGS
 from keras_llm.generation.rows import Request, Row
 from keras_llm.generation.scheduler import Scheduler
 from keras_llm.generation.sequences import Sequences
@@ -55,7 +55,7 @@ def is_idle(model):
     return not scheduler._rows and scheduler._batch.cache.state is None
 
 
-@pytest.mark.parametrize("name", [n if n == "qwen3_5" else on_torch(n) for n in CONFIGS])
+@every_kind("qwen3_5")
 def test_rows_that_come_and_go_get_the_uncached_numbers(name):
     model, shared = shared_model(name), ids(24)
     prompts = [shared + ids(9, 1), shared + ids(2, 2), [5], shared[:20], shared + ids(9, 1), [6, 7]]

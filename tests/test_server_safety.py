@@ -193,6 +193,7 @@ def test_without_the_extra_the_command_names_it():
 
 @pytest.mark.slow
 @pytest.mark.only_on("jax", "torch")
+@pytest.mark.further
 def test_the_command_is_ready_when_it_says_so_and_drains(tmp_path):
     shared_model("llama").save_pretrained(tmp_path / "나의 model")
     command = [sys.executable, "-m", "keras_llm", "serve", tmp_path / "나의 model", "--port", "0"]

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_llm
-from helpers import BLOCK, run
+from helpers import BLOCK, run, thorough
 from keras_llm.families import presets, read_config
 from keras_llm.families.tiny import CONFIGS
 from keras_llm.generation.sequences import Sequences, slots_for
@@ -116,7 +116,9 @@ def test_flops_equal_torchs_count_for_transformers(tmp_path):
 
 @once
 @pytest.mark.slow
-@pytest.mark.parametrize(("remat", "rank"), [(False, None), (True, None), (False, 16), (True, 16)])
+@pytest.mark.parametrize(
+    ("remat", "rank"), [(False, None), thorough(True, None), thorough(False, 16), (True, 16)]
+)
 def test_training_memory_against_xlas_analysis(remat, rank):
     import jax
 

@@ -10,6 +10,7 @@ import keras_llm
 from helpers import (
     PROSE,
     assert_greedy,
+    every_kind,
     fresh_model,
     log_softmax,
     logits_of,
@@ -18,7 +19,6 @@ from helpers import (
     shared_model,
     steps_taken,
 )
-from keras_llm.families.tiny import CONFIGS
 from keras_llm.generation import batch
 from keras_llm.generation.drafters import ModelDrafter, NgramDrafter
 from keras_llm.generation.pacing import Pace
@@ -42,7 +42,7 @@ def blurred(name):
     return model
 
 
-@pytest.mark.parametrize("name", [n if n == "qwen3_5" else on_torch(n) for n in CONFIGS])
+@every_kind("qwen3_5")
 def test_greedy_text_is_unchanged(name, eager):
     model, verdicts = shared_model(name), []
     expected = model.generate_ids(PROMPTS, **ENDLESS)

@@ -61,6 +61,7 @@ def test_a_run_leaves_a_model_its_best_checkpoint_a_log_and_a_plot(unbroken):
 
 
 @pytest.mark.slow
+@pytest.mark.further("jax")
 def test_resuming_after_kill_9_gives_the_unbroken_runs_weights(unbroken, tmp_path):
     killed = run("-c", KILLED, json.dumps([CONFIG, [PROSE], str(tmp_path), RUN]))
     assert killed.returncode == -signal.SIGKILL, killed.stderr
@@ -119,6 +120,7 @@ def test_resuming_refuses_whatever_would_change_the_result(unbroken, tmp_path):
         keras_llm.finetune(other, [PROSE], tmp_path / "tuned", resume=True, **TUNING | {"steps": 1})
 
 
+@pytest.mark.further("jax")
 def test_early_stopping_counts_validations(tmp_path):
     stopper = keras.callbacks.EarlyStopping(patience=2, min_delta=100, restore_best_weights=True)
     model, seen = fresh_model("llama"), []
@@ -179,6 +181,7 @@ def test_a_base_model_tuned_on_chats_stops_at_the_end_of_its_turn(tmp_path):
     assert tokenizer.decode(reply) == "user:hi<unk>assistant:yo<unk>"
 
 
+@pytest.mark.further("jax")
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
     class Spoil(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs):

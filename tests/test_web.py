@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 from scripted import saying, serving, speaking_model
 
 import keras_llm
-from helpers import PROSE, fresh_model
+from helpers import PROSE, fresh_model, thorough
 from keras_llm.export import page as page_files
 from keras_llm.export.preview import make_server
 from keras_llm.families.tiny import CONFIGS
@@ -188,7 +188,7 @@ def test_int8_with_libraries_from_the_cdn_and_the_stop_button(page, taught, tmp_
 
 
 @pytest.mark.parametrize(
-    "name", ["tokenizers.min.mjs", "simd-threaded.wasm", "decoder.js", "worker.js"]
+    "name", ["tokenizers.min.mjs", "simd-threaded.wasm", thorough("decoder.js"), "worker.js"]
 )
 def test_a_missing_file_is_named_and_retry_finds_it(page, taught, tmp_path, name):
     folder = shutil.copytree(taught[1], tmp_path / "site")
