@@ -59,7 +59,12 @@ def thorough(*values):
     return pytest.param(*values, marks=pytest.mark.thorough)
 
 
-every_family = pytest.mark.parametrize("name", [n if n in KINDS else on_torch(n) for n in CONFIGS])
+def families(*compiled):
+    """Every backend takes `compiled`, and Torch all the other families too."""
+    return pytest.mark.parametrize("name", [n if n in compiled else on_torch(n) for n in CONFIGS])
+
+
+every_family = families(*KINDS)
 
 
 def every_kind(*compiled):

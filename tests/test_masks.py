@@ -6,9 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers import assert_close, checkpoint, fresh_model, on_torch, random_ids, shared_model
+from helpers import (
+    assert_close,
+    checkpoint,
+    families,
+    fresh_model,
+    random_ids,
+    shared_model,
+)
 from keras_llm import verify
-from keras_llm.families.tiny import CONFIGS
 from tiny import FIXTURES, judge
 
 
@@ -25,9 +31,7 @@ def scattered(tokens, mask):
     return {"token_ids": ids, "padding_mask": mask}
 
 
-@pytest.mark.parametrize(
-    "name", [n if n in ("gemma3n", "nemotron_h") else on_torch(n) for n in CONFIGS]
-)
+@families("gemma3n", "nemotron_h")
 def test_a_row_that_is_padded_on_either_side_gives_what_it_gives_alone(name):
     (tokens, expected), at = recorded(name), np.arange(20)
     mask = np.stack([at >= 0, at < 7, at >= 11, (at > 2) & (at < 9), at < 0])

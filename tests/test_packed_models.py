@@ -35,7 +35,7 @@ from keras_llm.packing import FORMATS
 from tiny import FIXTURES, judged_logits, write_checkpoint
 
 a_format = pytest.mark.parametrize("mode", [m if m == "q4" else on_torch(m) for m in FORMATS])
-TYPICAL = ("gpt2", "qwen3_5_moe")
+TYPICAL = {"gpt2": "q8", "qwen3_5_moe": "q4"}
 IN_TURN = list(zip(CONFIGS, itertools.cycle(FORMATS)))
 SAVED = FIXTURES / "saved" / "v2"
 
@@ -69,9 +69,7 @@ def test_bf16_gives_transformers_logits_on_the_kernels(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "mode"),
     [
-        (name, mode)
-        if (name, mode) in zip(TYPICAL, ("q8", "q4"), strict=True)
-        else on_torch(name, mode)
+        (name, mode) if TYPICAL.get(name) == mode else on_torch(name, mode)
         for name in CONFIGS
         for mode in ("q8", "q4")
     ],

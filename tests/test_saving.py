@@ -12,6 +12,7 @@ from helpers import (
     KINDS,
     assert_close,
     assert_greedy,
+    families,
     fresh_model,
     logits_of,
     on_torch,
@@ -22,7 +23,6 @@ from helpers import (
 )
 from keras_llm import verify
 from keras_llm.checkpoints import writer
-from keras_llm.families.tiny import CONFIGS
 from keras_llm.text.codec import Codec
 from tiny import FIXTURES
 
@@ -41,9 +41,7 @@ def blank(name, **options):
     return keras_llm.from_pretrained(FIXTURES / "checkpoints" / name, load_weights=False, **options)
 
 
-@pytest.mark.parametrize(
-    "name", [n if n in ("gpt2", "nemotron_h") else on_torch(n) for n in CONFIGS]
-)
+@families("gpt2", "nemotron_h")
 def test_a_keras_file_of_format_1_opens(name):
     """Never rewrite these files: users have ones like them."""
     model = keras.saving.load_model(SAVED / f"{name}.keras")
