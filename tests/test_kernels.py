@@ -223,6 +223,20 @@ def test_float_products(rows, inputs, outputs, transposed):
 
 @many
 @given(
+    owners=st.lists(st.integers(0, 4), min_size=1, max_size=40).map(sorted),
+    inputs=st.integers(16, 40).map(lambda n: 16 * n),
+    outputs=st.integers(16, 40).map(lambda n: 16 * n),
+)
+def test_float_experts(owners, inputs, outputs):
+    x, stack = normal(len(owners), inputs), normal(5, outputs, inputs) / inputs
+    with kernels_called() as names:
+        actual = in_a_step(backend.grouped_matmul, x, stack, np.array(owners, "int32"))
+    assert names == {"floats.by_owners"}
+    assert_close(actual, np.einsum("ni,noi->no", x.astype("float64"), stack[owners]), 1e-6)
+
+
+@many
+@given(
     batch=st.integers(1, 3),
     kv_heads=st.integers(1, 3),
     group=st.integers(1, 5),

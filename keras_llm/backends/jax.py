@@ -164,6 +164,8 @@ class Jax(XlaBackend):
     def grouped_matmul(
         self, rows: Tensor, kernels: Tensor, groups: Tensor, most: int | None = None
     ) -> Tensor:
+        if (y := self.multiply_stacked_floats(rows, kernels, groups)) is not None:
+            return y
         if not self.reads_in_place(rows, kernels, _DECODED_ROWS):
             return super().grouped_matmul(rows, kernels, groups, most)
         return self._multiply_bundles(rows, keras.ops.convert_to_tensor(kernels), groups)

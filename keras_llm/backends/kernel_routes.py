@@ -22,7 +22,8 @@ from keras_llm.packing.formats import groups_in
 Tensor: TypeAlias = Any
 
 SMALL_KERNEL = 2**16  # with fewer float weights, a plain product is as fast
-_FLOAT_ROWS, _TRANSPOSED_ROWS = 64, 8  # with more, a backend's matrix product is faster
+# With more rows, a backend's matrix product is faster.
+_FLOAT_ROWS, _TRANSPOSED_ROWS, _ROWS_PER_EXPERT = 64, 8, 16
 # True while `compile` traces a step, which needs no gradient and has static shapes.
 in_step = ContextVar("in_step", default=False)
 
@@ -85,6 +86,19 @@ class KernelRoutes(ABC):
             return None
         call = calls.multiply_floats((*lead,), inputs, outputs, transposed)
         return call and self.call_kernels(call, x, kernel)
+
+    def multiply_stacked_floats(
+        self, rows: Tensor, kernels: Tensor, groups: Tensor
+    ) -> Tensor | None:
+        """`Backend.grouped_matmul`, for kernels that lie in memory as their shape says."""
+        if not self._takes_floats(rows, kernels):
+            return None
+        count, (experts, outputs, inputs) = rows.shape[0], kernels.shape
+        if count > _ROWS_PER_EXPERT * experts or inputs * outputs < SMALL_KERNEL:
+            return None
+        call = calls.multiply_stacked_floats(count, inputs, outputs)
+        operands = rows, ops.convert_to_tensor(kernels), ops.cast(groups, "int32")
+        return call and self.call_kernels(call, *operands)
 
     def attend_to_filled(
         self,

@@ -184,6 +184,8 @@ class TensorFlow(XlaBackend):
     def grouped_matmul(
         self, rows: Tensor, kernels: Tensor, groups: Tensor, most: int | None = None
     ) -> Tensor:
+        if (y := self.multiply_stacked_floats(rows, kernels, groups)) is not None:
+            return y
         # That slice has no gradient, and runs only under XLA.
         if in_step.get() and self.reads_in_place(rows, kernels, UNROLLED_ROWS):
             return self.multiply_in_place(rows, kernels, groups)

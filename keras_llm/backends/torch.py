@@ -181,7 +181,9 @@ class Torch(Backend):
     ) -> Tensor:
         kernels = ops.convert_to_tensor(kernels)
         if rows.is_cpu:
-            return torch_experts.multiply_groups(rows, kernels, groups)
+            in_order = kernels.is_contiguous()
+            y = self.multiply_stacked_floats(rows, kernels, groups) if in_order else None
+            return torch_experts.multiply_groups(rows, kernels, groups) if y is None else y
         suits = rows.dtype == torch.bfloat16 and not any(size % 8 for size in kernels.shape[1:])
         if suits and tries("grouped") and "grouped" in self.trial_routes():
             return torch_experts.multiply_natively(rows, kernels, groups)

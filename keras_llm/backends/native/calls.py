@@ -149,6 +149,17 @@ def multiply_floats(
     return Call(stages, (y, ((bands * size,), "float32")))
 
 
+@functools.lru_cache(maxsize=1024)
+def multiply_stacked_floats(rows: int, inputs: int, outputs: int) -> Call | None:
+    """(x, matrices [E, outputs, inputs], owners) -> [rows, outputs]"""
+    if inputs % PANEL or outputs % PANEL:
+        return None
+    band = STRIP * _ceil(outputs, STRIP * _TASKS_PER_THREAD * thread_count())
+    sizes = rows, inputs, outputs, band
+    stage = Stage("floats.by_owners", _ceil(outputs, band), (0, 1, 2, 3), sizes)
+    return Call((stage,), (((rows, outputs), "float32"),))
+
+
 def attends_in_tiles(length: int) -> bool:
     """Whether `attend` takes so many queries in tiles, for which the mask is [B, S, T]."""
     return length % QUERIES == 0

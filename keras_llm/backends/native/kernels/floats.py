@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from keras_llm.backends.native.kernels.arithmetic import sum_each
 from keras_llm.backends.native.kernels.vectors import (
     F32,
@@ -15,6 +17,7 @@ from keras_llm.backends.native.kernels.vectors import (
     loop,
     minimum,
     multiply_add,
+    numbers,
     prefetch,
     stack,
     store,
@@ -73,6 +76,29 @@ def by_outputs(
     first = task * band
     band = min(band, outputs - first)
     _dot_band(x, matrix + 4 * first * inputs, y + 4 * first, rows, inputs, outputs, band)
+
+
+def by_owners(
+    task: int,
+    x: int,
+    matrices: int,
+    owners: int,
+    y: int,
+    rows: int,
+    inputs: int,
+    outputs: int,
+    band: int,
+) -> None:
+    """`by_outputs`, where `owners` names each row's own of the `matrices`."""
+    owner_of, row, first = numbers(owners, np.int32), 0, task * band
+    band = min(band, outputs - first)
+    while row < rows:
+        count, matrix = 1, matrices + 4 * (owner_of[row] * outputs + first) * inputs
+        while row + count < rows and owner_of[row + count] == owner_of[row]:
+            count += 1
+        own_x, own_y = x + 4 * row * inputs, y + 4 * (row * outputs + first)
+        _dot_band(own_x, matrix, own_y, count, inputs, outputs, band)
+        row += count
 
 
 @vectorised
