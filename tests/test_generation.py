@@ -1,5 +1,6 @@
 import re
 from dataclasses import replace
+from unittest import mock
 
 import keras
 import numpy as np
@@ -210,6 +211,18 @@ def test_the_cache_follows_the_tokens_that_exist(model, monkeypatch):
     next(model.stream("a", max_new_tokens=10**9))
     assert set(sizes) == {256}
     assert all(n <= slots_for(n) <= max(n + 511, 1.25 * n) for n in range(1, 200_000, 97))
+
+
+@pytest.mark.parametrize("length", [300, 2048, 5000, 32_768])
+def test_a_long_prompt_doubles_its_cache_and_ends_with_no_more_than_it_needs(length):
+    engine, sizes = mock.MagicMock(), set()
+    engine.decoder.cache_spec.side_effect = lambda rows, slots: sizes.add(slots) or []
+    engine.read_chunk.return_value = [], None
+    cache = Sequences(engine, 1)
+    for at in range(0, length, 256):
+        cache.read([[0] * min(256, length - at)], 256, [length])
+    assert length <= cache.slots <= slots_for(length + 1)
+    assert len(sizes) <= 2 + np.log2(length / 256)
 
 
 @pytest.mark.parametrize("name", [on_torch("llama"), on_torch("gemma4"), "qwen3_5"])

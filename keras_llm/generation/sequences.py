@@ -55,9 +55,12 @@ class Sequences:
         count, token_ids = np.zeros_like(self.lengths), np.zeros((len(rows), width), "int32")
         for index, row in enumerate(rows):
             count[index], token_ids[index, : len(row)] = len(row), row
-        self.reserve(int(self.lengths.max()) + width)
-        ends = self.lengths + count
+        ends, needed = self.lengths + count, int(self.lengths.max()) + width
         totals = ends if whole is None else np.array(whole, "int32")
+        # Each growth copies the cache and compiles, so for a long text it doubles.
+        if 0 < self.slots < needed:
+            needed = max(needed, min(2 * needed, int(totals.max()) + 1))
+        self.reserve(needed)
         self.state, hidden = self.engine.read_chunk(
             self.state, token_ids, self.lengths, count, totals
         )
