@@ -71,13 +71,17 @@ class Ours(Contestant):
     def device(self) -> dict[str, Any]:
         return vars(backend.describe_device())
 
+    def _forget_prompts(self) -> None:
+        """Or a later round would find its text in the cache."""
+        self.model._current_generator().scheduler._start_over()
+
     def generate(self, prompts: list[list[int]], new: int, sample: bool) -> tuple[float, float]:
         """Seconds to the first token, and for each later one. It is `generate_ids`' own loop."""
         given = _GREEDY | ({"temperature": 0.8, "top_k": 50, "top_p": 0.9} if sample else {})
         # A short prompt may be read a token in each step, while the other rows run.
         given["max_new_tokens"] = new + SHORTEST_CHUNK * (len(prompts) > 1)
-        if new == 1:  # or it would find the prompt in its cache
-            self.model._current_generator().scheduler._start_over()
+        if new == 1:
+            self._forget_prompts()
         started, times = time.perf_counter(), [[] for _ in prompts]
         for index, _, event in caller_of(self.model).ids(prompts, given).events():
             times[index] += [time.perf_counter()] if event else []
@@ -130,6 +134,7 @@ class Ours(Contestant):
 
     def chat_delays(self, turns: int) -> list[float]:
         """Seconds to the first piece of each reply."""
+        self._forget_prompts()
         messages, delays = [], []
         for turn in range(turns):
             messages.append({"role": "user", "content": f"Tell me a fact about the number {turn}."})
