@@ -6,14 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers import (
-    assert_close,
-    checkpoint,
-    families,
-    fresh_model,
-    random_ids,
-    shared_model,
-)
+from helpers import assert_close, checkpoint, families, fresh_model, random_ids, shared_model
 from keras_llm import verify
 from tiny import FIXTURES, judge
 

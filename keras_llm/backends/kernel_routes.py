@@ -22,8 +22,8 @@ from keras_llm.packing.formats import groups_in
 Tensor: TypeAlias = Any
 
 SMALL_KERNEL = 2**16  # with fewer float weights, a plain product is as fast
-# With more rows, a backend's matrix product is faster.
-_FLOAT_ROWS, _TRANSPOSED_ROWS, _ROWS_PER_EXPERT = 64, 8, 16
+_FLOAT_ROWS, _TRANSPOSED_ROWS = 64, 8  # with more, a backend's matrix product is faster
+_ROWS_PER_EXPERT = 16  # on average. Up to here our kernel is the faster; more is unmeasured
 # True while `compile` traces a step, which needs no gradient and has static shapes.
 in_step = ContextVar("in_step", default=False)
 

@@ -58,6 +58,7 @@ class Sequences:
         ends, needed = self.lengths + count, int(self.lengths.max()) + width
         totals = ends if whole is None else np.array(whole, "int32")
         # Each growth copies the cache and compiles, so for a long text it doubles.
+        # A first chunk keeps the smallest size, which a server has compiled in advance.
         if 0 < self.slots < needed:
             needed = max(needed, min(2 * needed, int(totals.max()) + 1))
         self.reserve(needed)
