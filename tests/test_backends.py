@@ -1,6 +1,7 @@
 """The fast routes, which the tiny checkpoints are too small to take, against NumPy."""
 
 import gc
+import weakref
 from unittest import mock
 
 import keras
@@ -95,6 +96,19 @@ def test_a_step_tells_apart_inputs_that_were_the_same_at_first():
     for _ in range(2):
         step([], ones, ones)
     assert_close(backend.to_numpy(step([], 5 * ones, ones)[1]), [4, 4, 4], 0)
+
+
+def test_a_step_does_not_keep_the_arrays_that_it_was_compiled_for():
+    step = backend.compile(lambda state, x: ([state[0] + x], ops.sum(state[0])), [])
+    state, other = [backend.buffer(ops.ones((2, 3)))], backend.buffer(ops.ones((2, 3)))
+    # On TensorFlow, the memory lives as long as a variable's handle.
+    held = [weakref.ref(getattr(array, "handle", array)) for array in (*state, other)]
+    for expected in (6, 12):
+        state, total = step(state, other)
+        assert backend.to_numpy(total) == expected
+    del state, other
+    gc.collect()
+    assert [array() for array in held] == [None, None]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -44,6 +44,15 @@ def _as_argument(leaf: Any) -> Any:
     return leaf if leaf is None or isinstance(leaf, tf.Variable) else tf.convert_to_tensor(leaf)
 
 
+def _stand_in(leaf: Any) -> Any:
+    """A trace keeps the variables that it was given, which would be a cache for each shape."""
+    if not isinstance(leaf, tf.Variable):
+        return leaf
+    stand_in = tf.Variable(leaf, trainable=False)  # it shares the memory, and then lets go of it
+    tf.raw_ops.AssignVariableOp(resource=stand_in.handle, value=tf.zeros([0], leaf.dtype))
+    return stand_in
+
+
 def _outline(tree: Tree) -> object:
     """Equal for arguments that one program serves."""
     if isinstance(tree, dict):
@@ -117,7 +126,8 @@ class TensorFlow(XlaBackend):
             leaves = [leaf for leaf in tf.nest.flatten((state, inputs)) if leaf is not None]
             key = _outline((state, inputs))
             if key not in programs:
-                programs[key] = copy_context().run(in_place.get_concrete_function, state, *inputs)
+                arguments = tf.nest.map_structure(_stand_in, (state, *inputs))
+                programs[key] = copy_context().run(in_place.get_concrete_function, *arguments)
             program = programs[key]
             arguments = [getattr(leaf, "handle", leaf) for leaf in leaves]
             outputs = program.inference_fn.call_flat(*arguments, *program.captured_inputs)
