@@ -1,4 +1,4 @@
-"""What glibc does with freed memory while a model trains: keep it all, or give it all back."""
+"""What glibc does with freed memory: keep it all, or give it all back."""
 
 from __future__ import annotations
 
@@ -9,11 +9,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # of glibc's malloc.h
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
+_keeping = threading.Event()
+
+
+def give_back() -> None:
+    """Arrays of up to 32 MB leave holes, which serve no other thread and no larger array."""
+    if _IS_GLIBC and not _keeping.is_set():
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager
 def managed(lean: bool) -> Iterator[None]:
-    if platform.libc_ver()[0] != "glibc":
+    """While a model trains."""
+    if not _IS_GLIBC:
         yield
         return
     libc = ctypes.CDLL(None)
@@ -48,4 +57,8 @@ def _kept(libc: ctypes.CDLL) -> Iterator[None]:
     """Faulting its scratch memory in again can take a third of a step."""
     libc.mallopt(_MMAP_MAX, 0)
     libc.mallopt(_TRIM_THRESHOLD, -1)
-    yield
+    _keeping.set()  # GRPO generates between its steps
+    try:
+        yield
+    finally:
+        _keeping.clear()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from keras_llm.backends import Tensor, backend
+from keras_llm.backends import Tensor, backend, heap
 from keras_llm.generation.drafters import Drafter
 from keras_llm.generation.engine import Engine
 from keras_llm.generation.pacing import WIDTHS, Offer, Pace
@@ -62,6 +62,8 @@ class Batch:
             self.cache.lengths[len(taken) :] = 0
         else:
             self.cache, self.ahead = Sequences(self.engine, size), None
+        if len(self.seats) > 1:
+            heap.give_back()
         self.seats, self._was_resized = [*taken.values(), *[None] * spare], bool(taken)
 
     def seat(self, row: Row, source: Sequences, index: int, length: int, owned: bool) -> None:

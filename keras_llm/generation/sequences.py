@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from keras import ops, tree
 
-from keras_llm.backends import Tensor, Tree, backend
+from keras_llm.backends import Tensor, Tree, backend, heap
 from keras_llm.generation.engine import Engine, fitted
 from keras_llm.generation.tokens import power_of_two
 
@@ -99,7 +99,7 @@ class Sequences:
     def reserve(self, tokens: int) -> None:
         if tokens <= self.slots:
             return
-        self.slots = slots_for(tokens)
+        grows, self.slots = bool(self.slots), slots_for(tokens)
         specs = self.engine.decoder.cache_spec(len(self.lengths), self.slots)
         # Array by array, so that the old cache and the new one never exist whole together.
         self.state = self.state or [{} for _ in specs]
@@ -108,6 +108,8 @@ class Sequences:
                 new = fitted(arrays[name], shape[1:]) if name in arrays else ops.zeros(shape, dtype)
                 if new is not arrays.get(name):
                     arrays[name] = backend.buffer(new)
+            if grows:
+                heap.give_back()
 
     def take(self, rows: Sequence[int], consume: bool = False) -> Sequences:
         """A copy of those rows. With `consume`, this one gives up each array as it is copied."""
