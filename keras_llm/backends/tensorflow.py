@@ -44,13 +44,9 @@ def _as_argument(leaf: Any) -> Any:
     return leaf if leaf is None or isinstance(leaf, tf.Variable) else tf.convert_to_tensor(leaf)
 
 
-def _stand_in(leaf: Any) -> Any:
+def _as_spec(leaf: Any) -> Any:
     """A trace keeps the variables that it was given, which would be a cache for each shape."""
-    if not isinstance(leaf, tf.Variable):
-        return leaf
-    stand_in = tf.Variable(leaf, trainable=False)  # it shares the memory, and then lets go of it
-    tf.raw_ops.AssignVariableOp(resource=stand_in.handle, value=tf.zeros([0], leaf.dtype))
-    return stand_in
+    return tf.type_spec_from_value(leaf) if isinstance(leaf, tf.Variable) else leaf
 
 
 def _outline(tree: Tree) -> object:
@@ -126,7 +122,7 @@ class TensorFlow(XlaBackend):
             leaves = [leaf for leaf in tf.nest.flatten((state, inputs)) if leaf is not None]
             key = _outline((state, inputs))
             if key not in programs:
-                arguments = tf.nest.map_structure(_stand_in, (state, *inputs))
+                arguments = tf.nest.map_structure(_as_spec, (state, *inputs))
                 programs[key] = copy_context().run(in_place.get_concrete_function, *arguments)
             program = programs[key]
             arguments = [getattr(leaf, "handle", leaf) for leaf in leaves]
