@@ -122,8 +122,8 @@ class TensorFlow(XlaBackend):
             leaves = [leaf for leaf in tf.nest.flatten((state, inputs)) if leaf is not None]
             key = _outline((state, inputs))
             if key not in programs:
-                arguments = tf.nest.map_structure(_as_spec, (state, *inputs))
-                programs[key] = copy_context().run(in_place.get_concrete_function, *arguments)
+                specs = tf.nest.map_structure(_as_spec, (state, *inputs))
+                programs[key] = copy_context().run(in_place.get_concrete_function, *specs)
             program = programs[key]
             arguments = [getattr(leaf, "handle", leaf) for leaf in leaves]
             outputs = program.inference_fn.call_flat(*arguments, *program.captured_inputs)
