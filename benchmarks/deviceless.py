@@ -19,6 +19,7 @@ from benchmarks.report import Table
 from keras_llm.backends import backend
 from keras_llm.backends.devices import SWITCH, Device
 from keras_llm.backends.kernel_calls import in_step
+from keras_llm.generation.cache.layout import BLOCK
 from keras_llm.layers.context import ForwardContext
 from keras_llm.models.generators import generator_for
 
@@ -80,9 +81,12 @@ def compile_step(gpu: str, model: Any, rows: int, length: int, slots: int = 1024
             in_step.reset(token)
 
     shaped = jax.ShapeDtypeStruct
-    specs = engine.layout.specs(rows, slots)
-    state = [{name: shaped(*spec) for name, spec in layer.items()} for layer in specs]
-    inputs = shaped((rows, length), "int32"), *[shaped((rows,), "int32")] * 2
+    state, kinds = [{} for _ in engine.layout.layers], engine.layout.kinds
+    for kind in kinds:
+        for (layer, name), (shape, dtype) in kind.arrays.items():
+            state[layer][name] = shaped((rows * slots // BLOCK, *shape), dtype)
+    sizes = (rows, length), (rows,), (rows,), (len(kinds), rows, slots // BLOCK)
+    inputs = [shaped(size, "int32") for size in sizes]
     del model._generators  # a block that was traced for one device must not serve another
     return compile_for(gpu, step, engine.variables, state, *inputs, donate_argnums=1)
 

@@ -19,7 +19,6 @@ from keras_llm.backends import backend
 from keras_llm.backends.devices import SWITCH
 from keras_llm.data.corpus import Corpus, Layout
 from keras_llm.families import read_config
-from keras_llm.generation.cache.manager import capacity_for
 from keras_llm.generation.engine import SHORTEST_CHUNK
 from keras_llm.generation.requests import RequestParams
 from keras_llm.layers.context import ForwardContext
@@ -119,10 +118,11 @@ class Ours(Contestant):
         started = time.perf_counter()
         for at in range(0, len(prompts), slots):
             engine, lengths = generator_for(self.model).engine, replies[at : at + slots]
-            cache, logits = engine.prefilled(prompts[at : at + slots])
+            caches, logits = engine.prefilled(prompts[at : at + slots])
             for made in range(1, max(lengths)):
                 tokens = backend.to_numpy(logits).argmax(-1).astype("int32")
-                logits = engine.decode(cache, tokens, made < np.array(lengths))
+                running = [c if made < n else None for c, n in zip(caches, lengths, strict=True)]
+                logits = engine.decode(running, tokens)
         return time.perf_counter() - started
 
     def load_draft(self, folder: str, quantize: str) -> None:
@@ -216,9 +216,8 @@ class Ours(Contestant):
     def weight_bytes(self) -> int:
         return sum(_size(weight.shape, weight.dtype) for weight in self.model.weights)
 
-    def cache_bytes(self, tokens: int) -> int:
-        specs = generator_for(self.model).engine.layout.specs(1, capacity_for(tokens))
-        return sum(_size(*array) for layer in specs for array in layer.values())
+    def cache_bytes(self) -> int:
+        return generator_for(self.model).scheduler.manager.footprint()
 
     def footprint(self) -> int:
         """The peak memory of the backend once it has compiled and run something."""

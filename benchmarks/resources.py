@@ -62,7 +62,7 @@ def memory(options: Namespace, scratch: Path) -> Iterator[Table]:
             worker.call("load", folders[name], options.dtype, format)
             weights = worker.call("weight_bytes")
             worker.call("generate", [[10] * length], 8, False)
-            cache, peak = worker.call("cache_bytes", length + 8), worker.call("peak_bytes")
+            cache, peak = worker.call("cache_bytes"), worker.call("peak_bytes")
         sizes = map(_mb, (alone, weights, cache, peak, peak - alone - weights - cache))
         table.rows.append([f"{name}, {format or options.dtype}, {backend}", f"{length:,}", *sizes])
     yield table

@@ -148,16 +148,42 @@ def engine_of(model):
     return generator_for(model).engine
 
 
+def scheduler_of(model):
+    from keras_llm.models.generators import generator_for
+
+    return generator_for(model).scheduler
+
+
+def ids(length, seed=0):
+    return random_ids(length, seed=seed).tolist()
+
+
+@functools.cache
+def _revision():
+    from keras_llm.generation.requests import Revision
+
+    return Revision()
+
+
+def request_of(model, prompt, draft=None, **options):
+    """For a scheduler. It makes 12 tokens, unless told otherwise."""
+    from keras_llm.generation.requests import Request, RequestParams
+    from keras_llm.models.generating import caller_of
+
+    options = {"max_new_tokens": 12, "stop_token_ids": []} | options
+    drafter = draft and caller_of(model)._drafter(caller_of(draft))()
+    params = RequestParams(prompt, model._decoder.generation_options(options, 1), drafter=drafter)
+    return Request(params, "a call", _revision(), 10**4)
+
+
 def stepped_logits(model, ids, prompt):
     """As generation makes them: at the prompt's end, and after each later token."""
     from keras_llm.backends import backend
 
-    cache, first = (engine := engine_of(model)).prefilled(ids[:, :prompt].tolist())
+    caches, first = (engine := engine_of(model)).prefilled(ids[:, :prompt].tolist())
     logits = [backend.to_numpy(first)]
     for tokens in ids[:, prompt:].T:
-        logits.append(
-            backend.to_numpy(engine.decode(cache, tokens.copy(), np.ones(len(ids), bool)))
-        )
+        logits.append(backend.to_numpy(engine.decode(caches, tokens.copy())))
     return np.stack(logits, axis=1)
 
 
@@ -179,11 +205,14 @@ def steps_taken(model=None):
     """For each step in here, of any model or of one, how many tokens each row read."""
     from keras_llm.generation.engine import Engine
 
+    def lengths(caches):
+        return np.array([cache.length if cache else 0 for cache in caches])
+
     def noting(method):
-        def noted(self, cache, *arguments):
-            before, result = cache.lengths, method(self, cache, *arguments)
+        def noted(self, caches, *arguments):
+            before, result = lengths(caches), method(self, caches, *arguments)
             if model is None or self.decoder is model._decoder:
-                steps.append((cache.lengths - before).tolist())
+                steps.append((lengths(caches) - before).tolist())
             return result
 
         return noted

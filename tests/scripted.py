@@ -174,7 +174,7 @@ def serving(model, context=1024, slots=4, queue=8, draft=None, **access):
 
     served = Served(model, "tiny")
     own = service.Service(served, limits.Limits(context, slots, queue), draft)
-    own.runner.scheduler.limit(slots, 0)
+    own.runner.scheduler.prepare_to_serve(slots, context)
     server = app.make_server(app.make_app(own, guard.Access(**access)))
     (bound := app.bind("127.0.0.1", 0)).listen()
     (thread := threading.Thread(target=server.run, args=[[bound]], daemon=True)).start()

@@ -47,6 +47,7 @@ class Backend(KernelCalls):
     narrow_types_on_cpu = False
     compiles_shapes = True
     revision_is_free = True
+    compilations = 0  # of steps, in this process. One that an earlier run has kept does not count
 
     @abstractmethod
     def describe_device(self) -> Device: ...
@@ -120,13 +121,17 @@ class Backend(KernelCalls):
         """Turn a tensor that nothing else refers to into state for a compiled step."""
         return tensor
 
-    @abstractmethod
-    def write(self, cache: Tensor, slots: Tensor, new: Tensor) -> Tensor:
-        """Put `new` [B, H, T, D] into `cache` [B, H, S, D] from `slots` [B] on, without a copy."""
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        """A `buffer` of any content. On a CPU, its pages take no memory until they are written."""
+        return self.buffer(ops.zeros(shape, dtype))
 
     @abstractmethod
-    def put_row(self, array: Tensor, row: Tensor, new: Tensor) -> Tensor:
-        """Replace `array[row]` by `new`, without a copy. Both have a first axis of one."""
+    def put(self, array: Tensor, indices: tuple[Tensor, ...], new: Tensor) -> Tensor:
+        """`array[indices] = new`, without a copy. The indices broadcast, as in NumPy."""
+
+    def take_rows(self, array: Tensor, rows: Tensor) -> Tensor:
+        """`array[rows]`, in a step that goes on to `put` something there."""
+        return ops.take(array, rows, axis=0)
 
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
         """Set a variable with as few copies as the backend allows. `value` is given away."""
@@ -181,12 +186,9 @@ class Backend(KernelCalls):
         site: Callable[..., Tensor] | None = None,
     ) -> Tensor | None:
         """`layers.attention.attend`, or None."""
-        if dropout or site:  # these need the weights, which a kernel never stores
+        if dropout or site or soft_cap or sinks is not None:
             return None
-        y = self.attend_to_filled(query, keys, values, mask, scale, soft_cap or 0.0, sinks)
-        if y is None and not soft_cap and sinks is None:
-            return self.fused_attention(query, keys, values, mask, scale)
-        return y
+        return self.fused_attention(query, keys, values, mask, scale)
 
     def dot_products(self, queries: Tensor, keys: Tensor) -> Tensor | None:
         """`layers.attention.dot_products`, or None."""

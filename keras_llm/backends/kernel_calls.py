@@ -11,7 +11,7 @@ import keras
 from keras import ops
 
 from keras_llm.backends.cpu import calls
-from keras_llm.backends.cpu.layout import PANEL
+from keras_llm.backends.cpu.layout import CACHE_DTYPES, PANEL
 from keras_llm.backends.devices import tries
 from keras_llm.backends.tiles import in_tiles
 from keras_llm.quantization import FORMATS, Format, Part
@@ -35,8 +35,11 @@ class KernelCalls(ABC):
     def call_kernels(self, call: calls.Call, *operands: Tensor) -> Tensor:
         """The first result of `call`, as one operation of the step."""
 
+    def has_kernels(self) -> bool:
+        return self.device() == "cpu" and not keras.distribution.distribution()
+
     def runs_kernels(self) -> bool:
-        return in_step.get() and self.device() == "cpu" and not keras.distribution.distribution()
+        return in_step.get() and self.has_kernels()
 
     def multiply_quantized(
         self, x: Tensor, parts: Sequence[Part], arrays: list[Tensor], owners: Tensor | None
@@ -98,24 +101,51 @@ class KernelCalls(ABC):
         operands = rows, ops.convert_to_tensor(kernels), ops.cast(groups, "int32")
         return call and self.call_kernels(call, *operands)
 
-    def attend_to_filled(
+    def attends_in_place(self, width: int, dtype: str) -> bool:
+        """Whether a compiled step will read the KV cache's blocks where they lie."""
+        return self.has_kernels() and calls.can_attend(width, dtype)
+
+    def causal_attention(
         self,
         query: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        mask: Tensor,
+        past: Any,
+        context: Any,
         scale: float,
-        cap: float,
+        window: int | None = None,
+        chunked: bool = False,
+        soft_cap: float | None = None,
         sinks: Tensor | None = None,
+        dropout: keras.Layer | None = None,
     ) -> Tensor | None:
-        """`layers.attention.attend`. A `cap` of 0 is none."""
-        extra = [] if sinks is None else [sinks]
-        if not self._takes_floats(query, keys, values, *extra):
+        """`layers.attention.causal_attention`"""
+        # These need the weights, which a kernel never stores.
+        if dropout or context.hooks_scores() or not self.runs_kernels():
             return None
-        call = calls.attend((*query.shape,), (*keys.shape,), mask.shape[0], scale, cap, bool(extra))
-        if call and calls.attends_in_tiles(query.shape[2]):
-            mask = ops.swapaxes(mask, 1, 2)
-        return call and self.call_kernels(call, query, keys, values, mask, *extra)
+        (batch, _, length, _), positions = query.shape, context.positions
+        if not isinstance(past, tuple):  # in the KV cache
+            keys, values, table, slots, last = past.in_place(positions)
+        elif past[2] is positions:  # a row's own tokens are its one page
+            keys, values, table = *past[:2], ops.arange(batch, dtype="int32")[:, None]
+            slots = last = ops.arange(length, dtype="int32")[None]
+        else:
+            return None
+        dtype = keras.backend.standardize_dtype(keys.dtype)
+        dtype = CACHE_DTYPES.get(dtype, dtype)
+        pages, extra = (table.shape[1], *keys.shape[1:3]), [] if sinks is None else [sinks]
+        if not (
+            call := calls.attend((*query.shape,), pages, dtype, scale, soft_cap or 0, bool(extra))
+        ):
+            return None
+        earlier = positions  # how many keys a query sees before its own
+        if window:
+            earlier = positions % window if chunked else ops.minimum(positions, window - 1)
+        both = [
+            ops.broadcast_to(x, (batch, length)) for x in (ops.maximum(slots - earlier, 0), last)
+        ]
+        bounds = ops.cast(ops.stack(both, axis=1), "int32")
+        wide, *extra = (ops.cast(x, "float32") for x in (query, *extra))
+        y = self.call_kernels(call, wide, keys, values, table, bounds, *extra)
+        return ops.cast(y, query.dtype)
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, epsilon: float, plus_one: bool = False, groups: int = 1

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from keras_llm.cli.common import note, use_backend
+from keras_llm.generation.cache.settings import NAMES, CacheSettings
 
 if TYPE_CHECKING:
     from keras_llm.interpret import Steering
@@ -31,9 +32,35 @@ Quantize = Annotated[
     Literal["bf16", "q8", "q4", "int8", "int4"] | None,
     typer.Option(
         help="The weights' format. int8 and int4 mean q8 and q4. Without this or --dtype, a "
-        "bfloat16 checkpoint runs on a CPU as bf16, which is exact."
+        "bfloat16 checkpoint runs on a CPU as bf16, whose weights are exact."
     ),
 ]
+
+
+def _of_cache(text: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="KV cache")
+
+
+def cache_options(
+    kv_cache_memory: Annotated[
+        str | None, _of_cache("Its budget, such as 4GB. Else half of the free memory.", "SIZE")
+    ] = None,
+    kv_cache_dtype: Annotated[
+        Literal["float32", "bfloat16", "float16", "q8"] | None,
+        _of_cache("Else 16 bits, unless the weights are float32."),
+    ] = None,
+    prompt_cache: Annotated[
+        str | None, _of_cache("Keep prefixes there, for later runs.", "FOLDER")
+    ] = None,
+    prompt_cache_size: Annotated[
+        str | None, _of_cache("The most that it may hold. Else 8GiB.", "SIZE")
+    ] = None,
+) -> None:
+    """Those of each command that generates."""
+
+
+def cache_settings(params: dict[str, Any]) -> CacheSettings:
+    return CacheSettings.of(*(params[name] for name in NAMES))
 
 
 def load_model(
@@ -77,11 +104,13 @@ def draft_of(params: dict[str, Any]) -> CausalLM | str | None:
 
 def _steerings(params: dict[str, Any]) -> list[tuple[Steering, float]]:
     """Before the model is loaded, so that a mistake shows at once."""
+    if not params["steer"]:
+        return []
     use_backend(params["backend"])
     from keras_llm.interpret import Steering
 
     found = []
-    for given in params["steer"] or ():
+    for given in params["steer"]:
         path, _, scale = given.rpartition(":")
         with contextlib.suppress(ValueError):
             scale = float(scale)
@@ -93,7 +122,8 @@ def _steerings(params: dict[str, Any]) -> list[tuple[Steering, float]]:
 
 @contextlib.contextmanager
 def steered_model(params: dict[str, Any]) -> Iterator[CausalLM]:
-    steerings, model = _steerings(params), model_of(params)
+    settings, steerings, model = cache_settings(params), _steerings(params), model_of(params)
+    model._decoder.cache_settings = settings
     with contextlib.ExitStack() as stack:
         for steering, scale in steerings:
             stack.enter_context(steering.apply(model, scale))

@@ -8,8 +8,26 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from keras_llm.cli.common import Backend, Reference, Revision, SourceName, Token, note, use_backend
-from keras_llm.cli.models import Draft, Dtype, Quantize, Steer, draft_of, steered_model
+from keras_llm.cli.common import (
+    Backend,
+    Reference,
+    Revision,
+    SourceName,
+    Token,
+    note,
+    taking,
+    use_backend,
+)
+from keras_llm.cli.models import (
+    Draft,
+    Dtype,
+    Quantize,
+    Steer,
+    cache_options,
+    cache_settings,
+    draft_of,
+    steered_model,
+)
 from keras_llm.utils import extras
 
 if TYPE_CHECKING:
@@ -18,6 +36,7 @@ if TYPE_CHECKING:
 LONGEST_USUAL_CONTEXT = 32768
 
 
+@taking(cache_options)
 def serve(
     context: typer.Context,
     source: SourceName,
@@ -48,6 +67,7 @@ def serve(
     reference: Reference = False,
     revision: Revision = None,
     token: Token = None,
+    **_: Any,
 ) -> None:
     """Serve a model with OpenAI's API, and a chat page."""
     extras.require("serve", "The server", "fastapi", "uvicorn", "prometheus_client")
@@ -73,22 +93,26 @@ def serve(
     if tokens and tokens > longest:
         raise ValueError(f"--context is {tokens}, but this model's is {longest}.")
     drafter = caller_of(own) if (own := draft_of(params)) and not isinstance(own, str) else draft
-    tokens = tokens or min(longest, LONGEST_USUAL_CONTEXT, max(model.tokens_that_fit(), 256))
-    chosen = limits.Limits(tokens, slots, queue)
-    note("Compiling, which can take a minute.")
-    warming.warm_up(model, chosen, drafter)
-    application = app.make_app(service.Service(model, chosen, drafter), access)
-    bound.listen()
-    shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-    print(f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/", flush=True)
-    note(f"Ready, with a context of {tokens:,} tokens. The API is at /v1. Ctrl-C stops the server.")
-    app.run(application, bound)
+    model.caller.generator().scheduler.check_fits(1, 1)
+    wanted = tokens or min(longest, LONGEST_USUAL_CONTEXT)
+    chosen = limits.Limits(min(wanted, model.tokens_that_fit()), slots, queue)
+    note("Warming up. The first time, that can take a minute.")
+    with warming.warmed_up(model, chosen, drafter):
+        application = app.make_app(service.Service(model, chosen, drafter), access)
+        bound.listen()
+        shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+        print(f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/", flush=True)
+        why = ", which is what --kv-cache-memory holds" * (chosen.context < wanted)
+        note(f"Ready, with a context of {chosen.context:,} tokens{why}.")
+        note("The API is at /v1. Ctrl-C stops the server.")
+        app.run(application, bound)
 
 
 def _served(params: dict[str, Any]) -> Served:
     from keras_llm.checkpoints.opening import open_source
     from keras_llm.checkpoints.sentence_folder import is_for_embedding
     from keras_llm.models import Embedder
+    from keras_llm.models.decoder import decoder_of
     from keras_llm.serving.served import Served
 
     source, path = params["source"], Path(params["source"]).expanduser()
@@ -103,4 +127,6 @@ def _served(params: dict[str, Any]) -> Served:
     if params["steer"]:
         raise ValueError(f"--steer is for a model that generates, and {name} only embeds.")
     given = {key: params[key] for key in ("dtype", "revision", "token", "quantize")}
-    return Served(Embedder.from_pretrained(source, **given), name)
+    settings, embedder = cache_settings(params), Embedder.from_pretrained(source, **given)
+    decoder_of(embedder).cache_settings = settings
+    return Served(embedder, name)

@@ -10,7 +10,7 @@ import typer
 from keras_llm.cli.common import Revision, note
 from keras_llm.sizing import inspection, picking
 
-BatchSize = Annotated[int, typer.Option(help="KVCache at once.")]
+BatchSize = Annotated[int, typer.Option(help="Sequences at once.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")]
 DTYPES = "float32, bfloat16, float16, float8, int8 or int4"
 

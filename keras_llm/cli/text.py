@@ -22,7 +22,15 @@ from keras_llm.cli.common import (
     note,
     taking,
 )
-from keras_llm.cli.models import Draft, Dtype, Quantize, Steer, draft_of, steered_model
+from keras_llm.cli.models import (
+    Draft,
+    Dtype,
+    Quantize,
+    Steer,
+    cache_options,
+    draft_of,
+    steered_model,
+)
 from keras_llm.generation import options as generation_options
 from keras_llm.utils.files import read_json
 
@@ -90,7 +98,7 @@ def _shared(
     """The options of both commands."""
 
 
-@taking(_shared)
+@taking(_shared, cache_options)
 def generate(
     source: SourceName,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
@@ -108,7 +116,7 @@ def generate(
         print(flush=True)
 
 
-@taking(_shared)
+@taking(_shared, cache_options)
 def chat(
     source: SourceName,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,

@@ -12,6 +12,7 @@ from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
 from keras_llm.families import read_config, tiny
+from keras_llm.generation.cache.manager import CacheManager
 from keras_llm.generation.engine import Engine
 from keras_llm.models import placement
 from keras_llm.models.building import zero_weights
@@ -122,12 +123,14 @@ class Patient:
         ends = np.array(_PROMPTS if prompts else [1, 1]) + np.arange(_STEPS + 1)[:, None]
         engine = Engine(decoder_of(model), model.weights)
         if prompts:
-            cache, first = engine.prefilled([[*self.tokens[r, :n]] for r, n in enumerate(_PROMPTS)])
+            caches, first = engine.prefilled(
+                [[*self.tokens[r, :n]] for r, n in enumerate(_PROMPTS)]
+            )
         else:
-            cache = engine.new_cache(len(rows))
-            first = engine.decode(cache, self.tokens[rows, 0], rows >= 0)
-        logits = [first]
-        logits += [engine.decode(cache, self.tokens[rows, e], rows >= 0) for e in ends[:-1]]
+            manager = CacheManager()
+            caches = [manager.new_cache(engine.layout) for _ in rows]
+            first = engine.decode(caches, self.tokens[rows, 0])
+        logits = [first, *(engine.decode(caches, self.tokens[rows, end]) for end in ends[:-1])]
         return np.array(list(map(backend.to_numpy, logits)), "float32"), expected[rows, ends - 1]
 
     def _step(self, model: CausalLM) -> tuple[float, np.ndarray]:

@@ -46,8 +46,9 @@ class OnnxCache(LayerCache):
     def __init__(self, real: Tensor, key_positions: Tensor) -> None:
         self.arrays, self.real, self.key_positions = {}, real, key_positions
 
-    def extend(self, name: str, new: Tensor, window: int | None = None) -> tuple[Tensor, Tensor]:
-        return self.put(name, torch.cat([self.get(name), new], dim=2)), self.key_positions
+    def store(self, new: dict[str, Tensor], window: int | None = None) -> Any:
+        seen = [self.put(name, torch.cat([self.get(name), x], dim=2)) for name, x in new.items()]
+        return seen[0], seen[-1], self.key_positions
 
     def slide(self, name: str, new: Tensor) -> Tensor:
         both = torch.cat([self.get(name), new * self.real[..., None]], dim=1)

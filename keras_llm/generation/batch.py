@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from keras_llm.backends import Tensor, backend, heap
-from keras_llm.generation.cache.manager import KVCache
+from keras_llm.backends import Tensor, backend
+from keras_llm.generation.cache.manager import CacheFullError, KVCache
 from keras_llm.generation.engine import Engine
 from keras_llm.generation.requests import Request
 from keras_llm.generation.sampling.sampler import Place, Sampler, deliver
@@ -49,46 +49,38 @@ class Batch:
         self.engine, self.sampler = engine, sampler
         self.draft_policy, self.rope_regime = draft_policy, rope_regime
         self.slots: list[Request | None] = []
-        self.cache = engine.new_cache(0)
+        self.caches: dict[Request, KVCache] = {}
         self.ahead: Tensor | None = None  # the logits of a step that is queued already
         self._was_resized = False
 
     def requests(self) -> Iterator[tuple[int, Request]]:
         return ((index, request) for index, request in enumerate(self.slots) if request)
 
-    def pending(self, index: int, request: Request) -> int:
-        return len(request.text) - int(self.cache.lengths[index])
+    def pending(self, request: Request) -> int:
+        return len(request.text) - self.caches[request].length
 
     def resize(self, size: int) -> None:
-        taken = dict(self.requests())
-        spare = size - len(taken)
-        if taken:
-            self.cache = self.cache.take([*taken, *[min(taken)] * spare], consume=True)
-            self.cache.lengths[len(taken) :] = 0
-        else:
-            self.cache, self.ahead = self.engine.new_cache(size), None
-        if len(self.slots) > 1:
-            heap.give_back()
-        self.slots, self._was_resized = [*taken.values(), *[None] * spare], bool(taken)
+        self.slots = [*self.caches, *[None] * (size - len(self.caches))]
+        self.ahead, self._was_resized = None, bool(self.caches)
 
-    def admit(
-        self, request: Request, source: KVCache, index: int, length: int, owned: bool
-    ) -> None:
-        """With the first `length` tokens of a row of `source`."""
-        free = self.slots.index(None)
-        if owned and len(self.slots) == 1:
-            self.cache = source
-        else:
-            self.cache.put(free, source, index)
-        self.cache.forget(free, length)
-        self.slots[free] = request
+    def admit(self, request: Request, cache: KVCache) -> None:
+        self.slots[self.slots.index(None)], self.caches[request] = request, cache
 
-    def leave(self, index: int) -> None:
-        self.slots[index] = None
-        if not any(self.slots):
+    def leave(self, request: Request) -> KVCache:
+        self.slots[self.slots.index(request)], cache = None, self.caches.pop(request)
+        if not self.caches:
             self.resize(0)
-        else:
-            self.cache.forget(index, 0)
+        return cache
+
+    def reserve(self) -> None:
+        """Room for the widest step, or for the one that runs ahead."""
+        for request, cache in self.caches.items():
+            cache.reserve(
+                max(min(cache.length + WIDTHS[-1], request.final_length), cache.length + 1)
+            )
+
+    def _rows(self) -> list[KVCache | None]:
+        return [self.caches[request] if request else None for request in self.slots]
 
     def step(self, may_run_ahead: bool) -> None:
         requests, size = dict(self.requests()), len(self.slots)
@@ -109,7 +101,7 @@ class Batch:
 
     def _plan(self, requests: dict[int, Request]) -> tuple[int, dict[int, list[int]]]:
         """The step's width, and the drafts that fill it."""
-        pending = {index: self.pending(index, request) for index, request in requests.items()}
+        pending = {index: self.pending(request) for index, request in requests.items()}
         size, widest = len(self.slots), WIDTHS[-1]
         behind = sum(min(count, widest) - 1 for count in pending.values())
         offers = {i: offer for i in requests if (offer := self._offer(requests[i], pending[i]))}
@@ -150,50 +142,47 @@ class Batch:
     def _decode(self, requests: dict[int, Request]) -> Tensor:
         tokens = np.zeros(len(self.slots), "int32")
         for index, request in requests.items():
-            tokens[index] = request.text[self.cache.lengths[index]]
+            tokens[index] = request.text[self.caches[request].length]
         if self._has_whole_step():
-            return self.engine.decode(self.cache, tokens, self._active())
+            return self.engine.decode(self._rows(), tokens)
         chunks = [
             [token] if request else [] for token, request in zip(tokens, self.slots, strict=True)
         ]
-        return self.engine.logits_at(self.engine.extend(self.cache, chunks, 1), range(len(chunks)))
+        return self.engine.logits_at(
+            self.engine.extend(self._rows(), chunks, 1), range(len(chunks))
+        )
 
     def _has_whole_step(self) -> bool:
         """A size that requests only pass through is not worth compiling the whole step for."""
-        return self.engine.can_decode(self.cache, may_compile=not self._was_resized)
-
-    def _active(self) -> np.ndarray:
-        return np.array([request is not None for request in self.slots])
+        return self.engine.can_decode(self._rows(), may_compile=not self._was_resized)
 
     def _choose(self, logits: Tensor, requests: dict[int, Request], may_run_ahead: bool) -> None:
-        lengths = self.cache.lengths.tolist()
-        places = [
-            place_in(request, length - 1, []) if request else None
-            for request, length in zip(self.slots, lengths, strict=True)
-        ]
+        places = [place_in(r, self.caches[r].length - 1, []) if r else None for r in self.slots]
         if not any(places):
             return
         tokens = self.sampler.choose(logits, places)
         events = self.sampler.read(logits, tokens, places)
         # The device need not wait while Python reads these tokens. A stop then wastes a step.
         if may_run_ahead and backend.queues_steps() and self._can_run_ahead(requests):
-            self.ahead = self.engine.decode(self.cache, tokens, self._active())
+            self.ahead = self.engine.decode(self._rows(), tokens)
         deliver(places, events())
 
     def _can_run_ahead(self, requests: dict[int, Request]) -> bool:
-        def is_plain(index: int, request: Request) -> bool:
+        def is_plain(request: Request) -> bool:
             steady = self.rope_regime(len(request.text)) == self.rope_regime(len(request.text) + 1)
-            has_more = self.pending(index, request) or request.params.drafter or request.error
+            has_more = self.pending(request) or request.params.drafter or request.error
             return steady and not has_more
 
         goes_on = any(len(request.events) + 1 < request.budget for request in requests.values())
-        are_plain = all(map(is_plain, requests, requests.values()))
+        are_plain = all(map(is_plain, requests.values()))
         return goes_on and are_plain and self._has_whole_step()
 
     def _wide_step(
         self, requests: dict[int, Request], width: int, drafts: dict[int, list[int]]
     ) -> None:
-        starts, chunks = self.cache.lengths.tolist(), [list[int]() for _ in self.slots]
+        starts = [cache.length if cache else 0 for cache in self._rows()]
+        snapshots = self._snapshots(requests, drafts)
+        chunks = [list[int]() for _ in self.slots]
         wanted: dict[int, Place] = {}
         for index, request in requests.items():
             own = drafts.get(index, [])
@@ -201,20 +190,36 @@ class Batch:
             for offset in range(len(chunks[index])):
                 if place := place_in(request, starts[index] + offset, own):
                     wanted[index * width + offset] = place
-        risky = any(drafts.values()) and not self.cache.can_forget(max(starts) + width)
-        snapshot = self.cache.snapshot() if risky else None
         lengths = [len(request.text) if request else 0 for request in self.slots]
-        hidden = self.engine.extend(self.cache, chunks, width, lengths)
+        hidden = self.engine.extend(self._rows(), chunks, width, lengths)
         if wanted:
             logits_at = functools.partial(self.engine.logits_at, hidden)
             self.sampler.settle(logits_at, wanted, bucket(len(self.slots)))
 
-        wrong = {}
         for index, own in drafts.items():
             valid = shared_length(chunks[index], requests[index].text[starts[index] :])
             if drafter := requests[index].params.drafter:
                 drafter.note(len(own), valid - (len(chunks[index]) - len(own)))
-            if valid < len(chunks[index]):
-                wrong[index] = starts[index] + (valid if snapshot is None else 0)
-        if wrong:
-            self.cache.rewind(snapshot or {}, wrong)
+            cache, snapshot = self.caches[requests[index]], snapshots.get(index)
+            if not snapshot:
+                cache.length = starts[index] + valid
+            elif valid < len(chunks[index]):
+                self.caches[requests[index]] = snapshot
+                cache.free()
+            else:
+                snapshot.free()
+
+    def _snapshots(
+        self, requests: dict[int, Request], drafts: dict[int, list[int]]
+    ) -> dict[int, KVCache]:
+        """A state cannot take a draft back. Where there is no room to copy it, none is tried."""
+        snapshots = {}
+        for index in [i for i in drafts if drafts[i] and self.caches[requests[i]].has_state]:
+            cache = self.caches[requests[index]]
+            snapshots[index] = cache.fork(cache.length)
+            try:
+                cache.reserve(cache.length + 1)
+            except CacheFullError:
+                snapshots.pop(index).free()
+                drafts[index] = []
+        return snapshots

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_llm.backends import Step, Tensor, Tree
-from keras_llm.generation.cache.views import SlotCache
+from keras_llm.generation.cache.paged import PagedCache, PagedKV, Rows
 from keras_llm.layers.context import ForwardContext, call_in
 from keras_llm.layers.hooks import Hooks
 from keras_llm.layers.patches import blueprint
@@ -31,7 +31,7 @@ class Blockwise:
         self._weights = {id(block): [*block.weights, *outside] for block in blocks}
         self._alike = {id(b): first_of_kind.setdefault(blueprint(b), b) for b in blocks}
         self._program = functools.lru_cache(_KEPT_PROGRAMS)(
-            lambda block, *hooked: prepare(_as_function(block, self._weights[id(block)], *hooked))
+            lambda block, *rest: prepare(_as_function(block, self._weights[id(block)], *rest))
         )
 
     def __call__(self, context: ForwardContext, block: keras.Layer, x: Tensor) -> Tensor:
@@ -39,22 +39,32 @@ class Blockwise:
         # A block's input and output are hooked outside it, and do not change its program.
         inner = {name for name, _ in context.hooks.pairs if name.startswith(prefix)}
         hooks = context.hooks if inner - {f"{prefix}input", f"{prefix}output"} else Hooks()
-        program = self._program(self._alike[id(block)], hooks.template(), prefix if hooks else "")
+        # Borrowed keys and values go in as the lender's arrays. As a result they would be copied.
+        lender = context.shared_kv and context.shared_kv.cache
+        layouts = cache.dtype, (*cache.placed.items(),), lender and (*lender.placed.items(),)
+        program = self._program(
+            self._alike[id(block)], hooks.template(), prefix * bool(hooks), *layouts
+        )
         values = [weight.value for weight in self._weights[id(block)]]
-        lends = [()] * context.lends_kv  # a bool would become a tensor; a tree's shape is static
-        given = cache.start, cache.count, context.tensors(), [*hooks.tensors], lends
-        cache.arrays, (y, *shared_kv) = program(cache.arrays, values, x, *given)
-        context.shared_kv = (*shared_kv,) or None
+        given = [*cache.rows], context.tensors(), lender.arrays if lender else {}, [*hooks.tensors]
+        cache.arrays, y = program(cache.arrays, values, x, *given)
+        context.shared_kv = PagedKV(cache, length=x.shape[1])
         return y
 
 
-def _as_function(block: keras.Layer, weights: list[Any], hooks: Hooks, prefix: str) -> Step:
-    def step(arrays: Tree, values: list[Tensor], x: Tensor, *rest: Tree) -> tuple[Tree, Any]:
-        start, count, tensors, read_by_hooks, lends = rest
-        context: Any = ForwardContext(**tensors, cache=SlotCache(arrays, start, count))
-        context.hooks, context.site_prefix = hooks.reading(read_by_hooks), prefix
+def _as_function(block: keras.Layer, weights: list[Any], *static: Any) -> Step:
+    hooks, prefix, dtype, placed, lenders_placed = static
+
+    def step(arrays: Tree, values: list[Tensor], x: Tensor, *rest: Tree) -> tuple[Tree, Tensor]:
+        rows, tensors, borrowed, read_by_hooks = rest
+        cache = PagedCache(arrays, dict(placed), dtype, Rows(*rows))
+        context = ForwardContext(**tensors, cache=cache, site_prefix=prefix)
+        context.hooks = hooks.reading(read_by_hooks)
+        if borrowed:
+            lender = PagedCache(borrowed, dict(lenders_placed), dtype, cache.rows)
+            context.shared_kv = PagedKV(lender, length=x.shape[1])
         with keras.StatelessScope(list(zip(weights, values, strict=True))):
             y = call_in(context, block, x)
-        return context.cache.arrays, [y, *(context.shared_kv if lends else ())]
+        return cache.arrays, y
 
     return step

@@ -95,7 +95,7 @@ class Call:
                 yield index, request, event
                 if event is None:
                     bar.update()
-                elif event.reason == "length" and len(request.text) == context:
+                elif event.reason == "length" and len(request.text) == request.context:
                     _warn_if_cut(request, context)
 
     def pieces(self) -> Closable[tuple[int, Transcript, Piece], None, None]:
@@ -136,6 +136,7 @@ def _in_order(results: dict[int, Any]) -> list[Any]:
 
 def _warn_if_cut(request: Request, context: int) -> None:
     if len(request.events) < request.options.max_new_tokens and not request.removed:
+        full = "context" if request.context == context else "KV cache (kv_cache_memory)"
         warnings.warn(
-            f"The context of {context} tokens is full, so the text ends here.", stacklevel=2
+            f"The {full} of {request.context} tokens is full, so the text ends here.", stacklevel=2
         )

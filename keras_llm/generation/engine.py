@@ -11,17 +11,23 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_llm.architecture import Architecture
-from keras_llm.backends import Tensor, Tree, backend
+from keras_llm.architecture import Architecture, Attention, Latent
+from keras_llm.backends import Step, Tensor, Tree, backend
 from keras_llm.generation.blockwise import Blockwise
-from keras_llm.generation.cache.manager import CacheLayout, KVCache
-from keras_llm.generation.cache.views import SlotCache
+from keras_llm.generation.cache.layout import BLOCK, LONGEST_CHUNK, CacheLayout
+from keras_llm.generation.cache.manager import CacheManager, KVCache
+from keras_llm.generation.cache.paged import PagedCache, Rows, rows_of
 from keras_llm.generation.tokens import power_of_two
+from keras_llm.layers.attention import causal_attention
 from keras_llm.layers.context import ForwardContext, call_in
 from keras_llm.layers.hooks import Hooks
 
-SHORTEST_CHUNK, LONGEST_CHUNK = 32, 256
+SHORTEST_CHUNK = 32
 _KEPT_HOOKS = 8  # the steps of so many stay compiled
+# The fewest tokens that a block table lists. Each doubling compiles. A kernel reads only the
+# filled blocks, but the reference implementation gathers them all.
+_LISTED_FOR_KERNELS, _LISTED = 32768, 256
+Caches = Sequence[KVCache | None]  # a step's rows, of one manager. None is padding
 
 
 def chunk_for(tokens: int) -> int:
@@ -53,9 +59,16 @@ class Hidden(NamedTuple):
 class Engine:
     """The compiled steps of one model. It holds no request's state, so threads can share it."""
 
-    def __init__(self, decoder: Steppable, variables: Sequence[keras.Variable]) -> None:
-        self.decoder, self.variables = decoder, list(variables)
-        self.layout = CacheLayout(decoder.architecture, decoder.policy.compute_dtype)
+    def __init__(
+        self,
+        decoder: Steppable,
+        variables: Sequence[keras.Variable],
+        cache_dtype: str | None = None,
+        has_own_layers: bool = False,
+    ) -> None:
+        self.decoder, self.variables, dtype = decoder, list(variables), decoder.policy.compute_dtype
+        self.layout = CacheLayout(decoder.architecture, dtype, cache_dtype or dtype)
+        self._has_own_layers = has_own_layers
         self._traced_block: Callable[..., Any] = call_in
         if backend.subroutine:
             self._traced_block = Blockwise(backend.subroutine, decoder.layers, self.variables)
@@ -72,8 +85,26 @@ class Engine:
         self._logits_step = backend.compile(self._logits_at, self.variables)
         if backend.subroutine:
             self.chunk_step = self._chunk_by_blocks
-        self._decoded_shapes: set[tuple[int, int]] = set()
+        self._decoded_shapes: set[tuple[int, ...]] = set()
+        self._listed = (_LISTED_FOR_KERNELS if self._attends_in_place() else _LISTED) // BLOCK
         return self
+
+    def _attends_in_place(self) -> bool:
+        """Whether a kernel will take every layer's attention."""
+        architecture, sites = (
+            self.decoder.architecture,
+            ("scores", "weights", "query", "key", "value"),
+        )
+        for body in architecture.bodies:
+            for kept in (kept for kept in body.cache().values() if not kept.is_state):
+                takes = backend.attends_in_place(kept.shape(0)[-1], self.layout.dtype)
+                if not (takes and isinstance(body, Attention | Latent)):
+                    return False
+        names = (
+            f"layers.{i}.attention.{s}" for i in range(len(architecture.blocks)) for s in sites
+        )
+        is_hooked = self.hooks and any(map(self.hooks.at, names))
+        return vars(causal_attention)["is_tested"] and not (self._has_own_layers or is_hooked)
 
     def with_hooks(self, frozen: Hooks) -> Engine:
         """Hooks that differ only in their tensors' values share their compiled steps."""
@@ -81,30 +112,34 @@ class Engine:
         engine.hooks = frozen
         return engine
 
-    def new_cache(self, rows: int = 1) -> KVCache:
-        return KVCache(self.layout, rows)
+    def new_cache(self) -> KVCache:
+        """With pools of its own, and no budget."""
+        return CacheManager().new_cache(self.layout)
 
-    def prefill(
+    def prefill_chunk(
         self,
         cache: KVCache,
         tokens: Sequence[int],
         stops: Sequence[int] = (),
         inputs_embeds: np.ndarray | None = None,
-    ) -> Iterator[tuple[range, Hidden]]:
-        """Bring a cache of one row up to the end of `tokens`, with a chunk ending at each stop.
+        widest: int = LONGEST_CHUNK,
+    ) -> tuple[range, Hidden]:
+        """Add the next of `tokens` to the cache, up to a stop. Gives their positions and states.
 
-        Yields each chunk's positions and its hidden states, so that other work can go between.
         `inputs_embeds` [n, hidden] replace the vectors of the first n tokens.
         """
-        given = 0 if inputs_embeds is None else len(inputs_embeds)
-        while (start := int(cache.lengths[0])) < len(tokens):
-            end = min(stop for stop in (*stops, given, len(tokens)) if stop > start)
-            width = chunk_for(end - start)
-            end, embeds = min(end, start + width), None
-            if inputs_embeds is not None and start < given:
-                embeds = np.pad(inputs_embeds[start:end], [(0, start + width - end), (0, 0)])[None]
-            hidden = self.extend(cache, [tokens[start:end]], width, [len(tokens)], embeds)
-            yield range(start, end), hidden
+        start, given = cache.length, 0 if inputs_embeds is None else len(inputs_embeds)
+        end = min(stop for stop in (*stops, given, len(tokens)) if stop > start)
+        width = min(chunk_for(end - start), widest)
+        end, embeds = min(end, start + width), None
+        if inputs_embeds is not None and start < given:
+            embeds = np.pad(inputs_embeds[start:end], [(0, start + width - end), (0, 0)])[None]
+        hidden = self.extend([cache], [tokens[start:end]], width, [len(tokens)], embeds)
+        return range(start, end), hidden
+
+    def prefill(self, cache: KVCache, tokens: Sequence[int]) -> Iterator[tuple[range, Hidden]]:
+        while cache.length < len(tokens):
+            yield self.prefill_chunk(cache, tokens)
 
     def logits_after(self, cache: KVCache, tokens: Sequence[int]) -> Tensor:
         """A whole `prefill`, and the logits [1, vocab] of the next token."""
@@ -112,52 +147,46 @@ class Engine:
             pass
         return self.logits_at(hidden, [len(chunk) - 1])
 
-    def prefilled(self, prompts: Sequence[Sequence[int]]) -> tuple[KVCache, Tensor]:
-        """A batch's cache and its next logits, made as the scheduler does: each prompt alone."""
-        batch, logits = self.new_cache(len(prompts)), []
-        for row, prompt in enumerate(prompts):
-            logits.append(self.logits_after(cache := self.new_cache(), prompt))
-            batch.put(row, cache)
-        return batch, ops.concatenate(logits)
+    def prefilled(self, prompts: Sequence[Sequence[int]]) -> tuple[list[KVCache], Tensor]:
+        """A batch's caches and its next logits, made as the scheduler does: each prompt alone."""
+        manager = CacheManager()
+        caches = [manager.new_cache(self.layout) for _ in prompts]
+        return caches, ops.concatenate([*map(self.logits_after, caches, prompts)])
 
     def extend(
         self,
-        cache: KVCache,
-        rows: Sequence[Sequence[int]],
+        caches: Caches,
+        chunks: Sequence[Sequence[int]],
         width: int,
         lengths: Sequence[int] | None = None,
         inputs_embeds: np.ndarray | None = None,
     ) -> Hidden:
         """Add up to `width` tokens to each row, whose whole sequences have these `lengths`."""
-        count, token_ids = np.zeros_like(cache.lengths), np.zeros((len(rows), width), "int32")
-        for index, row in enumerate(rows):
-            count[index], token_ids[index, : len(row)] = len(row), row
-        ends = cache.lengths + count
-        totals = ends if lengths is None else np.array(lengths, "int32")
-        cache.make_room(width, int(totals.max()))
-        starts, more = cache.lengths, [*self.hooks.tensors]
-        more += [] if inputs_embeds is None else [inputs_embeds]
-        cache.state, states = self.chunk_step(cache.state, token_ids, starts, count, totals, *more)
-        cache.lengths = ends
-        return Hidden(states, starts[:, None] + np.arange(width, dtype="int32"))
+        token_ids = np.zeros((len(caches), width), "int32")
+        for index, chunk in enumerate(chunks):
+            token_ids[index, : len(chunk)] = chunk
+        rows = rows_of(caches, [*map(len, chunks)], self._listed)
+        totals = rows.start + rows.count if lengths is None else np.array(lengths, "int32")
+        more = [*self.hooks.tensors, *([] if inputs_embeds is None else [inputs_embeds])]
+        states = _run(self.chunk_step, caches, token_ids, rows, totals, *more)
+        return Hidden(states, rows.start[:, None] + np.arange(width, dtype="int32"))
 
-    def decode(self, cache: KVCache, tokens: Tensor, active: np.ndarray) -> Tensor:
-        """Add one token to each active row, and give the logits [B, vocab] that follow.
+    def decode(self, caches: Caches, tokens: Tensor) -> Tensor:
+        """Add one token to each row, and give the logits [B, vocab] that follow."""
+        rows, shape = self._rows_to_decode(caches)
+        self._decoded_shapes.add(shape)
+        return _run(self.decode_step, caches, tokens, rows, *self.hooks.tensors)
 
-        Inactive rows get garbage, and do not advance.
-        """
-        cache.make_room(1)
-        self._decoded_shapes.add(cache.next_shape())
-        count = active.astype("int32")
-        arguments = tokens, cache.lengths, count, *self.hooks.tensors
-        cache.state, logits = self.decode_step(cache.state, *arguments)
-        cache.lengths = cache.lengths + count
-        return logits
-
-    def can_decode(self, cache: KVCache, may_compile: bool) -> bool:
+    def can_decode(self, caches: Caches, may_compile: bool) -> bool:
         """If not, `extend` by one token: that is slower, but has less to compile."""
-        known = cache.next_shape() in self._decoded_shapes
-        return known or not backend.subroutine or (may_compile and self.compiles_whole_steps)
+        is_free = not backend.subroutine or (may_compile and self.compiles_whole_steps)
+        return is_free or self._rows_to_decode(caches)[1] in self._decoded_shapes
+
+    def _rows_to_decode(self, caches: Caches) -> tuple[Rows, tuple[int, ...]]:
+        """And the sizes that decide which program serves them."""
+        rows = rows_of(caches, [int(cache is not None) for cache in caches], self._listed)
+        pools = next(filter(None, caches)).tables
+        return rows, (*rows.tables.shape, *(pool.capacity for pool in pools))
 
     def logits_at(self, hidden: Hidden, places: Sequence[int]) -> Tensor:
         """`places` count the tokens of a chunk through all its rows."""
@@ -165,16 +194,14 @@ class Engine:
         positions = hidden.positions.ravel()[indices]
         return self._logits_step([], hidden.states, indices, positions, *self.hooks.tensors)[1]
 
-    # What is compiled. `count` [B] tokens of each row are real, and follow its first `start` [B].
-    # The last arguments are the tensors that the hooks read, and then any `inputs_embeds`.
+    # What is compiled. After the tokens come the three tensors of `Rows`. The last arguments are
+    # the tensors that the hooks read, and then any `inputs_embeds`.
 
-    def _decode(
-        self, state: Tree, tokens: Tensor, start: Tensor, count: Tensor, *more: Tensor
-    ) -> tuple[Tree, Tensor]:
+    def _decode(self, state: Tree, tokens: Tensor, *rest: Tensor) -> tuple[Tree, Tensor]:
+        rows, more = Rows(*rest[:3]), rest[3:]
         # The sampler's INVALID may come here before the scheduler has seen it.
-        token_ids = ops.maximum(tokens, 0)[:, None]
-        state, hidden = self._chunk(state, token_ids, start, count, None, *more)
-        return state, self._logits(hidden, start, more)
+        state, hidden = self._chunk(state, ops.maximum(tokens, 0)[:, None], *rows, None, *more)
+        return state, self._logits(hidden, rows.start, more)
 
     def _chunk(
         self, state: Tree, token_ids: Tensor, start: Tensor, *rest: Tensor
@@ -191,9 +218,11 @@ class Engine:
         return self._forward(self._compiled_block, state, *tensors)
 
     def _forward(self, run: Any, state: Tree, *tensors: Tensor) -> tuple[Tree, Tensor]:
-        token_ids, positions, start, count, lengths, *more = tensors
+        token_ids, positions, start, count, tables, lengths, *more = tensors
         inputs_embeds = more.pop() if len(more) > len(self.hooks.tensors) else None
-        views = [SlotCache(arrays, start, count) for arrays in state]
+        rows, dtype = Rows(start, count, tables), self.layout.compute_dtype
+        each = zip(state, self.layout.layers, strict=True)
+        views = [PagedCache(arrays, placed, dtype, rows) for arrays, placed in each]
         context = ForwardContext(positions, views, lengths=lengths, inputs_embeds=inputs_embeds)
         context.hooks = self.hooks.reading(more)
         hidden = self.decoder.forward(self.decoder.embed(token_ids, context), context, run)
@@ -209,3 +238,15 @@ class Engine:
         """[N, 1, hidden] at `positions` [N] -> [N, vocab]"""
         context = ForwardContext(positions[:, None], hooks=self.hooks.reading(tensors))
         return self.decoder.logits(hidden, context)[:, 0]
+
+
+def _run(step: Step, caches: Caches, tokens: Tensor, rows: Rows, *more: Tensor) -> Tensor:
+    any_cache = next(filter(None, caches))
+    manager, state = any_cache.manager, any_cache.state
+    was_sound, manager.is_sound = manager.is_sound, False
+    state[:], output = step(state, tokens, *rows, *more)
+    manager.is_sound = was_sound
+    for cache, count in zip(caches, rows.count.tolist(), strict=True):
+        if cache:
+            cache.length += count
+    return output

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 
 from keras_llm.backends import backend
 from keras_llm.generation.engine import Engine
-from keras_llm.generation.requests import Event, Request, RequestParams
+from keras_llm.generation.requests import Event, Request, RequestParams, Revision
 from keras_llm.generation.scheduler import BaseScheduler, Scheduler
 from keras_llm.generation.speculative.drafters import DraftModel
 from keras_llm.layers.hooks import Hooks
@@ -24,7 +24,7 @@ class Generator:
         self._waiters: set[SimpleQueue[None]] = set()  # one for each wait
         self._steps = 0
         self._running: dict[str, object] = {}  # its "call" is the call that is running steps
-        self._weights: tuple[object, object] = (None, None)  # their revision, and a label for it
+        self._weights: tuple[object, Revision] = None, Revision()  # as the backend knows them
 
     @functools.cached_property
     def as_draft(self) -> DraftModel:
@@ -33,7 +33,9 @@ class Generator:
     def with_hooks(self, frozen: Hooks) -> Generator:
         """It has a batch and a prefix cache of its own, and shares what is compiled."""
         engine = self.engine.with_hooks(frozen)
-        return Generator(engine, Scheduler(engine, self.scheduler.sampler))
+        budget = self.scheduler.budget
+        memory = budget.bytes if budget and budget.is_chosen else None
+        return Generator(engine, Scheduler(engine, self.scheduler.sampler, memory))
 
     def run(
         self, wanted: Iterable[RequestParams], batch_size: int, is_chat: bool = False
@@ -43,6 +45,7 @@ class Generator:
         `batch_size` of them are open at a time. To end a request early, set its `removed`.
         """
         revision, context = self._revision(is_chat), self.engine.decoder.architecture.longest_text
+        context = min(context, budget.tokens) if (budget := self.scheduler.budget) else context
         pending, call = enumerate(wanted), object()
         indices: dict[Request, int] = {}
         seen: dict[Request, int] = {}
@@ -108,11 +111,12 @@ class Generator:
             waiter.put(None)
             self._waiters.discard(waiter)
 
-    def _revision(self, is_chat: bool) -> object:
-        """Equal for calls that find the same weights, if that is worth finding out."""
+    def _revision(self, is_chat: bool) -> Revision:
+        """The same for calls that find the same weights, if that is worth finding out."""
         if not (is_chat or backend.revision_is_free):
-            return object()
+            return Revision()
         now, known = backend.revision(self.engine.variables), self._weights
         if now != known[0]:
-            known = self._weights = now, object()
+            known[1].is_outdated = True
+            known = self._weights = now, Revision()
         return known[1]

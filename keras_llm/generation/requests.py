@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from keras_llm.generation.cache.manager import Snapshot
+from keras_llm.generation.cache.disk import StoredText
+from keras_llm.generation.cache.manager import KVCache
 from keras_llm.generation.options import Options
 from keras_llm.generation.speculative.drafters import Drafter
 from keras_llm.generation.structured.grammar import Grammar
@@ -39,6 +40,18 @@ class RequestParams:
     placeholders: int = 0
 
 
+@dataclass(eq=False)
+class Revision:
+    """One for all the requests that find the same weights. Only those share a prefix.
+
+    Attributes:
+        key: The model's in the prompt cache, as the first of them found it.
+    """
+
+    is_outdated: bool = False
+    key: bytes | None = None
+
+
 class Event(NamedTuple):
     """A token. The last of a request has the `reason` for which it ends."""
 
@@ -53,17 +66,20 @@ class Request:
 
     Attributes:
         call: The same for the requests that were asked for together.
-        revision: Requests share a prefix only if this is equal.
+        context: The most tokens that its text can have, in the model and in the KV cache.
         text: The prompt and the new tokens.
         scores: An event for each of the prompt's scored tokens.
         removed: Any thread may set it, and the request then leaves before the next step.
         prefilled: How much of the prompt is in a cache. `reused` of that came from another request.
-        snapshots: By length, the places to which its cache can go back.
+        stored: Its blocks in the prompt cache, if there is one.
     """
 
-    def __init__(self, params: RequestParams, call: object, revision: object, context: int) -> None:
+    def __init__(
+        self, params: RequestParams, call: object, revision: Revision, context: int
+    ) -> None:
         self.params, self.options = params, params.options
-        self.call, self.revision = call, revision if params.inputs_embeds is None else object()
+        self.call, self.revision = call, revision if params.inputs_embeds is None else Revision()
+        self.context = context
         self.text = list(map(int, params.prompt))
         limit = min(self.options.max_length or context, context)
         self.budget = max(min(self.options.max_new_tokens, limit - len(self.text)), 0)
@@ -72,7 +88,7 @@ class Request:
         self.error: Exception | None = None
         self.removed = False
         self.prefilled = self.reused = 0
-        self.snapshots: dict[int, Snapshot] = {}
+        self.stored: StoredText | None = None
         self.rope_regime: tuple[int, ...] = ()
         # A request draws the same numbers alone and in a batch, with any drafter.
         seed = self.options.seed
@@ -127,9 +143,19 @@ class Request:
         self.events.append(event._replace(reason=reason))
         self.text.append(token)
 
+    @property
+    def final_length(self) -> int:
+        return len(self.params.prompt) + self.budget
+
+    def note_reused(self, length: int) -> None:
+        self.prefilled, self.reused = length, self.reused if self.events else length
+
+    def save(self, cache: KVCache, with_state: bool = False) -> None:
+        if self.stored and not self.error:
+            self.stored.save(cache, with_state)
+
     def start_over(self) -> None:
         self.text = [*map(int, self.params.prompt), *(event.token for event in self.events)]
-        self.snapshots = {}
         for helper in (self.params.grammar, self.params.drafter):
             if helper:
                 helper.start_over()

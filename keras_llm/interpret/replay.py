@@ -1,15 +1,14 @@
 """Runs one batch again and again, from the block and the token at which a hook first changes it."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_llm.backends import Tensor
-from keras_llm.generation.cache.manager import CacheLayout
-from keras_llm.generation.cache.views import SlotCache
+from keras_llm.generation.cache.views import GrowingCache
 from keras_llm.layers.context import ForwardContext, call_in
 from keras_llm.layers.hooks import Hook, HookContext, layer_of
 from keras_llm.layers.padding import take_tokens
@@ -37,11 +36,10 @@ class Replay:
     def __init__(self, model: CausalLM, batch: Trace, start: int) -> None:
         self._decoder = decoder = decoder_of(model)
         self._batch, self._start, self._inputs = batch, start, dict[Any, Tensor]()
-        layout = CacheLayout(decoder.architecture, decoder.policy.compute_dtype)
-        specs = layout.specs(*batch.token_ids.shape)
-        self._cached = [{name: ops.zeros(*spec) for name, spec in own.items()} for own in specs]
+        dtype, rows = decoder.policy.compute_dtype, len(batch.token_ids)
+        self._cached = [GrowingCache(block, dtype, rows) for block in decoder.architecture.blocks]
         if start:
-            self._cached = [view.arrays for view in self._forward(range(start), 0, 1)[1].cache]
+            self._cached = self._forward(range(start), 0, 1)[1].cache
         self.last_logits("layers.*.input", self._keep, 1)
 
     def _keep(self, x: Tensor, context: HookContext) -> None:
@@ -63,11 +61,9 @@ class Replay:
     def _forward(
         self, span: range, first: int, copies: int, *hooks: tuple[str, Hook]
     ) -> tuple[Tensor, ForwardContext]:
-        decoder, lengths = self._decoder, self._batch.lengths.astype("int32")
-        sizes = 0 * lengths + span.start, np.minimum(lengths, span.stop) - span.start, lengths
-        start, count, lengths = (tiled(each, copies) for each in sizes)
-        context = decoder.context(positions=start[:, None] + ops.arange(len(span), dtype="int32"))
-        context.cache = [SlotCache(arrays, start, count) for arrays in self._cached]
+        decoder, lengths = self._decoder, tiled(self._batch.lengths.astype("int32"), copies)
+        positions = 0 * lengths[:, None] + ops.arange(span.start, span.stop, dtype="int32")
+        context = decoder.context(positions=positions, cache=[*map(copy.copy, self._cached)])
         context.lengths, context.hooks = lengths, context.hooks.plus(*hooks)
 
         def run(own: ForwardContext, block: keras.Layer, x: Tensor) -> Tensor:

@@ -56,9 +56,8 @@ class GroupedQueryAttention(DialledLayer[Attention]):
         key = context.head_site("attention.key", key)
         value = context.head_site("attention.value", value)
 
-        # These include the earlier tokens', and a compiled step's empty places: [B, kv_heads, S, D]
-        keys, values, key_positions = context.update_cache(key, value, d.window)
-        y = self.attend_to(query, keys, values, key_positions, context, training)
+        past = context.update_cache(key, value, d.window)  # with the earlier tokens'
+        y = self.attend_to(query, past, context, training)
         return self.o_proj(from_heads(context.head_site("attention.heads", y)))
 
     def apply_rope(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -67,21 +66,14 @@ class GroupedQueryAttention(DialledLayer[Attention]):
         return self.rope(x, positions=context.positions, lengths=context.lengths)
 
     def attend_to(
-        self,
-        query: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        key_positions: Tensor,
-        context: ForwardContext,
-        training: bool | None,
+        self, query: Tensor, past: Any, context: ForwardContext, training: bool | None
     ) -> Tensor:
         d = self.dials
-        mask = causal_mask(context, key_positions, d.window, d.chunked)
+        scale = d.head_dim**-0.5 if d.scale is None else d.scale
         sinks = ops.convert_to_tensor(self.sinks) if d.sinks else None
         dropout = self.weight_dropout if training else None
-        scale = d.head_dim**-0.5 if d.scale is None else d.scale
-        site = context.score_site(mask, key_positions)
-        return attend(query, keys, values, mask, scale, d.soft_cap, sinks, dropout, site)
+        rarer = d.window, d.chunked, d.soft_cap, sinks, dropout
+        return causal_attention(query, past, context, scale, *rarer)
 
 
 def causal_mask(
@@ -119,7 +111,7 @@ def attend(
 ) -> Tensor:
     """`softmax(query keysᵀ * scale) values`, for query [B, heads, T, D] and fewer key heads.
 
-    It is transformers' `eager_attention_forward`. A kernel stands in, until you edit or hook it.
+    It is transformers' `eager_attention_forward`.
     """
     batch, heads, length, width = ops.shape(query)
     kv_heads, seen = keys.shape[1], ops.shape(keys)[2]
@@ -146,3 +138,22 @@ def attend(
         weights = dropout(weights, training=True)
     y = ops.einsum("nts,nsd->ntd", ops.reshape(weights, (flat, rows, seen)), values)
     return ops.reshape(y, (batch, heads, length, width))
+
+
+@kernel("causal_attention")
+def causal_attention(
+    query: Tensor,
+    past: Any,
+    context: ForwardContext,
+    scale: float,
+    window: int | None = None,
+    chunked: bool = False,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: keras.Layer | None = None,
+) -> Tensor:
+    """A kernel stands in, which reads the KV cache where it lies, until you edit or hook this."""
+    keys, values, key_positions = past  # [B, kv_heads, S, D], gathered from the cache's blocks
+    mask = causal_mask(context, key_positions, window, chunked)
+    site = context.score_site(mask, key_positions)
+    return attend(query, keys, values, mask, scale, soft_cap, sinks, dropout, site)

@@ -22,11 +22,11 @@ class ForwardContext:
     Attributes:
         positions: [B or 1, T]. By default each row counts from 0.
         cache: transformers' `past_key_values`, while generating: a `LayerCache` for each block,
-            from `generation/cache/views.py`. A block's context has only its own.
+            from `generation/cache/`. A block's context has only its own.
         segment_ids: [B, T], if a row packs several sequences. Each starts at position 0.
         lengths: [B], of the whole sequences, for a RoPE that depends on them.
         per_layer_input: Gemma's further embedding, for each block.
-        shared_kv: The keys, values and key positions that a block borrows, or has just made.
+        shared_kv: What `update_cache` gave this block, or the block that it borrows from.
         lends_kv: A later block borrows this one's.
         training: Turns dropout on.
         inputs_embeds: [B, T, width], to take the place of the tokens' vectors.
@@ -39,7 +39,7 @@ class ForwardContext:
     segment_ids: Tensor | None = None
     lengths: Tensor | None = None
     per_layer_input: Any = None
-    shared_kv: tuple[Tensor, Tensor, Tensor] | None = None
+    shared_kv: Any = None
     lends_kv: bool = False
     training: bool | None = None
     inputs_embeds: Tensor | None = None
@@ -61,7 +61,7 @@ class ForwardContext:
                 lenders[index] = own.shared_kv
 
     def update_cache(self, keys: Tensor, values: Tensor, window: int | None) -> Any:
-        """Add to the KV cache. Gives all the keys and values in view, and their positions."""
+        """Add to the KV cache. The result unpacks to the keys and values in view, and positions."""
         seen = keys, values, self.positions
         if self.cache is not None:
             seen = self.cache.update(keys, values, window)
@@ -87,7 +87,10 @@ class ForwardContext:
             new = self.hooks.run(self.site_prefix + name, x, self.positions, key_positions)
             return ops.where(mask[:, None], new, ops.cast(hidden, x.dtype))
 
-        return site if self.is_hooked("attention.scores", "attention.weights") else None
+        return site if self.hooks_scores() else None
+
+    def hooks_scores(self) -> bool:
+        return self.is_hooked("attention.scores", "attention.weights")
 
     def is_hooked(self, *names: str) -> bool:
         return any(self.hooks.at(self.site_prefix + name) for name in names)
@@ -98,7 +101,8 @@ class ForwardContext:
 
     def tensors(self) -> dict[str, Any]:
         """The fields that are arguments when a block is traced alone."""
-        names = ("positions", "segment_ids", "lengths", "per_layer_input", "shared_kv")
+        names: tuple[str, ...] = ("positions", "segment_ids", "lengths", "per_layer_input")
+        names += ("shared_kv",) if isinstance(self.shared_kv, tuple | list) else ()
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 

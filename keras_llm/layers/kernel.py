@@ -13,7 +13,8 @@ from keras_llm.utils.reference import in_reference
 Function = TypeVar("Function", bound=Callable[..., Any])
 # The source that each kernel was tested against. If you edit one, your edit runs in its place.
 TESTED = {
-    "attention": 0x27A6B92F,
+    "attention": 0xEB3B16F0,
+    "causal_attention": 0x27CBF75E,
     "dot_products": 0xF1909DA3,
     "gated_activation": 0x89ABF607,
     "grouped_matmul": 0xE59D70CD,
@@ -24,11 +25,16 @@ TESTED = {
 
 
 def _helpers(function: Any) -> list[tuple[dict[str, Any], str, Any]]:
-    """The functions of the layers that it calls, each with its namespace and its name."""
-    names, scope = function.__code__.co_names, function.__globals__
-    spaces = [scope, *(vars(scope[name]) for name in names if name == "variants")]
-    found = ((space, name, space.get(name)) for space in spaces for name in names)
-    return [each for each in found if inspect.isfunction(each[2])]
+    """The functions of the layers that it reaches, each with its namespace and its name."""
+    helpers, reached = [], [function]
+    for caller in reached:
+        names, scope = caller.__code__.co_names, caller.__globals__
+        for space in [scope, *(vars(scope[name]) for name in names if name == "variants")]:
+            for name in (name for name in names if inspect.isfunction(space.get(name))):
+                if (helper := inspect.unwrap(space[name])) not in reached:
+                    helpers.append((space, name, space[name]))
+                    reached += [helper] * helper.__module__.startswith("keras_llm.layers.")
+    return helpers
 
 
 def checksum(function: Callable[..., Any]) -> int:
@@ -52,6 +58,7 @@ def kernel(name: str) -> Callable[[Function], Function]:
             result = None if as_written else getattr(backend, name)(*args, **kwargs)
             return function(*args, **kwargs) if result is None else result
 
+        vars(dispatch)["is_tested"] = is_tested
         return dispatch
 
     return decorate

@@ -2,12 +2,13 @@
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 from keras import ops
 
 from keras_llm.architecture import Latent
 from keras_llm.backends import Tensor
-from keras_llm.layers.attention import attend, causal_mask
+from keras_llm.layers.attention import causal_attention, causal_mask
 from keras_llm.layers.base import DialledLayer, Kernel, built, from_heads, register, split, to_heads
 from keras_llm.layers.context import ForwardContext, context_for
 from keras_llm.layers.norm import RMSNorm
@@ -60,27 +61,27 @@ class LatentAttention(DialledLayer[Latent]):
         latent, shared_key = split(self.kv_a_proj_with_mqa(x), [d.kv_rank, d.rope_dim])
         parts = [self.kv_a_layernorm(latent), rotate(shared_key)]
         latents = ops.concatenate(parts, axis=-1)[:, None]  # [B, 1, T, kv_rank + rope_dim]
-        key_positions = context.positions
+        past: Any = latents, latents, context.positions
         if context.cache is not None:
-            latents, key_positions = context.cache.extend("latents", latents)
+            past = context.cache.store({"latents": latents})
 
-        mask = causal_mask(context, key_positions)
         attention = functools.partial(
-            attend,
-            mask=mask,
+            causal_attention,
+            context=context,
             scale=d.scale or (d.content_dim + d.rope_dim) ** -0.5,
             dropout=self.weight_dropout if training else None,
-            site=context.score_site(mask, key_positions),
         )
         if context.is_hooked("attention.query", "attention.key", "attention.value"):
             query = context.head_site("attention.query", ops.concatenate([content, rotary], -1))
-            keys, values = self._by_head(latents, mask, replace(context, positions=key_positions))
-            y = attention(*_equally_wide(query, keys, values))[..., : d.value_dim]
+            latents, _, positions = past
+            mask = causal_mask(context, positions)
+            keys, values = self._by_head(latents, mask, replace(context, positions=positions))
+            query, keys, values = _equally_wide(query, keys, values)
+            y = attention(query, (keys, values, positions))[..., : d.value_dim]
         else:
             to_key, to_value = self._up()
             query = ops.concatenate([ops.einsum("bhtd,rhd->bhtr", content, to_key), rotary], -1)
-            mixed = attention(query, latents, latents)[..., : d.kv_rank]
-            y = ops.einsum("bhtr,rhd->bhtd", mixed, to_value)
+            y = ops.einsum("bhtr,rhd->bhtd", attention(query, past)[..., : d.kv_rank], to_value)
         return self.o_proj(from_heads(context.head_site("attention.heads", y)))
 
     def _up(self) -> list[Tensor]:

@@ -4,7 +4,7 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import CodeType
 from typing import Any
 
@@ -97,7 +97,7 @@ def is_replacement(layer: keras.Layer) -> bool:
     return is_users(layer) or vars(layer).get("_is_replacement", False)
 
 
-def settings_of(layer: keras.Layer) -> list[Any]:
+def settings_of(layer: keras.Layer, identify: Callable[[Any], object] = id) -> list[Any]:
     """Its attributes, as values that differ once one of them is changed."""
 
     def frozen(value: Any) -> Any:
@@ -105,10 +105,10 @@ def settings_of(layer: keras.Layer) -> list[Any]:
             return value.tobytes()
         if isinstance(value, list | tuple):
             return [*map(frozen, value)]
-        return value if isinstance(value, (*_PLAIN, Dials)) else id(value)
+        return value if isinstance(value, (*_PLAIN, Dials)) else identify(value)
 
     own = [(name, frozen(value)) for name, value in _attributes(layer).items()]
-    return [type(layer), id(layer), layer.dtype_policy.name, *own]
+    return [type(layer), identify(layer), layer.dtype_policy.name, *own]
 
 
 def outside_values(layer: keras.Layer) -> list[Any] | None:

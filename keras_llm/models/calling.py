@@ -101,7 +101,20 @@ class Caller:
             prompts.append(Prompt(np.array(before + after, "int32"), scored=len(after)))
         given = {"max_new_tokens": 0, "batch_size": batch_size, "progress": progress}
         options = resolve(given, {}, end_ids=[], vocab_size=self.vocab_size, default_length=0)
-        return Call(self.generator(), prompts, options, logprobs=0)
+        return Call(self._generator_for(prompts, 0), prompts, options, logprobs=0)
+
+    def _generator_for(self, prompts: Sequence[Prompt], least: int, asked: int = 0) -> Generator:
+        """If each prompt fits in its KV cache with `least` new tokens.
+
+        A user who has chosen the budget is also held to the most that they `asked` for.
+        """
+        generator, context = self.generator(), self.decoder.architecture.longest_text
+        scheduler = generator.scheduler
+        scheduler.refresh_budget()
+        new = max(least, asked if scheduler.budget and scheduler.budget.is_chosen else 0)
+        for prompt in prompts:
+            scheduler.check_fits(len(prompt.ids), min(new, max(context - len(prompt.ids), 0)))
+        return generator
 
     def checked(self, prompt: Any, index: int = 0, options: Options | None = None) -> list[int]:
         row = check_ids(prompt, self.vocab_size, f"Prompt {index}")
@@ -120,7 +133,10 @@ class Caller:
             prompt = prompt._replace(grammar=grammar, dialogue=None) if grammar else prompt
             prompts.append(prompt._replace(ids=ids))
         drafter = self._drafter(asked.get("draft"))
-        return Call(self.generator(), prompts, options, new_drafter=drafter)
+        least = min(max(options.min_new_tokens, 1), options.max_new_tokens)
+        is_asked = asked.get("max_new_tokens") is not None and not self.as_openai
+        generator = self._generator_for(prompts, least, options.max_new_tokens * is_asked)
+        return Call(generator, prompts, options, new_drafter=drafter)
 
     def _soft(self, rows: Any, inputs_embeds: Any) -> Iterator[Prompt]:
         """Without `rows` of ids, zeros hold the vectors' places."""

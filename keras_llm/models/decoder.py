@@ -14,6 +14,7 @@ from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
 from keras_llm.families import ModelConfig
 from keras_llm.generation import options
+from keras_llm.generation.cache.settings import CacheSettings
 from keras_llm.layers.base import built
 from keras_llm.layers.context import ForwardContext
 from keras_llm.layers.storage.alterations import within
@@ -44,6 +45,7 @@ class Decoder(Transformer):
         self.config, self.provenance = config, Provenance(multimodal=config.multimodal)
         self.tokenizer: Tokenizer | None = None
         self.generation_config: dict[str, Any] = {}
+        self.cache_settings = CacheSettings()
         self.frozen_for_lora: list[str] = []
         self.backbone: Any = None
         self.views: list[weakref.ref[keras.Model]] = []

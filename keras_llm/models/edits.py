@@ -8,8 +8,9 @@ import numpy as np
 from keras import ops
 
 from keras_llm.backends import backend
-from keras_llm.generation.cache.manager import LEAST_CAPACITY, CacheLayout
-from keras_llm.generation.cache.views import SlotCache
+from keras_llm.generation.cache.layout import CacheLayout
+from keras_llm.generation.cache.manager import CacheManager
+from keras_llm.generation.cache.paged import PagedCache, Rows, rows_of
 from keras_llm.layers import patches
 from keras_llm.layers.context import ForwardContext, call_in
 from keras_llm.models.decoder import Decoder, decoder_of
@@ -80,17 +81,19 @@ def _steps_agree(decoder: Decoder, index: int) -> bool:
     if a.blocks[index].borrows_from is not None:
         return False
     x = ops.cast(draw.normal(size=(1, 8, a.stream_width)), dtype)
-    specs = CacheLayout(a, dtype).specs(1, LEAST_CAPACITY)[index]
-    arrays = {name: ops.zeros(*spec) for name, spec in specs.items()}
+    layout = CacheLayout(replace(a, blocks=a.blocks[index : index + 1]), dtype, dtype)
+    cache = CacheManager().new_cache(layout)
 
     def run(start: int, count: int, width: int, is_cached: bool) -> np.ndarray:
-        view = SlotCache(arrays, *(ops.convert_to_tensor([n], "int32") for n in (start, count)))
+        cache.length = start
+        rows = Rows(*map(ops.convert_to_tensor, rows_of([cache], [count], 2)))
+        view = PagedCache(cache.state[0], layout.layers[0], dtype, rows)
         context = ForwardContext(ops.arange(start, start + width, dtype="int32")[None])
         context.cache = view if is_cached else None
         if a.per_layer_inputs:
             context.per_layer_input = ops.ones((1, width, a.per_layer_inputs.width), dtype)
         y = call_in(context, decoder.layers[index], x[:, start : start + width])
-        arrays.update(view.arrays)
+        cache.state[0] = view.arrays
         return backend.to_numpy(ops.cast(y, "float32"))[0, :count]
 
     together, stepped = run(0, 3, 3, False), np.vstack([run(0, 2, 8, True), run(2, 1, 1, True)])

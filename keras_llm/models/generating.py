@@ -5,10 +5,12 @@ The loop is `generation/scheduler.py`, and its plainest form `generation/eager.p
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Unpack, overload
 
 import keras
 
+from keras_llm.generation.cache.settings import checked
 from keras_llm.generation.calls import Call
 from keras_llm.generation.options import ChatOptions, GenerationOptions
 from keras_llm.generation.transcripts import Completion
@@ -21,10 +23,26 @@ from keras_llm.utils.fields import Config
 from keras_llm.utils.keywords import with_keywords
 
 
+def _setting(name: str, doc: str) -> Any:
+    def get(model: Any) -> Any:
+        return getattr(model._decoder.cache_settings, name)
+
+    def put(model: Any, value: Any) -> None:
+        decoder = model._decoder
+        decoder.cache_settings = replace(decoder.cache_settings, **{name: checked(name, value)})
+
+    return property(get, put, doc=f"{doc} It can be set, and None is the default.")
+
+
 class Generating:
     """A mixin of `CausalLM`."""
 
     _decoder: Decoder
+
+    kv_cache_memory = _setting("kv_cache_memory", "The KV cache's budget, in bytes or as `4GB`.")
+    kv_cache_dtype = _setting("kv_cache_dtype", "`float32`, `bfloat16`, `float16` or `q8`.")
+    prompt_cache = _setting("prompt_cache", "A folder that keeps prefixes for later processes.")
+    prompt_cache_size = _setting("prompt_cache_size", "The most that that folder may hold.")
 
     @overload
     def generate(

@@ -3,17 +3,23 @@
 import functools
 import threading
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import keras
 
 from keras_llm.backends import Tensor, backend
 from keras_llm.backends.devices import SWITCH, tries
+from keras_llm.generation.cache.disk import PromptCache
+from keras_llm.generation.cache.settings import CacheSettings
 from keras_llm.generation.eager import EagerScheduler
 from keras_llm.generation.engine import Engine
 from keras_llm.generation.generator import Generator
+from keras_llm.generation.scheduler import BaseScheduler, Scheduler
+from keras_llm.layers import patches
 from keras_llm.layers.hooks import Hooks
-from keras_llm.models.decoder import decoder_of
+from keras_llm.models.changes.quantizing import mode_of
+from keras_llm.models.decoder import Decoder, decoder_of
 from keras_llm.models.edits import can_use_cache, edits_of_code
 from keras_llm.models.hooks.scope import Scope, in_scope
 from keras_llm.models.hooks.trial import compilable
@@ -25,7 +31,7 @@ class _Generators:
     """Keras would look for layers to save in a dict."""
 
     def __init__(self) -> None:
-        self.by_eagerness: dict[bool, tuple[Any, Generator]] = {}
+        self.by_eagerness: dict[bool, tuple[Any, CacheSettings, Generator]] = {}
 
 
 def generator_for(model: keras.Model, scope: Scope | None = None) -> Generator:
@@ -35,14 +41,25 @@ def generator_for(model: keras.Model, scope: Scope | None = None) -> Generator:
         edits = edits_of_code(model)
         uses_cache = can_use_cache(decoder, edits)
         is_eager = edits.eager or not uses_cache
-        key = [*map(id, variables), edits, uses_cache]
+        settings = replace(decoder.cache_settings, kv_cache_dtype=None)
+        key = [*map(id, variables), edits, uses_cache, decoder.cache_settings.kv_cache_dtype]
         # The compiled one is kept for when a patch is taken off again.
         known = vars(model).setdefault("_generators", _Generators()).by_eagerness
-        if is_eager not in known or known[is_eager][0] != key:
+        old_key, old_settings, plain = known.get(is_eager, (None, None, None))
+        if plain and old_key == key:
+            engine = plain.engine
+        else:
             warn_if_slow(variables)
-            eager = _eager(model, Scope(Hooks(), {}), uses_cache) if is_eager else None
-            known[is_eager] = key, Generator(Engine(decoder, variables), eager)
-        plain = known[is_eager][1]
+            engine = Engine(decoder, variables, cache_dtype_of(decoder), bool(edits.own_layers))
+        if not plain or (old_key, old_settings) != (key, settings):
+            scheduler: BaseScheduler = (
+                _eager(model, Scope(Hooks(), {}), uses_cache)
+                if is_eager
+                else Scheduler(
+                    engine, None, settings.kv_cache_memory, _prompt_cache(decoder, engine)
+                )
+            )
+            known[is_eager] = key, settings, (plain := Generator(engine, scheduler))
         if not (scope and scope.hooks):
             return plain
 
@@ -55,6 +72,25 @@ def generator_for(model: keras.Model, scope: Scope | None = None) -> Generator:
                 hooked = Generator(plain.engine, _eager(model, scope, uses_cache and bool(frozen)))
             scope.generators[plain] = frozen, hooked
         return scope.generators[plain][1]
+
+
+def cache_dtype_of(decoder: Decoder) -> str:
+    """A float32 model stays exact. A quantized one gets float16, the finer of the 16-bit types."""
+    dtype = decoder.policy.compute_dtype
+    usual = "float16" if dtype == "float32" and mode_of(decoder) else dtype
+    return decoder.cache_settings.kv_cache_dtype or usual
+
+
+def _prompt_cache(decoder: Decoder, engine: Engine) -> PromptCache | None:
+    """Another process could have other code under the name of a user's layer or family."""
+    settings, layers = decoder.cache_settings, [layer for _, layer, _ in decoder.all_layers()]
+    packages = {type(layer).__module__.partition(".")[0] for layer in layers}
+    if not settings.prompt_cache or packages - {"keras", "keras_llm"}:
+        return None
+    own = [patches.settings_of(x, lambda v: getattr(v, "__qualname__", None)) for x in layers]
+    description = repr([decoder.architecture, engine.layout.dtype, backend.device(), own])
+    size = settings.prompt_cache_size
+    return PromptCache(settings.prompt_cache, size, description, engine.variables)
 
 
 def _eager(model: keras.Model, scope: Scope, uses_cache: bool) -> EagerScheduler:

@@ -12,6 +12,7 @@ from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.opening import paths_read
 from keras_llm.checkpoints.source import Source
 from keras_llm.families import FAMILIES, ModelConfig, read_config
+from keras_llm.generation.cache.settings import CacheSettings
 from keras_llm.models.backbone import Backbone
 from keras_llm.models.base import DecoderGraph
 from keras_llm.models.changes import lora, quantizing, replacing
@@ -85,6 +86,10 @@ class Pretrained(DecoderGraph):
         *,
         token: str | bool | None = None,
         quantize: str | None = None,
+        kv_cache_memory: int | str | None = None,
+        kv_cache_dtype: str | None = None,
+        prompt_cache: str | os.PathLike[str] | None = None,
+        prompt_cache_size: int | str | None = None,
     ) -> Self:
         """Load a checkpoint with its tokenizer and generation defaults.
 
@@ -100,6 +105,12 @@ class Pretrained(DecoderGraph):
             token: A Hub access token. The default is that of `hf auth login` or HF_TOKEN.
             quantize: `"bf16"`, `"q8"` or `"q4"`. Each tensor is rounded as it is read, so the model
                 never exists in floats. What a checkpoint holds quantized stays so.
+            kv_cache_memory: The KV cache's budget, such as `"4GB"`. The default is half of the
+                memory that is free.
+            kv_cache_dtype: `"float32"`, `"bfloat16"`, `"float16"` or `"q8"`. The default is the
+                model's dtype, or float16 for a quantized model that computes in float32.
+            prompt_cache: A folder in which prefixes are kept for later processes.
+            prompt_cache_size: The most that it may hold. The default is 8 GiB.
 
         Returns:
             The model, of its family's class.
@@ -107,7 +118,12 @@ class Pretrained(DecoderGraph):
         Example:
             >>> model = keras_llm.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         """
-        return load(cls, source, dtype, revision, token, load_weights, quantize)
+        settings = CacheSettings.of(
+            kv_cache_memory, kv_cache_dtype, prompt_cache, prompt_cache_size
+        )
+        model = load(cls, source, dtype, revision, token, load_weights, quantize)
+        decoder_of(model).cache_settings = settings
+        return model
 
     def save_pretrained(
         self,

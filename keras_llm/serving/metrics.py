@@ -16,6 +16,9 @@ class Metrics:
         self.generated_tokens = Counter("generated_tokens", "New tokens.", **own)
         self.running = Gauge("rows_running", "Rows in the batch.", **own)
         self.waiting = Gauge("rows_waiting", "Rows that wait, or are being read.", **own)
+        self.cache_budget = Gauge("kv_cache_budget_bytes", "kv_cache_memory.", **own)
+        self.cache_used = Gauge("kv_cache_used_bytes", "By requests and kept prefixes.", **own)
+        self.preemptions = Gauge("preemptions", "Times that a row made room for others.", **own)
         self.first_token = Histogram(
             "time_to_first_token_seconds", "From joining the queue.", buckets=_SECONDS, **own
         )

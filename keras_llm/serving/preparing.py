@@ -37,15 +37,18 @@ class Preparer:
         self.check_size("".join([*said, *map(json.dumps, tools)]))
         same = {"tool_choice", "parallel_tool_calls", "continue_final_message"}
         given = self._variables(body) | body.model_dump(include=same, exclude_none=True)
-        lengths = body.max_completion_tokens, body.max_tokens, self.limits.context
-        given |= self._options(body, next(length for length in lengths if length is not None))
+        asked = (
+            body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        )
+        given |= self._options(body, self.limits.context if asked is None else asked)
         given |= {"tools": tools} if tools else {}
         call = self.caller.chats([messages], given, body.answer_schema())
         dialogue = call.prompts[0].dialogue
         if body.reasoning_effort == "none" and dialogue and dialogue.is_thinking:
             message = "reasoning_effort cannot be none: this model always reasons."
             raise Refusal(message, param="reasoning_effort")
-        return self._checked(call).repeated(body.n, body.top_logprobs if body.logprobs else None)
+        logprobs = body.top_logprobs if body.logprobs else None
+        return self._checked(call, asked).repeated(body.n, logprobs)
 
     def _variables(self, body: ChatBody) -> dict[str, Any]:
         """Those that the template reads. The others change no answer."""
@@ -65,7 +68,7 @@ class Preparer:
         length = _COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens
         given = self._options(body, length) | {"json_schema": body.answer_schema()}
         stop = given.pop("stop")  # the library keeps it from a constraint, and OpenAI does not
-        call = self._checked(self.caller.texts(prompts, given))
+        call = self._checked(self.caller.texts(prompts, given), body.max_tokens)
         call = replace(call, options=replace(call.options, stop=tuple(stop or call.options.stop)))
         if body.echo and body.logprobs is not None:
             call = replace(call, prompts=[p._replace(scored=len(p.ids) - 1) for p in call.prompts])
@@ -75,6 +78,8 @@ class Preparer:
         """Tokenizing a long text takes seconds, so one that cannot fit is refused unread."""
         is_text = isinstance(prompt, str)
         if len(prompt) > self.limits.context * (self._longest_token if is_text else 1):
+            if not is_text and len(prompt) < self.caller.decoder.architecture.longest_text:
+                self.caller.generator().scheduler.check_fits(len(prompt), 1)
             unit = "characters" if is_text else "tokens"
             raise too_long(f"{len(prompt)} {unit}", self.limits.context)
 
@@ -86,9 +91,15 @@ class Preparer:
         own = {"max_new_tokens": length, "draft": self.draft, "batch_size": self.limits.slots}
         return body.options() | own
 
-    def _checked(self, call: Call) -> Call:
+    def _checked(self, call: Call, asked: int | None) -> Call:
         if (longest := max(len(prompt.ids) for prompt in call.prompts)) >= self.limits.context:
             raise too_long(f"{longest} tokens", self.limits.context)
+        # A reply ends at the model's context or at --context, but is not cut for a chosen budget.
+        budget = call.generator.scheduler.budget
+        if asked and budget and budget.is_chosen and budget.tokens == self.limits.context:
+            budget.check(
+                longest, min(asked, self.caller.decoder.architecture.longest_text - longest)
+            )
         return call
 
     def _message(self, message: Message) -> dict[str, Any]:

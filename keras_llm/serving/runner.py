@@ -11,7 +11,8 @@ from contextlib import asynccontextmanager
 
 from keras_llm.generation.calls import Call
 from keras_llm.generation.generator import Generator
-from keras_llm.generation.requests import Event, Request
+from keras_llm.generation.requests import Event, Request, Revision
+from keras_llm.generation.scheduler import Scheduler
 from keras_llm.generation.structured.grammar import DeadEndError
 from keras_llm.generation.transcripts import Piece, Transcript
 from keras_llm.serving.limits import Limits
@@ -26,8 +27,12 @@ class Runner:
         self.generator, self.scheduler = generator, generator.scheduler
         self.limits, self.metrics = limits, metrics
         self.stepped, self._has_work = asyncio.Event(), threading.Event()
-        self._is_closed = False
+        self._is_closed, self._revision = False, Revision()  # the weights never change here
         metrics.running.set_function(self.scheduler.running)
+        if isinstance(scheduler := self.scheduler, Scheduler):
+            metrics.cache_budget.set_function(lambda: scheduler.budget.bytes)
+            metrics.cache_used.set_function(lambda: scheduler.manager.used())
+            metrics.preemptions.set_function(lambda: scheduler.preemptions)
         metrics.waiting.set_function(
             lambda: len(self.scheduler.requests()) - self.scheduler.running()
         )
@@ -52,9 +57,8 @@ class Runner:
 
     def submit(self, call: Call) -> Job:
         self.check_room(len(call.prompts))
-        # The weights never change here, so all requests have one revision.
-        label, context = object(), self.limits.context
-        job = Job(self, call, [Request(params, label, self, context) for params in call.params()])
+        shared = object(), self._revision, self.limits.context
+        job = Job(self, call, [Request(params, *shared) for params in call.params()])
         for request in job.requests:
             self.scheduler.insert(request)
         self._has_work.set()

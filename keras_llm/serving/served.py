@@ -1,23 +1,21 @@
 """A model as a server needs it: to generate, if it has a head, and to embed."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
-import psutil
 from keras import ops
 
-from keras_llm.backends import backend
+from keras_llm.generation.cache.manager import CacheManager
 from keras_llm.generation.engine import Engine
 from keras_llm.generation.generator import Generator
+from keras_llm.generation.scheduler import Scheduler
 from keras_llm.layers.context import ForwardContext
 from keras_llm.models.calling import Caller
 from keras_llm.models.causal_lm import CausalLM
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.generating import caller_of
 from keras_llm.models.heads.embedder import Embedder, row_to_embed, usual_recipe, vector_of
-from keras_llm.sizing.counts import cache_bytes
-
-_SHARE_OF_MEMORY = 0.4  # a cache is held twice while its batch grows
 
 
 class Served:
@@ -29,15 +27,15 @@ class Served:
             self.caller = replace(caller_of(model), as_openai=True)
             self._embedder = Embedder(model.backbone, **usual_recipe(decoder))
         else:
-            generator = Generator(Engine(decoder, model.backbone.weights))
+            engine = Engine(decoder, model.backbone.weights, decoder.cache_settings.kv_cache_dtype)
+            memory = decoder.cache_settings.kv_cache_memory
+            generator = Generator(engine, Scheduler(engine, memory=memory))
             self.caller, self._embedder = Caller(decoder, lambda: generator), model
 
     def tokens_that_fit(self) -> int:
-        """In the caches of all rows."""
-        decoder, free = self.caller.decoder, backend.describe_device().free_bytes
-        free = psutil.virtual_memory().available if backend.device() == "cpu" else free
-        each = cache_bytes(decoder.architecture, 1024, decoder.policy.compute_dtype) / 1024
-        return int(_SHARE_OF_MEMORY * free / each) if free and each else 2**62
+        """Of one text, in the KV cache."""
+        budget = self.caller.generator().scheduler.budget
+        return budget.tokens if budget else sys.maxsize
 
     def row_to_embed(self, item: str | list[int], context: int) -> list[int]:
         if not item:
@@ -48,10 +46,13 @@ class Served:
         """Of length 1. It takes the steps of a prefill, which are compiled already."""
         decoder = self.caller.decoder
         with decoder.beside():
-            engine = self.caller.generator().engine
+            engine, scheduler = (generator := self.caller.generator()).engine, generator.scheduler
+            manager = (
+                scheduler.manager.anew() if isinstance(scheduler, Scheduler) else CacheManager()
+            )
             chunks = [
                 decoder.final_norm(states, ForwardContext(positions, hooks=engine.hooks))
-                for _, (states, positions) in engine.prefill(engine.new_cache(), row)
+                for _, (states, positions) in engine.prefill(manager.new_cache(engine.layout), row)
             ]
             hidden = ops.concatenate(chunks, axis=1)
             vector = vector_of(self._embedder, hidden, len(row))

@@ -10,6 +10,7 @@ import numpy as np
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
+from keras_llm.generation.cache.budget import OverBudgetError
 from keras_llm.generation.calls import Call
 from keras_llm.generation.options import PromptTooLongError
 from keras_llm.generation.structured import grammar
@@ -95,6 +96,8 @@ class Service:
             return await asyncio.to_thread(function, *arguments)
         except PromptTooLongError as error:
             raise too_long(error.size, min(error.context, self.limits.context)) from None
+        except OverBudgetError as error:
+            raise Refusal(str(error), code="context_length_exceeded") from None
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
             message = in_a_clients_words(error)
             name = message.removeprefix("This ").partition(" ")[0].strip("'")

@@ -1,52 +1,92 @@
-"""Compiles, before the first request, what would otherwise keep one waiting."""
+"""Compiles what would otherwise keep a request waiting."""
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from keras_llm.backends import backend
 from keras_llm.generation.batch import bucket
-from keras_llm.generation.cache.manager import LEAST_CAPACITY
+from keras_llm.generation.cache.manager import CacheFullError, KVCache
 from keras_llm.generation.engine import SHORTEST_CHUNK, Engine
+from keras_llm.generation.requests import Request, RequestParams, Revision
+from keras_llm.generation.sampling.sampler import Place
+from keras_llm.generation.scheduler import Scheduler
 from keras_llm.generation.structured import grammar
 from keras_llm.models.calling import Caller
 from keras_llm.serving.limits import Limits
 from keras_llm.serving.served import Served
-from keras_llm.utils.reference import in_reference
 
-_ENDLESS = {"stop_token_ids": [], "progress": False, "temperature": 1, "seed": 0}
-
-
-def _compile_whole_steps(engine: Engine, context: int) -> None:
-    """For one row, which feels most what a call for each block costs. None is compiled later."""
-    cache = engine.new_cache()
-    for tokens in (LEAST_CAPACITY, 512, 1024):
-        cache.reserve(min(tokens, context))
-        engine.decode(cache, np.zeros(1, "int32"), np.ones(1, bool))
-    engine.compiles_whole_steps = False
+_ENDLESS = {"stop_token_ids": [], "temperature": 1, "seed": 0}
 
 
-def warm_up(model: Served, limits: Limits, draft: Any) -> None:
-    """The usual shapes are run. Any other compiles one block, and never the whole model."""
+@contextlib.contextmanager
+def warmed_up(model: Served, limits: Limits, draft: Any) -> Iterator[None]:
+    """Begins once no step is left that needs compiling.
+
+    If the first steps were kept from an earlier run, it begins after those. The others are then
+    loaded while no request is running.
+    """
+    scheduler, is_over = model.caller.generator().scheduler, threading.Event()
+    scheduler.prepare_to_serve(limits.slots, limits.context)
+    steps, compiled = _usual_steps(model, limits, draft), backend.compilations
+    next(steps, None)
+    for _ in steps if backend.compilations > compiled else ():
+        pass
+
+    def go_on() -> None:
+        while not is_over.wait(0.05):
+            if not scheduler.requests() and next(steps, "done"):
+                return
+
+    (thread := threading.Thread(target=go_on, daemon=True)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
+def _usual_steps(model: Served, limits: Limits, draft: Any) -> Iterator[None]:
+    """Any other shape compiles one block, and never the whole model."""
     caller, scheduler = model.caller, model.caller.generator().scheduler
-    scheduler.limit(limits.slots, model.tokens_that_fit())
-    model.embed([0], None)
-    if not model.generates or in_reference():
+    if not (model.generates and isinstance(scheduler, Scheduler)):
+        model.embed([0], None)
         return
+    engine, options = scheduler.engine, caller.options(_ENDLESS, 2**20)
+
+    def step(rows: int, width: int, chosen: int, logprobs: int | None = None) -> None:
+        request = Request(RequestParams([0], options, logprobs=logprobs), None, Revision(), 2**20)
+        with _a_cache(scheduler, engine) as cache:
+            hidden = engine.extend([cache, *[None] * (rows - 1)], [[0], *[[]] * (rows - 1)], width)
+            logits = engine.logits_at(hidden, [0] * chosen)
+            scheduler.sampler.deliver(logits, [Place(request), *[None] * (chosen - 1)])
+
+    step(1, SHORTEST_CHUNK, 1)
+    for each in (engine, draft.generator().engine) if isinstance(draft, Caller) else (engine,):
+        with _a_cache(
+            scheduler, each
+        ) as cache:  # one row feels most what a call for each block costs
+            each.decode([cache], np.zeros(1, "int32"))
+        each.compiles_whole_steps = False
+    yield
+    sizes = sorted({min(bucket(rows), limits.slots) for rows in range(1, limits.slots + 1)})
+    shapes = [(1, width, 1) for width in (64, 128, 256)] + [(rows, 1, rows) for rows in sizes[1:]]
+    shapes += [(1, width, width) for width in (2, 4, 8) if draft]
+    for shape in shapes:
+        step(*shape)
+        yield
+    step(1, SHORTEST_CHUNK, 1, logprobs=1)
+    model.embed([0], None)
     grammar.vocabulary_of(caller.codec, caller.vocab_size)
     if caller.codec.templates:
         caller.codec.mending  # noqa: B018  it is made once
 
-    def run(rows: int, length: int, new: int, logprobs: int | None = None, **options: Any) -> None:
-        length = max(min(length, limits.context - new), 1)
-        prompts = [[row % caller.vocab_size] * length for row in range(rows)]
-        given = _ENDLESS | {"max_new_tokens": new, "batch_size": limits.slots, **options}
-        caller.ids(prompts, given).repeated(1, logprobs).ids()
 
-    for length in (SHORTEST_CHUNK, 64, 128, LEAST_CAPACITY):
-        run(1, length, 3, logprobs=1)
-    for each in (caller, draft) if isinstance(draft, Caller) else (caller,):
-        _compile_whole_steps(each.generator().engine, limits.context)
-    for rows in sorted({min(bucket(rows), limits.slots) for rows in range(1, limits.slots + 1)}):
-        run(rows, 2, 4)
-    if draft:
-        run(1, 8, 16, draft=draft, temperature=0)
+@contextlib.contextmanager
+def _a_cache(scheduler: Scheduler, engine: Engine) -> Iterator[KVCache]:
+    """In pools of its own, which have the shapes of the scheduler's."""
+    with backend.beside(engine.variables[0]), contextlib.suppress(CacheFullError):
+        yield scheduler.manager.anew().new_cache(engine.layout)

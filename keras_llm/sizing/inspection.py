@@ -218,7 +218,7 @@ def inspect(  # type: ignore[misc]
         context: Tokens in a sequence, as `32768` or `"32k"`. The default is the config's limit.
         batch_size: The number of sequences.
         dtype: Of the weights: float32, bfloat16, float16, float8, q8, q4, int8 or int4.
-        kv_dtype: Of the cache. The default is `dtype`; for q8 and q4 it is float32, as on a CPU.
+        kv_dtype: Of the cache. The default is `dtype`; for q8 and q4 it is float16.
         family: The `model_type` of a config that has none.
         explain: Also say what each field means, and where the file misleads.
         revision: A branch, tag or commit on the Hub.
@@ -233,7 +233,7 @@ def inspect(  # type: ignore[misc]
     """
     tokens = None if context is None else parse_count(context, "context")
     batch, dtype = parse_count(batch_size, "batch_size"), parse_dtype(dtype, also=SCALED)
-    kv_dtype = parse_dtype(kv_dtype or ("float32" if dtype in SCALED else dtype), "kv_dtype")
+    kv_dtype = parse_dtype(kv_dtype or ("float16" if dtype in SCALED else dtype), "kv_dtype")
     inspections = [
         Inspection(read_source(each, family, revision), tokens, batch, dtype, kv_dtype, explain)
         for each in (source, *others)

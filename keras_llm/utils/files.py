@@ -1,5 +1,7 @@
 """Reading and writing the small files of a checkpoint."""
 
+import functools
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -11,6 +13,13 @@ MAX_TEXT_BYTES = 256 * 2**20
 def cache_folder() -> Path:
     """For what can be made again, such as compiled programs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "keras_llm"
+
+
+@functools.cache
+def source_digest() -> str:
+    """Of this package. What another version has cached may be computed or laid out differently."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
 def refuse_lfs_pointer(path: Path) -> None:

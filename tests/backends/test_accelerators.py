@@ -35,6 +35,7 @@ from keras_llm import quantization, verify
 from keras_llm.backends import backend
 from keras_llm.families import read_config
 from keras_llm.families.tiny import CONFIGS, wide
+from keras_llm.generation.cache.paged import rows_of
 from keras_llm.generation.engine import Engine
 from keras_llm.generation.sampling import distribution
 from keras_llm.layers.storage import dequantization
@@ -79,7 +80,7 @@ def test_a_gpus_routes_give_transformers_logits(name):
         cache, logits = engine.prefilled([tokens[:9]])
         assert_close(backend.to_numpy(logits)[0], expected[8])
         for at in range(9, 13):
-            logits = engine.decode(cache, tokens[at : at + 1], np.ones(1, bool))
+            logits = engine.decode(cache, tokens[at : at + 1])
             assert_close(backend.to_numpy(logits)[0], expected[at])
 
 
@@ -187,11 +188,10 @@ def exported(device, function, *arguments):
 def test_every_step_lowers_without_the_host(name, device, dtype):
     with pretending(device):
         for format in (None, "q4"):
-            cache = (engine := engine_of(blank_model(name, dtype, format))).new_cache(2)
-            cache.reserve(32)
-            zeros = np.zeros(2, "int32")
-            exported(device, engine.decode_step, cache.state, zeros, zeros, zeros)
-            exported(device, engine._chunk, cache.state, random_ids(2, 32), zeros, zeros, None)
+            cache = (engine := engine_of(blank_model(name, dtype, format))).new_cache()
+            rows = rows_of([cache, None], [32, 0], 8)
+            exported(device, engine.decode_step, cache.state, rows.start, *rows)
+            exported(device, engine._chunk, cache.state, random_ids(2, 32), *rows, None)
         objective = compiled_step(blank_model(name, f"mixed_{dtype}"), SETTINGS)
         groups = objective.trainable_variables, objective.non_trainable_variables
         groups += objective.optimizer.variables, objective.metrics_variables
@@ -259,16 +259,16 @@ def test_torchs_steps_read_no_value_and_copy_nothing_from_the_host(name):
     with keras.device("meta"):
         for format in (None, "q4"):
             engine = generator_for(blank_model(name, "bfloat16", format)).engine
-            (cache := engine.new_cache(2)).reserve(32)
-            rows, state = ops.zeros(2, "int32"), cache.state
-            for step, ids in (
-                (engine.chunk_step, [ops.zeros((2, 32), "int32"), rows]),
-                (engine.decode_step, [rows]),
+            rows = rows_of([cache := engine.new_cache(), None], [32, 0], 8)
+            rows, state = [*map(ops.convert_to_tensor, rows)], cache.state
+            for step, inputs in (
+                (engine.chunk_step, [ops.zeros((2, 32), "int32"), *rows, rows[0]]),
+                (engine.decode_step, [rows[0], *rows]),
             ):
                 for _ in range(2):
-                    state, _ = step(state, *ids, rows, rows)
+                    state, _ = step(state, *inputs)
                 with operations() as replayed:
-                    state, result = step(state, *ids, rows, rows)
+                    state, result = step(state, *inputs)
                 assert all(x.is_meta for x in tensors_in(replayed))
             assert result.shape == (2, 96)
         objective = compiled_step(blank_model(name, "mixed_bfloat16"), SETTINGS)

@@ -10,10 +10,16 @@ from keras import ops
 
 from helpers import assert_close, in_a_step, kernels_called
 from keras_llm import layers, quantization
+from keras_llm.architecture import Kept
 from keras_llm.backends import backend
 from keras_llm.backends.cpu import calls, panels
+from keras_llm.generation.cache.formats import decode, encode
+from keras_llm.generation.cache.layout import Placed, blocks_for
+from keras_llm.generation.cache.paged import PagedCache, PagedKV, Rows
+from keras_llm.generation.cache.settings import DTYPES
 from keras_llm.generation.sampling import distribution
-from keras_llm.layers.attention import attend
+from keras_llm.layers.attention import causal_attention
+from keras_llm.layers.context import ForwardContext
 from keras_llm.layers.mlp import gated
 from keras_llm.layers.storage.quantized import QuantizedMatrix
 from keras_llm.quantization import BF16, BY_NAME, FORMATS, GROUP, MXFP4, Q4, Q8, Part
@@ -246,33 +252,74 @@ def test_float_experts(owners, inputs, outputs):
     kv_heads=st.integers(1, 3),
     group=st.integers(1, 5),
     length=st.sampled_from([1, 1, 2, 7, 31, 32, 96]),
-    slots=st.integers(12, 100).map(lambda n: 8 * n),
-    width=st.sampled_from([16, 48, 80, 256]),
-    window=st.sampled_from([1, 5, 300, 1000]),
+    longest=st.integers(100, 800),
+    width=st.sampled_from([16, 48, 64, 80, 256]),
+    window=st.sampled_from([None, 1, 5, 300]),
+    chunked=st.booleans(),
     cap=st.sampled_from([None, 2.0]),
-    shared=st.booleans(),
     has_sinks=st.booleans(),
+    dtype=st.sampled_from(DTYPES),
 )
-def test_attention(batch, kv_heads, group, length, slots, width, window, cap, shared, has_sinks):
-    query = normal(batch, kv_heads * group, length, width)
-    keys, values = normal(2, batch, kv_heads, slots, width)
-    starts = np.random.default_rng(slots).integers(slots - length + 1, size=1 if shared else batch)
-    ages = starts[:, None, None] + np.arange(length)[:, None] - np.arange(slots)
-    mask = (ages >= 0) & (ages < window)
-    inputs = query, keys, values, mask, *[4 * normal(kv_heads * group)] * has_sinks
-    native, formula = both_ways(
-        ("segments", "flash"), lambda *x: attend(*x[:4], width**-0.5, cap, *x[4:]), *inputs
+def test_paged_attention(
+    batch, kv_heads, group, length, longest, width, window, chunked, cap, has_sinks, dtype
+):
+    """Blocks lie in any order, and all that no token has filled is NaN."""
+    random, listed = np.random.default_rng(longest), blocks_for(longest)
+    start = random.integers(longest - length + 1, size=batch, dtype="int32")
+    count = random.integers(1, length + 1, size=batch, dtype="int32")
+    is_filled = np.arange(32 * listed)[:, None] < (start + count)[:, None, None, None]
+    both = np.where(is_filled, normal(2, batch, kv_heads, 32 * listed, width), np.nan)
+    stored = backend.to_numpy(encode(ops.convert_to_tensor(both), dtype))
+    order = random.permutation(batch * listed).astype("int32")
+    pools = stored.reshape(2, batch, kv_heads, listed, 32, -1).swapaxes(2, 3)
+    pools = pools.reshape(2, batch * listed, kv_heads, 32, -1)[:, np.argsort(order)]
+    firsts = np.maximum(start - (window or longest) + 1, 0) // 32
+    tables = np.array([[*map(np.roll, order.reshape(batch, -1), -firsts)]])
+    query, sinks = normal(batch, kv_heads * group, length, width), 4 * normal(kv_heads * group)
+    placed = dict.fromkeys(
+        ("keys", "values"), Placed(Kept((kv_heads, None, width), "", window), 0, dtype)
     )
-    assert_close(native, formula, 1e-5)
+    positions = start[:, None] + np.arange(length, dtype="int32")
+
+    def attention(query, sinks, positions, keys, values, *rows):
+        cache = PagedCache({"keys": keys, "values": values}, placed, "float32", Rows(*rows))
+        past, context = PagedKV(cache, length=length), ForwardContext(positions)
+        rarer = window, chunked, cap, sinks if has_sinks else None
+        return causal_attention(query, past, context, width**-0.5, *rarer)
+
+    inputs = query, sinks, positions, *pools, start, count, tables
+    results = both_ways(("segments", "flash"), attention, *inputs)
+
+    # The same in NumPy, from the stored numbers.
+    floats = ops.cast(decode(ops.convert_to_tensor(stored), width), "float32")
+    keys, values = np.where(is_filled, backend.to_numpy(floats), 0.0).repeat(group, axis=2)
+    scores = query.astype("float64") @ keys.swapaxes(2, 3) * width**-0.5
+    ages = positions[:, None, :, None] - np.arange(32 * listed)
+    oldest = positions[:, None, :, None] % window if window and chunked else (window or longest) - 1
+    weights = np.exp(cap * np.tanh(scores / cap) if cap else scores) * (
+        (ages >= 0) & (ages <= oldest)
+    )
+    totals = weights.sum(-1, keepdims=True) + has_sinks * np.exp(sinks)[:, None, None]
+    is_real = np.arange(length) < count[:, None]
+    for result in results:
+        assert np.isfinite(result).all()
+        assert_close(
+            *(y.swapaxes(1, 2)[is_real] for y in (result, weights / totals @ values)), 1e-5
+        )
 
 
-@pytest.mark.parametrize("length", [1, 32])
-def test_attention_reads_only_the_filled_slots(length):
-    query, (keys, values) = normal(1, 2, length, 16), normal(2, 1, 1, 1024, 16)
-    mask = np.arange(1024) <= np.arange(40 - length, 40)[None, :, None]
-    expected = backend.to_numpy(attend(*map(ops.convert_to_tensor, (query, keys, values, mask)), 1))
-    keys[:, :, 40:] = values[:, :, 40:] = np.nan
-    assert_close(in_a_step(lambda *x: attend(*x, 1), query, keys, values, mask), expected, 1e-5)
+@pytest.mark.parametrize("window", [None, 20])
+def test_attention_within_packed_sequences(window):
+    lengths = [[40, 1, 55], [3, 90, 3]]
+    positions = np.array([np.concatenate([*map(np.arange, row)]) for row in lengths], "int32")
+    segments = np.array([np.repeat([0, 1, 2], row) for row in lengths], "int32")
+
+    def attention(query, keys, values, positions, segments):
+        context = ForwardContext(positions, segment_ids=segments)
+        return causal_attention(query, (keys, values, positions), context, 0.25, window)
+
+    inputs = normal(2, 4, 96, 16), *normal(2, 2, 2, 96, 16), positions, segments
+    assert_close(*both_ways("flash", attention, *inputs), 1e-5)
 
 
 rows = st.integers(1, 300)

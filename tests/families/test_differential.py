@@ -67,7 +67,7 @@ def check_steps(model, theirs, rows, prompts):
     expected = [theirs_by_steps(theirs, *each, kind) for each in zip(rows, prompts, strict=True)]
     cache, *logits = (engine := engine_of(model)).prefilled(starts)
     for tokens in np.stack([row[-steps:] for row in rows], axis=1):
-        logits.append(engine.decode(cache, tokens, prompts > 0))
+        logits.append(engine.decode(cache, tokens))
     assert_close(np.stack(list(map(backend.to_numpy, logits)), axis=1), np.stack(expected))
 
 

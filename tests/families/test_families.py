@@ -52,7 +52,7 @@ def test_cached_logits_of_unequal_rows_equal_transformers(name):
     cache, logits = engine.prefilled([tokens[:n] for n in lengths])
     for _ in range(12):
         assert_close(keras.ops.convert_to_numpy(logits), expected[lengths - 1])
-        logits = engine.decode(cache, tokens[lengths], np.ones(len(lengths), bool))
+        logits = engine.decode(cache, tokens[lengths])
         lengths = lengths + 1
 
     # A second chunk meets a cache that is in use, and windows that have wrapped around.
@@ -123,17 +123,21 @@ def test_fit_lowers_the_loss_and_reaches_every_trainable_weight(name):
     ("name", "elements"),
     [
         ("llama", [2 * 2 * 512 * 8] * 2),
-        ("gemma2", [2 * 2 * 4 * 8, 2 * 2 * 512 * 8]),
+        ("gemma2", [2 * 2 * 32 * 8, 2 * 2 * 512 * 8]),
         ("deepseek_v3", [512 * (10 + 8)] * 2),
         ("qwen3_5", [3 * 48 + 4 * 8 * 4, 2 * 2 * 512 * 16]),
         ("lfm2", [2 * 16, 2 * 2 * 512 * 8]),
         ("nemotron_h", [3 * (24 + 2 * 2 * 5) + 24 * 5, 0, 2 * 2 * 512 * 8, 0]),
-        ("llama4", [2 * 2 * 4 * 8, 2 * 2 * 512 * 8]),
-        ("gemma4", [2 * 2 * 4 * 8, 2 * 2 * 512 * 16, 0, 0]),
+        ("llama4", [2 * 2 * 32 * 8, 2 * 2 * 512 * 8]),
+        ("gemma4", [2 * 2 * 32 * 8, 2 * 2 * 512 * 16, 0, 0]),
     ],
 )
 def test_a_cache_holds_only_its_window_latent_or_state(name, elements):
     cache = engine_of(shared_model(name)).new_cache()
+    cache.reserve(511)
+    cache.length, held = 511, [0] * len(cache.state)
     cache.reserve(512)
-    held = [sum(math.prod(array.shape) for array in layer.values()) for layer in cache.state]
+    for pool, table in cache.tables.items():
+        for layer, array in pool.kind.arrays:
+            held[layer] += len(table) * math.prod(cache.state[layer][array].shape[1:])
     assert held == elements

@@ -1,6 +1,5 @@
 import re
 from dataclasses import replace
-from unittest import mock
 
 import keras
 import numpy as np
@@ -15,12 +14,12 @@ from helpers import (
     fresh_model,
     on_torch,
     random_ids,
+    scheduler_of,
     shared_model,
     steps_taken,
 )
 from keras_llm.families.tiny import CONFIGS
 from keras_llm.generation.blockwise import blueprint
-from keras_llm.generation.cache.manager import KVCache, capacity_for
 from keras_llm.generation.sampling import distribution
 
 PROMPTS = [[7], [9, 8, 7, 6, 5, 4, 3]]
@@ -206,24 +205,10 @@ def test_lengths_in_a_bucket_seeds_and_temperatures_do_not_recompile(monkeypatch
     assert not traces
 
 
-def test_the_cache_follows_the_tokens_that_exist(model, monkeypatch):
-    sizes, reserve = [], KVCache.reserve
-    monkeypatch.setattr(KVCache, "reserve", lambda s, n: reserve(s, n) or sizes.append(s.capacity))
-    next(model.stream("a", max_new_tokens=10**9))
-    assert set(sizes) == {256}
-    assert all(n <= capacity_for(n) <= max(n + 511, 1.25 * n) for n in range(1, 200_000, 97))
-
-
-@pytest.mark.parametrize("length", [300, 2048, 5000, 32_768])
-def test_a_long_prompt_doubles_its_cache_and_ends_with_no_more_than_it_needs(length):
-    layout, sizes = mock.Mock(), set()
-    layout.specs.side_effect = lambda rows, capacity: sizes.add(capacity) or []
-    cache = KVCache(layout, 1)
-    for at in range(0, length, 256):
-        cache.lengths[0] = at
-        cache.make_room(256, length)
-    assert length <= cache.capacity <= capacity_for(length + 1)
-    assert len(sizes) <= 2 + np.log2(length / 256)
+def test_the_cache_follows_the_tokens_that_exist():
+    next(stream := (model := fresh_model("llama")).stream("a", max_new_tokens=10**9))
+    assert [len(pool.used) for pool in scheduler_of(model).manager.pools()] == [1]
+    stream.close()
 
 
 @pytest.mark.parametrize("name", [on_torch("llama"), on_torch("gemma4"), "qwen3_5"])

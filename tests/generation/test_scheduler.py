@@ -18,31 +18,22 @@ from helpers import (
     assert_greedy,
     every_kind,
     fresh_model,
+    ids,
     log_softmax,
     logits_of,
     on_torch,
-    random_ids,
+    request_of,
     scheduled,
     shared_model,
     steps_taken,
 )
 from keras_llm import generation
 from keras_llm.generation.cache.manager import KVCache
-from keras_llm.generation.requests import Request, RequestParams
 from keras_llm.generation.scheduler import Scheduler
 from keras_llm.models.generators import generator_for
 
 ENDLESS = {"max_new_tokens": 12, "stop_token_ids": []}
 torch_only = pytest.mark.only_on("torch")
-
-
-def ids(length, seed=0):
-    return random_ids(length, seed=seed).tolist()
-
-
-def row_of(model, prompt, **options):
-    options = model._decoder.generation_options(ENDLESS | options, 1)
-    return Request(RequestParams(prompt, options), "a call", "the weights", 10**4)
 
 
 def finish(scheduler, rows):
@@ -53,7 +44,7 @@ def finish(scheduler, rows):
 
 def is_idle(model):
     scheduler = generator_for(model).scheduler
-    return not scheduler._requests and scheduler._batch.cache.state is None
+    return not scheduler._requests and not scheduler._caches()
 
 
 @every_kind("qwen3_5")
@@ -95,7 +86,7 @@ def test_a_row_gives_what_it_gives_alone(name, work):
     for index, ((pause, shared, own), options) in enumerate(work):
         prompt = ids(45)[:shared] + ids(own, index + 1)
         alone += model.generate_ids([prompt], **ENDLESS | options)
-        rows.append(row_of(model, prompt, **options))
+        rows.append(request_of(model, prompt, **options))
         scheduler.insert(rows[-1])
         for _ in range(pause):
             scheduler.next()
@@ -117,21 +108,6 @@ def test_a_free_seat_is_taken_at_once_and_no_more_are_made():
 
 
 @torch_only
-def test_rows_wait_while_their_caches_would_pass_a_limit():
-    model, prompts, sizes = shared_model("llama"), [ids(240), ids(9, 1), ids(9, 2), ids(600, 3)], []
-    scheduler = Scheduler(generator_for(model).engine)
-    scheduler.limit(requests=4, tokens=1024)
-    rows = [row_of(model, prompt, max_new_tokens=20, batch_size=4) for prompt in prompts]
-    for row in rows:
-        scheduler.insert(row)
-    while scheduler.requests():
-        scheduler.next()
-        sizes.append((len(scheduler._batch.slots), scheduler._batch.cache.capacity))
-    assert {(3, 256), (2, 512), (1, 1024)} <= set(sizes) and np.prod(sizes, 1).max() == 1024
-    assert_greedy(model, prompts, [row.new for row in rows])
-
-
-@torch_only
 def test_many_prompts_get_a_progress_bar(capsys):
     model, options = shared_model("llama"), {"max_new_tokens": 1, "batch_size": 2}
     model.generate(["a", "b"], **options)
@@ -144,10 +120,10 @@ def test_many_prompts_get_a_progress_bar(capsys):
 @torch_only
 def test_a_long_prompt_is_read_between_the_steps_of_others():
     model = shared_model("llama")
-    scheduler, running = Scheduler(generator_for(model).engine), row_of(model, [5])
+    scheduler, running = Scheduler(generator_for(model).engine), request_of(model, [5])
     scheduler.insert(running)
     scheduler.next()
-    scheduler.insert(long := row_of(model, ids(1000)))
+    scheduler.insert(long := request_of(model, ids(1000)))
     for made in range(2, 6):
         assert not long.events
         scheduler.next()

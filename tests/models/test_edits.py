@@ -172,6 +172,7 @@ def test_each_kernel_knows_the_source_that_it_stands_in_for():
     """After changing one of these, make its kernel agree, and then update `kernel.TESTED`."""
     functions = (
         attention.attend,
+        attention.causal_attention,
         attention.dot_products,
         mlp.gated,
         products.grouped_matmul,
@@ -216,10 +217,11 @@ class RunningMean(keras.layers.Layer):
 class ByLength(layers.GroupedQueryAttention):
     """It is right with a cache that grows, and wrong with one that has empty places."""
 
-    def attend_to(self, query, keys, values, key_positions, context, training):
+    def attend_to(self, query, past, context, training):
+        keys, values, positions = past
         is_padded = keys.shape[2] > 8
         return super().attend_to(
-            query, keys, values * (1 + is_padded), key_positions, context, training
+            query, (keys, values * (1 + is_padded), positions), context, training
         )
 
 

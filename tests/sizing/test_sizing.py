@@ -3,7 +3,6 @@ import math
 import re
 from pathlib import Path
 
-import keras
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -13,7 +12,6 @@ import keras_llm
 from helpers import BLOCK, engine_of, run, thorough
 from keras_llm.families import presets, read_config
 from keras_llm.families.tiny import CONFIGS
-from keras_llm.generation.cache.manager import capacity_for
 from keras_llm.models.building import zero_weights
 from keras_llm.sizing import explain
 from keras_llm.sizing.training import training_memory
@@ -85,7 +83,7 @@ def test_known_figures():
 def test_counts_equal_a_built_model_and_its_full_cache(tmp_path_factory, name, data, batch, dtype):
     folder, context = (
         tmp_path_factory.mktemp("config"),
-        capacity_for(data.draw(st.integers(1, 900))),
+        32 * data.draw(st.integers(1, 30)),
     )
     sizes = inspected(
         folder,
@@ -97,11 +95,13 @@ def test_counts_equal_a_built_model_and_its_full_cache(tmp_path_factory, name, d
     with zero_weights():
         model = keras_llm.from_pretrained(folder, dtype, load_weights=False)
     assert sizes.parameters == sum(math.prod(w.shape) for w in model.trainable_weights)
-    sequences = (engine := engine_of(model)).new_cache(batch)
-    sequences.reserve(context - 32)
-    engine.extend(sequences, [[1]] * batch, 32)
-    sequences.reserve(context)
-    assert sizes.kv_cache_bytes == sum(x.nbytes for x in keras.tree.flatten(sequences.state))
+    engine = engine_of(model)
+    engine.extend([cache := engine.new_cache()], [[1]], 32)
+    held = 0
+    for pool in cache.tables:
+        blocks = 1 if pool.kind.is_state else min(context, pool.kind.window or context) / 32
+        held += blocks * sum(cache.state[i][array][0].nbytes for i, array in pool.kind.arrays)
+    assert sizes.kv_cache_bytes == batch * held
 
 
 @once

@@ -10,13 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_llm.backends.cpu.layout import (
+    BLOCK,
+    CACHE_DTYPES,
     DIGIT_BITS,
     LINE,
     MOST_FIELDS,
     NOTES,
     PANEL,
     QUERIES,
-    SEGMENT,
     STRIP,
     WIDEST_HEAD,
     WIDEST_TILE,
@@ -157,41 +158,44 @@ def multiply_stacked_floats(rows: int, inputs: int, outputs: int) -> Call | None
     return Call((stage,), (((rows, outputs), "float32"),))
 
 
-def attends_in_tiles(length: int) -> bool:
-    """Whether `attend` takes so many queries in tiles, for which the mask is [B, S, T]."""
-    return length % QUERIES == 0
+def can_attend(width: int, dtype: str) -> bool:
+    return width % PANEL == 0 and width <= WIDEST_HEAD and dtype in CACHE_DTYPES.values()
 
 
 @functools.lru_cache(maxsize=1024)
 def attend(
-    query: tuple[int, ...], keys: tuple[int, ...], masks: int, scale: float, cap: float, sinks: bool
+    query: tuple[int, ...],
+    pages: tuple[int, ...],
+    dtype: str,
+    scale: float,
+    cap: float,
+    sinks: bool,
 ) -> Call | None:
-    """(query, keys, values, mask, any sinks) -> the query's shape. The mask has `masks` rows."""
-    (batch, heads, length, width), (_, kv_heads, slots, _) = query, keys
-    if width % PANEL or width > WIDEST_HEAD or slots % STRIP or length * slots >= 2**31:
+    """(query, keys, values, table, bounds, any sinks) -> the query's shape
+
+    `pages` is how many a row's table lists, and the key heads and the slots of one.
+    """
+    (batch, heads, length, width), (listed, kv_heads, slots) = query, pages
+    if not can_attend(width, dtype) or slots % BLOCK or (length > QUERIES and length % QUERIES):
         return None
-    y, group, last = (query, "float32"), heads // kv_heads, 3 + sinks  # the last operand
-    sizes: tuple[int, ...] = (
-        length,
-        slots,
-        width,
-        length * slots if masks > 1 else 0,
-        *_bits(scale, cap),
-    )
-    if attends_in_tiles(length):
-        tasks = batch * heads * length // QUERIES
-        buffers, sizes = (0, 1, 2, 3, last, last + 1), (heads, group, *sizes, sinks)
-        return Call((Stage("flash.attend_in_tiles", tasks, buffers, sizes),), (y,))
-    if length > QUERIES:
-        return None
-    flat, rows, segments = batch * kv_heads, group * length, _ceil(slots, SEGMENT)
+    y, last = (query, "float32"), 4 + sinks  # the last operand
+    paging, numbers = (kv_heads, slots, width, listed), _bits(scale, cap)
+    if length >= QUERIES:
+        tasks, buffers = batch * heads * length // QUERIES, (*range(5), last, last + 1)
+        stage = Stage(
+            f"flash.attend.{dtype}", tasks, buffers, (heads, *paging, length, *numbers, sinks)
+        )
+        return Call((stage,), (y,))
+    # They do not depend on the batch, so neither does the rounding.
+    segments = _ceil(max(16, _TASKS_PER_THREAD * thread_count()), kv_heads)
+    flat, rows = batch * kv_heads, heads // kv_heads * length
     share = max(1, 2**14 // (rows * segments * width))
     stages = (
         Stage(
-            "segments.attend_to_segment",
+            f"segments.attend.{dtype}",
             flat * segments,
-            (0, 1, 2, 3, last + 2),
-            (kv_heads, rows, *sizes),
+            (*range(5), last + 2),
+            (batch, *paging, rows, length, segments, *numbers),
         ),
         Stage(
             "segments.join_segments",
@@ -200,7 +204,7 @@ def attend(
             (flat, rows, segments, width, share, length, heads * sinks),
         ),
     )
-    return Call(stages, (y, ((flat * segments * rows * (SEGMENT + width + NOTES),), "float32")))
+    return Call(stages, (y, ((flat * segments * rows * (BLOCK + width + NOTES),), "float32")))
 
 
 def _by_rows(kernel: str, operands: int, result: tuple[int, ...], *sizes: int) -> Call | None:

@@ -10,8 +10,10 @@ PANEL, WORD = 16, 4
 LINE = PANEL * WORD
 WIDEST_TILE = 4  # panels read side by side. One stream alone gets two thirds of the bandwidth.
 
-# Attention reads so many slots in a task for a few queries, and so many queries in one for many.
-SEGMENT, QUERIES = 256, 32
+BLOCK = 32  # the tokens in a block of the KV cache
+QUERIES = 32  # in a task of a prompt's attention
+# What an array of keys or values holds, by its own dtype.
+CACHE_DTYPES = {"float32": "float32", "float16": "float16", "int16": "bfloat16", "int8": "q8"}
 WIDEST_HEAD = 640
 NOTES = 16  # floats that end a query's record of a segment: a line, of which two are used
 STRIP = 8  # the rows of a float matrix, or the slots of a cache, that are read together

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from keras_llm.backends.cpu.layout import POOL_SYMBOL, Pool, rounds_inputs
+from keras_llm.backends.cpu.layout import CACHE_DTYPES, POOL_SYMBOL, Pool, rounds_inputs
 from keras_llm.quantization import BY_NAME, FORMATS
 
 # A plan names a kernel by its place here, so that it means the same in every process.
@@ -22,7 +22,8 @@ KERNELS = (
     *("floats.by_inputs", "floats.add_bands", "floats.in_tiles"),
     *("floats.by_outputs", "floats.by_owners"),
     *("rows.rms_norm", "rows.gate", "rows.rotate"),
-    *("segments.attend_to_segment", "segments.join_segments", "flash.attend_in_tiles"),
+    *(f"{way}.attend.{dtype}" for way in ("segments", "flash") for dtype in CACHE_DTYPES.values()),
+    "segments.join_segments",
     *("logits.likeliest", "logits.ranked"),
 )
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")

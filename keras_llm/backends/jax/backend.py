@@ -29,9 +29,14 @@ _LONE_QUERIES = 4
 
 @functools.cache
 def _keep_programs_between_runs() -> None:
+    def count(event: str, **_: Any) -> None:  # the first of these comes with each program
+        gain = {"compile_requests_use_cache": 1, "cache_hits": -1}
+        BACKEND.compilations += gain.get(event.removeprefix("/jax/compilation_cache/"), 0)
+
+    jax.monitoring.register_event_listener(count)
     if jax.config.jax_compilation_cache_dir is None:
         compilation_cache.set_cache_dir(str(cache_folder() / "jax"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         compilation_cache.reset_cache()  # JAX looks at the setting only once
 
 
@@ -117,15 +122,16 @@ class Jax(XlaBackend):
     def subroutine(self, step: Step) -> Step:
         return jax.jit(step)
 
-    def write(self, cache: Tensor, slots: Tensor, new: Tensor) -> Tensor:
-        # A scatter runs in place. XLA would fuse a dynamic slice update into its readers, and copy.
-        rows, heads, offsets = np.ogrid[tuple(map(slice, new.shape[:3]))]
-        return cache.at[rows, heads, slots[:, None, None] + offsets].set(
-            new, mode="promise_in_bounds", unique_indices=True
-        )
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return self._unwritten(shape, dtype) if self.has_kernels() else super().empty(shape, dtype)
 
-    def put_row(self, array: Tensor, row: Tensor, new: Tensor) -> Tensor:
-        return jax.lax.dynamic_update_slice_in_dim(array, new, row[0], axis=0)
+    @functools.partial(jax.jit, static_argnums=(0, 1, 2))
+    def _unwritten(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        # `lax.empty` writes zeros, and NumPy's memory cannot be donated. This call does nothing.
+        return self.call_kernels(Call((), ((shape, dtype),)))
+
+    def put(self, array: Tensor, indices: tuple[Tensor, ...], new: Tensor) -> Tensor:
+        return array.at[indices].set(new, mode="promise_in_bounds")
 
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
         value, old = value.astype(variable.dtype, copy=False), variable.value
@@ -195,7 +201,7 @@ class Jax(XlaBackend):
         # Without it, Keras asks for a product that XLA refuses before Ampere.
         suits = suits and self.device() == "gpu" and self.describe_device().generation >= 8
         if not suits or keras.distribution.distribution():
-            return super().fused_attention(query, keys, values, mask, scale)
+            return None
         by_token = [x.swapaxes(1, 2) for x in (query, keys, values)]
         y = keras.ops.dot_product_attention(*by_token, mask=mask[:, None], scale=scale)
         return y.swapaxes(1, 2)

@@ -112,6 +112,7 @@ class TensorFlow(XlaBackend):
             leaves = [leaf for leaf in tf.nest.flatten((state, inputs)) if leaf is not None]
             key = _outline((state, inputs))
             if key not in programs:
+                self.compilations += 1
                 specs = tf.nest.map_structure(_as_spec, (state, *inputs))
                 programs[key] = copy_context().run(in_place.get_concrete_function, *specs)
             program = programs[key]
@@ -127,8 +128,8 @@ class TensorFlow(XlaBackend):
             y = scalar(at)
         return [*map(tf.convert_to_tensor, tape.gradient(y, at, unconnected_gradients="zero"))]
 
-    def runs_kernels(self) -> bool:
-        return super().runs_kernels() and kernels.register()
+    def has_kernels(self) -> bool:
+        return super().has_kernels() and kernels.register()
 
     def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
         return kernels.call_kernels(call, *operands)
@@ -171,14 +172,12 @@ class TensorFlow(XlaBackend):
     def buffer(self, tensor: Tensor) -> Tensor:
         return tf.Variable(tensor, trainable=False)
 
-    def write(self, cache: Tensor, slots: Tensor, new: Tensor) -> Tensor:
-        batch, heads, length, _ = new.shape
-        rows, head_ids, offsets = tf.meshgrid(*map(tf.range, (batch, heads, length)), indexing="ij")
-        indices = tf.stack([rows, head_ids, slots[:, None, None] + offsets], axis=-1)
-        return tf.tensor_scatter_nd_update(cache, indices, new)
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return self.buffer(tf.raw_ops.Empty(shape=shape, dtype=dtype))
 
-    def put_row(self, array: Tensor, row: Tensor, new: Tensor) -> Tensor:
-        return xla.dynamic_update_slice(array, new, tf.pad(row, [[0, len(array.shape) - 1]]))
+    def put(self, array: Tensor, indices: tuple[Tensor, ...], new: Tensor) -> Tensor:
+        each = [tf.broadcast_to(index, new.shape[: index.shape.rank]) for index in indices]
+        return tf.tensor_scatter_nd_update(array, tf.stack(each, axis=-1), new)
 
     def dynamic_slice(self, x: Tensor, start: tuple[Tensor, ...], shape: tuple[int, ...]) -> Tensor:
         return xla.dynamic_slice(x, start, shape)  # tf.slice would compile again for each start

@@ -111,12 +111,11 @@ class Torch(Backend):
     def revision(self, variables: Sequence[keras.Variable]) -> object:
         return [(tensor.data_ptr(), tensor._version) for tensor in (v.value for v in variables)]
 
-    def write(self, cache: Tensor, slots: Tensor, new: Tensor) -> Tensor:
-        offsets = torch.arange(new.shape[2], device=new.device)
-        return cache.scatter_(2, (slots[:, None] + offsets)[:, None, :, None].expand_as(new), new)
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return ops.zeros((), dtype).new_empty(shape)
 
-    def put_row(self, array: Tensor, row: Tensor, new: Tensor) -> Tensor:
-        return array.index_copy_(0, row.long(), new)
+    def put(self, array: Tensor, indices: tuple[Tensor, ...], new: Tensor) -> Tensor:
+        return array.index_put_(indices, new)
 
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
         with torch.no_grad():

@@ -1,5 +1,6 @@
 """What JAX and TensorFlow share, because both compile with XLA: its quick products on a CPU."""
 
+import functools
 import math
 import os
 from abc import abstractmethod
@@ -9,7 +10,6 @@ from keras import ops
 
 from keras_llm.backends.base import Backend, Tensor
 from keras_llm.backends.kernel_calls import SMALL_KERNEL, in_step
-from keras_llm.backends.xla.attention import KEY_BLOCK, attend_in_blocks
 
 UNROLLED_ROWS = 16  # each adds to the program, and to the time that it takes to compile
 _BANDS = min(16, 1 << ((os.cpu_count() or 1) - 1).bit_length())
@@ -46,15 +46,11 @@ class XlaBackend(Backend):
             y = ops.sum(ops.einsum("pti,pio->pto", ops.reshape(x, (parts, 1, -1)), bands), axis=0)
         return ops.reshape(y, (*lengths, -1))
 
-    def fused_attention(
-        self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
-    ) -> Tensor | None:
-        if not in_step.get() or self.device() != "cpu":
-            return None
-        length, slots = query.shape[2], keys.shape[2]
-        if length == 1 or slots == KEY_BLOCK or slots % KEY_BLOCK:
-            return None
-        return attend_in_blocks(query, keys, values, mask, scale, self.dynamic_slice)
+    def take_rows(self, array: Tensor, rows: Tensor) -> Tensor:
+        # XLA would fuse this into readers that follow the write, and so copy the whole array.
+        take = functools.partial(super().take_rows, array, rows)
+        shape = rows.shape[0], *array.shape[1:]
+        return ops.cond(rows[0] >= 0, take, lambda: ops.zeros(shape, array.dtype))
 
     def multiply_tiles(self, tiles: Tensor, kernels: Tensor, owners: Tensor) -> Tensor:
         kernels, reference = ops.convert_to_tensor(kernels), super().multiply_tiles

@@ -1,164 +1,169 @@
-"""The KV cache of a batch: its arrays, and how rows are copied, moved and taken back."""
+"""Hands the pools' blocks to sequences, within one budget."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterable
 
-import numpy as np
-from keras import ops, tree
-
-from keras_llm.architecture import Architecture
-from keras_llm.backends import Tensor, Tree, backend, heap
+from keras_llm.backends import Tensor, backend
+from keras_llm.generation.cache.layout import BLOCK, SPARE_BLOCKS, CacheLayout
+from keras_llm.generation.cache.pool import Block, Pool
 from keras_llm.generation.tokens import power_of_two
 
-LEAST_CAPACITY = 256
-Snapshot = dict[tuple[int, str], Tensor]  # copies of the arrays that are written over
+# A pool's first capacity, in tokens. Each new one compiles, and on a CPU an empty block is free.
+_FIRST_TOKENS, _FIRST_TOKENS_ON_CPU = 1024, 16384
+_WORTH_GIVING_BACK = 2**26
 
 
-def capacity_for(tokens: int) -> int:
-    """256, 512, 1024, then steps of 512 or an eighth: an empty place costs what a full one does."""
-    ceiling = power_of_two(tokens, LEAST_CAPACITY)
-    step = min(ceiling, max(512, ceiling // 8))
-    return -(-tokens // step) * step
+class CacheFullError(MemoryError):
+    """The sequences that are in use leave no room."""
 
 
-class CacheLayout:
-    """What all the caches of one model share.
+class CacheManager:
+    """It has a pool for each kind of layer of a model, and of its draft model.
 
     Attributes:
-        overwritten: For each window and state, the length at which old entries are overwritten.
-        place: Puts a row of one cache into another, or into another row of the same.
+        budget: The bytes that all the pools may take.
+        is_sound: False if a step failed, which may have consumed the pools.
+        evict: Frees a cache that is not in use. It returns False if there is none.
     """
 
-    def __init__(self, architecture: Architecture, dtype: str) -> None:
-        self._kept, self._dtype = [block.cache() for block in architecture.blocks], dtype
-        self.overwritten = {
-            (layer, name): kept.window or 0
-            for layer, arrays in enumerate(self._kept)
-            for name, kept in arrays.items()
-            if kept.window or kept.is_state
-        }
-        self.place = backend.compile(_place, [])
+    def __init__(self, budget: int = sys.maxsize) -> None:
+        self.budget, self.is_sound = budget, True
+        self.evict: Callable[[], bool] = lambda: False
+        self._is_on_cpu = backend.device() == "cpu"
+        self._first_states = 4
+        self._first_tokens = _FIRST_TOKENS_ON_CPU if self._is_on_cpu else _FIRST_TOKENS
+        self._pools: dict[CacheLayout, tuple[list[dict[str, Tensor]], list[Pool]]] = {}
 
-    def specs(self, rows: int, capacity: int) -> list[dict[str, tuple[tuple[int, ...], str]]]:
-        """For each block, the shape and dtype of each array."""
-        return [
-            {
-                name: ((rows, *kept.shape(capacity)), "float32" if kept.float32 else self._dtype)
-                for name, kept in arrays.items()
-            }
-            for arrays in self._kept
-        ]
+    def expect(self, sequences: int, length: int) -> None:
+        """Where that is free, have room for them from the start, so that no pool ever grows."""
+        if self._is_on_cpu:
+            self._first_states, self._first_tokens = 32 * sequences, 2 * sequences * length
+
+    def anew(self) -> CacheManager:
+        """An empty one, whose pools will have the same shapes."""
+        new = CacheManager(self.budget)
+        new._first_states, new._first_tokens = self._first_states, self._first_tokens
+        return new
+
+    def new_cache(self, layout: CacheLayout) -> KVCache:
+        if layout not in self._pools:
+            state = [dict[str, Tensor]() for _ in layout.layers]
+            self._pools[layout] = state, [Pool(kind, state) for kind in layout.kinds]
+        return KVCache(self, *self._pools[layout])
+
+    def pools(self) -> list[Pool]:
+        return [pool for _, pools in list(self._pools.values()) for pool in pools]
+
+    def footprint(self) -> int:
+        return sum(pool.size * pool.block_bytes for pool in self.pools())
+
+    def used(self) -> int:
+        return sum(len(pool.used) * pool.block_bytes for pool in self.pools())
+
+    def allocate(self, pool: Pool) -> Block:
+        while not pool.free:
+            room = (self.budget - self.footprint()) // pool.block_bytes
+            if room > (pool.size == 0):  # its first block is padding's
+                pool.grow(self._next_capacity(pool, room))
+            elif self.evict():
+                continue
+            elif loose := [other for other in self.pools() if other.free]:
+                loose[0].shrink()
+            else:
+                raise CacheFullError("The KV cache is full. Raise kv_cache_memory.")
+        return pool.allocate()
+
+    def _next_capacity(self, pool: Pool, room: int) -> int:
+        first = self._first_states if pool.kind.is_state else self._first_tokens // BLOCK
+        most = pool.size + room
+        if self._is_on_cpu:  # a shape for which the next process will find its programs
+            most = power_of_two(self.budget // pool.block_bytes, 2)
+        return min(power_of_two(max(first, 2 * pool.capacity), 2), most)
+
+    def has_room(self, new: KVCache, length: int, others: list[KVCache]) -> bool:
+        """Whether `new` can reach that length while each of the others gains a block."""
+        needed = sum(pool.block_bytes for cache in others for pool in cache.tables)
+        for pool, table in new.tables.items():
+            held = 0 if pool.kind.forgets else len(table)
+            needed += (pool.kind.most_blocks(length) - held + SPARE_BLOCKS) * pool.block_bytes
+        room = self.budget - needed
+        return self.used() <= room or bytes_of([new, *others]) <= room
+
+    def give_back(self) -> None:
+        """For when nothing runs: a pool that is mostly free shrinks."""
+        for pool in self.pools():
+            if (len(pool.free) - len(pool.used)) * pool.block_bytes > _WORTH_GIVING_BACK:
+                pool.shrink()
+
+
+def bytes_of(caches: Iterable[KVCache]) -> int:
+    """A block that they share counts once."""
+    held: dict[Pool, set[Block]] = {}
+    for cache in caches:
+        for pool, table in cache.tables.items():
+            held.setdefault(pool, set()).update(table.values())
+    return sum(len(blocks) * pool.block_bytes for pool, blocks in held.items())
 
 
 class KVCache:
-    """Preallocated keys and values for a batch. To roll a row back, its length is lowered.
-
-    A full sliding window or a recurrent state can roll back only to a `snapshot`.
+    """One sequence's keys, values and states. Its blocks are held until it is freed.
 
     Attributes:
-        lengths: The tokens that each row holds.
-        capacity: The tokens that it has room for.
-        state: The arrays, which a step consumes and replaces.
+        length: The tokens that it holds. Lower it only as far as it `can_rewind`.
+        tables: For each pool, its blocks by their place in the sequence.
+        state: All the pools' arrays, which a step consumes and replaces.
     """
 
-    def __init__(self, layout: CacheLayout, rows: int) -> None:
-        self._layout, self.lengths, self.capacity = layout, np.zeros(rows, "int32"), 0
-        self.state: Tree = None
+    def __init__(
+        self, manager: CacheManager, state: list[dict[str, Tensor]], pools: Iterable[Pool]
+    ) -> None:
+        self.manager, self.state, self.length = manager, state, 0
+        self.tables: dict[Pool, dict[int, Block]] = {pool: {} for pool in pools}
 
-    def make_room(self, width: int, final_length: int = 0) -> None:
-        """For a step of `width` tokens, on the way to a `final_length`."""
-        needed = int(self.lengths.max()) + width
-        # Each growth copies the cache and compiles, so for a long prompt it doubles.
-        # A first chunk keeps the smallest size, which a server has compiled in advance.
-        if 0 < self.capacity < needed:
-            needed = max(needed, min(2 * needed, final_length + 1))
-        self.reserve(needed)
+    def reserve(self, end: int) -> None:
+        """Get ready to be written up to `end`, and free what has left a sliding window."""
+        for pool, table in self.tables.items():
+            span = pool.kind.span(self.length, end)
+            for number in [n for n in table if n < span.start] if span.start else ():
+                pool.release(table.pop(number))
+            for number in range(0 if pool.kind.is_state else self.length // BLOCK, span.stop):
+                if number not in table:
+                    table[number] = self.manager.allocate(pool)
+                elif (shared := table[number]).references > 1:  # copy on write
+                    table[number] = self.manager.allocate(pool)
+                    pool.write(table[number], pool.read(shared))
+                    pool.release(shared)
 
-    def next_shape(self) -> tuple[int, int]:
-        """Equal for caches whose next token one program can decode."""
-        return len(self.lengths), max(self.capacity, capacity_for(int(self.lengths.max()) + 1))
+    def can_rewind(self, length: int) -> bool:
+        """A state cannot go back, and a window only over the blocks that it still holds."""
+        return length in (0, self.length) or not any(
+            pool.kind.is_state or pool.kind.span(length, length).start not in table
+            for pool, table in self.tables.items()
+        )
 
-    def reserve(self, tokens: int) -> None:
-        if tokens <= self.capacity:
-            return
-        grows, self.capacity = bool(self.capacity), capacity_for(tokens)
-        specs = self._layout.specs(len(self.lengths), self.capacity)
-        # Array by array, so that the old cache and the new one never exist whole together.
-        self.state = self.state or [{} for _ in specs]
-        for arrays, spec in zip(self.state, specs, strict=True):
-            for name, (shape, dtype) in spec.items():
-                new = (
-                    _fitted(arrays[name], shape[1:]) if name in arrays else ops.zeros(shape, dtype)
-                )
-                if new is not arrays.get(name):
-                    arrays[name] = backend.buffer(new)
-            if grows:
-                heap.give_back()
-
-    def take(self, rows: Sequence[int], consume: bool = False) -> KVCache:
-        """A copy of those rows. With `consume`, this one gives up each array as it is copied."""
-        new, indices = KVCache(self._layout, len(rows)), np.array(rows, "int32")
-        new.lengths = self.lengths[indices]
-        new.capacity = min(capacity_for(int(new.lengths.max()) + 1), self.capacity)
-        new.state = [{} for _ in self.state]
-        specs = self._layout.specs(len(rows), new.capacity)
-        for arrays, old, spec in zip(new.state, self.state, specs, strict=True):
-            for name, (shape, _) in spec.items():
-                array = ops.take(old.pop(name) if consume else old[name], indices, axis=0)
-                arrays[name] = backend.buffer(_fitted(array, shape[1:]))
+    def fork(self, length: int) -> KVCache:
+        """A sequence that shares its first so many tokens. Nothing is copied."""
+        new = KVCache(self.manager, self.state, self.tables)
+        for pool, table in self.tables.items():
+            new.tables[pool] = {number: table[number] for number in pool.kind.span(length, length)}
+            for block in new.tables[pool].values():
+                block.references += 1
+        new.length = length
         return new
 
-    def put(self, row: int, source: KVCache, source_row: int = 0) -> None:
-        """Replace all of a row, so that nothing of an earlier text is left in it."""
-        length = int(source.lengths[source_row])
-        self.reserve(length + 1)
-        arrays = [] if source is self else tree.flatten(source.state)
-        indices = (np.array([index], "int32") for index in (row, source_row))
-        self.state, _ = self._layout.place(self.state, *indices, *arrays)
-        self.forget(row, length)
+    def free(self) -> None:
+        for pool, table in self.tables.items():
+            while table:
+                pool.release(table.popitem()[1])
+        self.length = 0
 
     @property
-    def needs_snapshots(self) -> bool:
-        return bool(self._layout.overwritten)
+    def has_state(self) -> bool:
+        return any(pool.kind.is_state for pool in self.tables)
 
-    def can_forget(self, length: int) -> bool:
-        """Whether a row that has reached `length` can go back to any earlier one."""
-        return all(length <= limit for limit in self._layout.overwritten.values())
-
-    def forget(self, row: int, length: int) -> None:
-        self.lengths = self.lengths.copy()  # a queued step may still read the old ones
-        self.lengths[row] = length
-
-    def snapshot(self) -> Snapshot:
-        return {(i, name): ops.copy(self.state[i][name]) for i, name in self._layout.overwritten}
-
-    def rewind(self, snapshot: Snapshot, lengths: dict[int, int]) -> None:
-        """Take some rows back to the `lengths` that they had at the snapshot."""
-        chosen = np.isin(np.arange(len(self.lengths)), list(lengths))
-        for (layer, name), old in snapshot.items():
-            now = self.state[layer][name]
-            rows = backend.constant(chosen.reshape(-1, *[1] * (len(now.shape) - 1)))
-            self.state[layer][name] = backend.buffer(
-                ops.where(rows, _fitted(old, now.shape[1:]), now)
-            )
-        for row, length in lengths.items():
-            self.forget(row, length)
-
-
-def _place(state: Tree, row: Tensor, source_row: Tensor, *source: Tensor) -> tuple[Tree, Tensor]:
-    arrays = tree.flatten(state)
-    placed = [
-        backend.put_row(array, row, _fitted(ops.take(old, source_row, axis=0), array.shape[1:]))
-        for array, old in zip(arrays, source or arrays, strict=True)
-    ]
-    return tree.pack_sequence_as(state, placed), row + 0
-
-
-def _fitted(array: Tensor, sizes: Sequence[int]) -> Tensor:
-    """Each row of `array`, cut or padded with zeros to `sizes`."""
-    if tuple(array.shape[1:]) == tuple(sizes):
-        return array
-    array = array[(slice(None), *map(slice, sizes))]
-    margins = [(0, new - old) for new, old in zip(sizes, array.shape[1:], strict=True)]
-    return ops.pad(array, [(0, 0), *margins])
+    @property
+    def forgets(self) -> bool:
+        """Then it can go back only to where it was forked, which is called a snapshot."""
+        return any(pool.kind.forgets for pool in self.tables)

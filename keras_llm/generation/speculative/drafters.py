@@ -4,7 +4,7 @@ import numpy as np
 from keras import ops
 
 from keras_llm.backends import Tensor, Tree, backend
-from keras_llm.generation.cache.manager import Snapshot
+from keras_llm.generation.cache.manager import CacheFullError, CacheManager, KVCache
 from keras_llm.generation.engine import Engine
 from keras_llm.generation.tokens import shared_length
 
@@ -17,6 +17,7 @@ class Drafter:
     """One row's. It keeps a record of how often it is right."""
 
     source: object = None  # drafters with the same one take the same time for a token
+    has_cache = False
 
     def __init__(self) -> None:
         self._right, self._tried = 1.4, 2.0
@@ -36,8 +37,8 @@ class Drafter:
     def propose(self, text: list[int], count: int) -> list[int]:
         raise NotImplementedError
 
-    def start_over(self) -> None:
-        """Drop whatever an interruption may have spoilt."""
+    def start_over(self, manager: CacheManager | None = None) -> None:
+        """Free its KV cache. The next is to come from that manager."""
 
 
 class NgramDrafter(Drafter):
@@ -83,42 +84,61 @@ class ModelDrafter(Drafter):
         super().__init__()
         self.source = self._model = model
         self._architecture = model.engine.decoder.architecture
-        self.start_over()
+        self._cache: KVCache | None = None
+        self._snapshot: KVCache | None = None  # from before the drafts, if a state needs that
+        self._cached: list[int] = []
 
-    def start_over(self) -> None:
-        self._cache, self._cached = self._model.engine.new_cache(), list[int]()
-        self._snapshot: tuple[Snapshot, int] | None = None
+    def start_over(self, manager: CacheManager | None = None) -> None:
+        for cache in (self._cache, self._snapshot):
+            if cache and cache.manager.is_sound:
+                cache.free()
+        self._cache = manager.new_cache(self._model.engine.layout) if manager else None
+        self._snapshot, self._cached, self.has_cache = None, [], False
 
     def available(self, text: list[int]) -> int:
-        return min(MOST_DRAFTS, max(self._architecture.context - len(text), 0))
+        return (
+            min(MOST_DRAFTS, max(self._architecture.context - len(text), 0)) if self._cache else 0
+        )
 
     def propose(self, text: list[int], count: int) -> list[int]:
-        with backend.beside(self._model.engine.variables[0]):
-            logits = self._catch_up(text)
-            forgets = self._cache.can_forget(len(text) + count)
-            self._snapshot = None if forgets else (self._cache.snapshot(), len(text))
-            drafts = [self._model.likeliest([], logits)[1]]
-            while len(drafts) < count:
-                drafts.append(self._model.likeliest([], self._decode(drafts[-1]))[1])
-            tokens = [int(backend.to_numpy(draft)[0]) for draft in drafts]
+        try:
+            with backend.beside(self._model.engine.variables[0]):
+                return self._propose(text, count)
+        except CacheFullError:  # so this request does without drafts
+            self.start_over()
+            return []
+
+    def _propose(self, text: list[int], count: int) -> list[int]:
+        self.has_cache = True
+        cache = self._rewound(min(shared_length(self._cached, text), len(text) - 1))
+        # Its embedding may have fewer spare rows than the other model's.
+        known = np.minimum(text, self._architecture.vocab_size - 1).astype("int32")
+        if len(text) - cache.length > 3:
+            logits = self._model.engine.logits_after(cache, known.tolist())
+        else:
+            logits = [self._decode(cache, token) for token in known[cache.length :, None]][-1]
+        self._snapshot = cache.fork(cache.length) if cache.forgets else None
+        drafts = [self._model.likeliest([], logits)[1]]
+        while len(drafts) < count:
+            drafts.append(self._model.likeliest([], self._decode(cache, drafts[-1]))[1])
+        tokens = [int(backend.to_numpy(draft)[0]) for draft in drafts]
         self._cached = text + tokens[:-1]
         return tokens
 
-    def _catch_up(self, text: list[int]) -> Tensor:
-        kept = min(shared_length(self._cached, text), len(text) - 1)
-        if kept < len(self._cached) and self._snapshot:
-            snapshot, kept = self._snapshot
-            self._cache.rewind(snapshot, {0: kept})
-        self._cache.forget(0, kept)
-        # Its embedding may have fewer spare rows than the other model's.
-        known = np.minimum(text, self._architecture.vocab_size - 1).astype("int32")
-        if len(text) - kept > 3:
-            return self._model.engine.logits_after(self._cache, known.tolist())
-        return list(map(self._decode, known[kept:, None]))[-1]
+    def _rewound(self, length: int) -> KVCache:
+        """Its cache, with that many tokens or as the snapshot has it."""
+        assert self._cache
+        if self._cache.can_rewind(length):
+            self._cache.length = length
+        elif self._snapshot:
+            self._cache, self._snapshot = self._snapshot, self._cache
+        if self._snapshot:
+            self._snapshot.free()
+        return self._cache
 
-    def _decode(self, token: Tensor) -> Tensor:
+    def _decode(self, cache: KVCache, token: Tensor) -> Tensor:
         engine = self._model.engine
-        if engine.can_decode(self._cache, may_compile=True):
-            return engine.decode(self._cache, token, np.ones(1, bool))
-        hidden = engine.extend(self._cache, [np.asarray(backend.to_numpy(token)).tolist()], 1)
+        if engine.can_decode([cache], may_compile=True):
+            return engine.decode([cache], token)
+        hidden = engine.extend([cache], [np.asarray(backend.to_numpy(token)).tolist()], 1)
         return engine.logits_at(hidden, [0])

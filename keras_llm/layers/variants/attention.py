@@ -41,7 +41,7 @@ def call(layer: Any, x: Tensor, context: ForwardContext, training: bool | None) 
         context.update_cache(key, value, d.window)
     if context.shared_kv is None:
         raise ValueError(f'{layer.name} has values="borrowed", so its context needs `shared_kv`.')
-    y = layer.attend_to(query, *context.shared_kv, context, training)
+    y = layer.attend_to(query, context.shared_kv, context, training)
     y = y * ops.sigmoid(gate) if d.output_gate else y
     return layer.o_proj(from_heads(context.head_site("attention.heads", y)))
 
@@ -56,7 +56,7 @@ def _growth(d: Attention, positions: Tensor) -> Tensor:
 
 
 def within_window(queries: Tensor, keys: Tensor, window: int, chunked: bool) -> Tensor:
-    """By their positions. An empty place of the cache has a negative one."""
+    """By their positions. Padding may have a negative one."""
     if chunked:
         return keys >= queries // window * window
     return (keys > queries - window) & (keys >= 0)

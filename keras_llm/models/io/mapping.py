@@ -6,7 +6,6 @@ import json
 import math
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -18,6 +17,7 @@ from keras_llm.checkpoints.base import Checkpoint
 from keras_llm.families import FAMILIES
 from keras_llm.models.decoder import Decoder
 from keras_llm.sizing.quantized import Quantization
+from keras_llm.utils.files import source_digest
 
 _OWN_FAMILIES = tuple(FAMILIES.values())  # another's code could change unnoticed
 
@@ -38,7 +38,7 @@ def entry_for(
     names, config = [*map(str, files)], checkpoint.config
     variant = names, quantization, getattr(dtype, "name", dtype), config.architecture.headless
     stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
-    key = _digest(variant, stamps, config.fields, _our_source())
+    key = _digest(variant, stamps, config.fields, source_digest())
     formats = {part.format.name for parts in quantization.values() for part in parts}
     label = ", ".join(sorted(formats))
     return weight_cache.Entry(_digest(variant), key, checkpoint.name, label, names)
@@ -46,13 +46,6 @@ def entry_for(
 
 def _digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, default=repr).encode()).hexdigest()[:32]
-
-
-@functools.cache
-def _our_source() -> str:
-    """Another version may read, round or lay out a weight differently."""
-    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
 def _variables(decoder: Decoder) -> Iterator[tuple[keras.Variable, bool]]:

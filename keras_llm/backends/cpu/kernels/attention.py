@@ -1,34 +1,93 @@
-"""What `segments` and `flash` share. Each is `layers.attention.attend` in float32.
+"""What `segments` and `flash` share. Each is `layers.attention.causal_attention`.
 
-They read only the slots that some query may see.
+Queries are float32 [B, heads, T, D]. Keys and values are pages [N, kv_heads, slots, D], read in
+place in any of the cache's dtypes, and `table` [B, W] lists each row's. `bounds` [B, 2, T] has the
+first and the last of a row's slots that each query sees. No other slot need hold a number.
 
-Queries are [B, heads, T, D], and keys and values [B, kv_heads, S, D]. `scale` and `cap` come as
-the bits of floats, and a cap of 0 is none. A mask is shared by the batch if its `mask_step` is 0.
-A `sink` is the address of a head's sink, or 0 for none.
+`scale` and `cap` come as the bits of floats, and a cap of 0 is none. A `sink` is the address of a
+head's sink, or 0 for none.
 """
 
-from keras_llm.backends.cpu.kernels.arithmetic import tanh
+import numba
+import numpy as np
+
+from keras_llm.backends.cpu.kernels.arithmetic import from_float16, tanh
 from keras_llm.backends.cpu.kernels.vectors import (
     F32,
     I8,
+    I16,
     I32,
+    I64,
     Cell,
     Value,
     constant,
     load,
+    loop,
+    minimum,
+    numbers,
+    prefetch,
     when,
     where,
 )
+from keras_llm.backends.cpu.layout import BLOCK, LINE
 
 HIDDEN = -1e30
 
 
-def masked_scores(products: Value, mask: Value, scale: Value, cap: Value) -> Value:
+class Head:
+    """Finds and reads one key head's entries, for one row. `page` counts the slots of a page."""
+
+    def __init__(self, dtype: str, table: Value, *sizes: Value) -> None:
+        self.dtype, self.table = dtype, table
+        self.head, self.kv_heads, self.page, self.width = sizes
+        self._group_bits = where((self.width & 31) > 0, self.width.like(4), 5)
+        if dtype == "q8":
+            self.entry_bytes = self.width + (self.width >> self._group_bits)
+        else:
+            self.entry_bytes = self.width * (4 if dtype == "float32" else 2)
+
+    def offset(self, slot: Value) -> Value:
+        page = load(self.table + 4 * (slot // self.page), I32, 1).to(I64)
+        first = (page * self.kv_heads + self.head) * self.page
+        return (first + slot % self.page) * self.entry_bytes
+
+    def next_offset(self, slot: Value, end: Value) -> Value:
+        """Of the block after the one at `slot`, if that begins before `end`."""
+        return self.offset(minimum(slot + BLOCK, (end - 1) // BLOCK * BLOCK))
+
+    def prefetch(self, entry: Value, count: int) -> None:
+        """Blocks lie apart, so the processor does not foresee the next."""
+        for at in loop(0, count * self.entry_bytes, LINE):
+            prefetch(entry + at)
+
+    def read(self, entry: Value, at: Value) -> Value:
+        """A vector of an entry's numbers, as `generation.cache.formats.decode` gives them."""
+        if self.dtype == "float32":
+            return load(entry + 4 * at)
+        if self.dtype == "float16":
+            return from_float16(load(entry + 2 * at, I16))
+        if self.dtype == "bfloat16":
+            return (load(entry + 2 * at, I16).to(I32) << 16).view(F32)
+        eighths = load(entry + self.width + (at >> self._group_bits), I8, 1).to(I32)
+        return load(entry + at, I8).to(I32).to(F32) * ((eighths + 8 * 127) << 20).view(F32)
+
+
+@numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+def slots_seen(bounds: int, length: int, queries: int) -> tuple[int, int]:
+    """By so many queries: from the start of a block, to one past the last slot."""
+    own = numbers(bounds, np.int32)
+    first, last = own[0], own[length]
+    for query in range(queries):
+        first, last = min(first, own[query]), max(last, own[length + query])
+    return first // BLOCK * BLOCK, last + 1
+
+
+def masked_scores(products: Value, visible: Value, scale: Value, cap: Value) -> Value:
     scale, cap = (bits.to(I32).view(F32) for bits in (scale, cap))
     scores = Cell(products * scale)
     with when(cap > 0):
         scores.value = tanh(scores.value / cap) * cap
-    return where(load(mask, I8, products.lanes) > 0, scores.value, HIDDEN)
+    return where(visible, scores.value, HIDDEN)
 
 
 def before_any_key(sink: Value, lanes: int) -> tuple[Cell, Cell]:

@@ -66,7 +66,7 @@ class Value:
     __floordiv__, __mod__ = _operator("sdiv"), _operator("srem")
     __and__, __or__ = _operator("and_"), _operator("or_")
     __lshift__, __rshift__ = _operator("shl"), _operator("ashr")
-    __lt__, __gt__, __ge__, equals = map(_comparison, ("<", ">", ">=", "=="))
+    __lt__, __le__, __gt__, __ge__, equals = map(_comparison, ("<", "<=", ">", ">=", "=="))
 
     def like(self, other: Any) -> Value:
         """A Python number, or a single value, in every lane of a vector like this one."""
@@ -111,6 +111,11 @@ class Value:
 def constant(number: float, element: ir.Type = F32, lanes: int = LANES) -> Value:
     number = float(number) if element == F32 else number
     return Value(_shaped(element, lanes)(number if lanes == 1 else [number] * lanes))
+
+
+def counting(lanes: int) -> Value:
+    """0, 1, 2, ..."""
+    return Value(ir.VectorType(I32, lanes)(list(range(lanes))))
 
 
 def pointer(address: Value, kind: ir.Type) -> ir.Value:

@@ -1,0 +1,108 @@
+"""One request's prompt on its way into the KV cache, a chunk at a time."""
+
+import functools
+import time
+from collections import deque
+from collections.abc import Generator, Iterable
+
+from keras_llm.backends import backend
+from keras_llm.generation.batch import place_in
+from keras_llm.generation.cache.disk import DamagedError
+from keras_llm.generation.cache.layout import BLOCK, LONGEST_CHUNK
+from keras_llm.generation.cache.manager import CacheFullError, KVCache
+from keras_llm.generation.engine import SHORTEST_CHUNK, Engine, Hidden, chunk_for
+from keras_llm.generation.prefix_caching import PrefixCache
+from keras_llm.generation.requests import Request
+from keras_llm.generation.sampling.sampler import Sampler
+
+SCORED_AT_ONCE = 64
+_WORTH_A_SNAPSHOT = 16  # tokens that requests share
+_PAUSE, _NARROWEST = 0.5, 8  # the seconds for which a chunk may hold up other streams
+
+
+class ChunkPolicy:
+    """How wide a chunk may be while other calls wait for their next token."""
+
+    def __init__(self) -> None:
+        self.widest = SHORTEST_CHUNK
+        self._per_token = deque[float](maxlen=2)  # of which one may have been compiling
+
+    def note(self, hidden: Hidden, started: float) -> None:
+        backend.to_numpy(hidden.states)  # which waits for it
+        width = hidden.positions.shape[1]
+        self._per_token.append((time.perf_counter() - started) / width)
+        if len(self._per_token) == 2:
+            fitting = min(_PAUSE / min(self._per_token), 2 * max(width, self.widest // 2))
+            self.widest = 1 << int(min(max(fitting, _NARROWEST), LONGEST_CHUNK)).bit_length() - 1
+
+
+class Prefill:
+    """First it loads what the prompt cache has of the text, and then it computes the rest.
+
+    Args:
+        branches: The lengths that other requests share with this one.
+    """
+
+    def __init__(self, request: Request, cache: KVCache, branches: Iterable[int]) -> None:
+        self.request, self.cache, self._end = request, cache, len(request.text)
+        self._snapshots = self._planned_snapshots(branches) if cache.forgets else {}
+        self._loading = self._load()
+
+    def _planned_snapshots(self, branches: Iterable[int]) -> dict[int, bool]:
+        """Each one's length, and whether it is only for the conversation's next turn."""
+        request, kept = self.request, self.cache.length
+        planned = {}
+        if request.params.is_chat_turn or request.stored:  # a template may rewrite the end
+            planned[max(self._end - SHORTEST_CHUNK, kept)] = True
+        for length in sorted(n for n in branches if n >= kept + _WORTH_A_SNAPSHOT)[:1]:
+            planned[length] = False
+        unit = BLOCK if request.stored else 1
+        return {n - n % unit: own for n, own in planned.items() if unit <= n < self._end}
+
+    @property
+    def is_done(self) -> bool:
+        return self.cache.length == self._end
+
+    def next_width(self) -> int:
+        return chunk_for(self._end - self.cache.length)
+
+    def loads(self) -> bool:
+        """For a while. False once all is loaded."""
+        deadline = time.perf_counter() + _PAUSE
+        return any(time.perf_counter() > deadline for _ in self._loading)
+
+    def _load(self) -> Generator[None, None, None]:
+        request, stored = self.request, self.request.stored
+        while stored:
+            if (length := stored.longest(self.cache, request.first_needed)) == self.cache.length:
+                return
+            loaded = self.cache.fork(self.cache.length)
+            try:
+                yield from stored.load(loaded, length)
+                self.cache, loaded = loaded, self.cache
+                request.note_reused(length)
+            except DamagedError:
+                continue  # with what comes before that block
+            except CacheFullError:
+                return
+            finally:
+                loaded.free()
+
+    def close(self) -> None:
+        self._loading.close()
+
+    def step(self, engine: Engine, sampler: Sampler, prefixes: PrefixCache, widest: int) -> Hidden:
+        request, cache = self.request, self.cache
+        if cache.length in self._snapshots:
+            prefixes.keep(request, cache, self._snapshots.pop(cache.length))
+            request.save(cache, with_state=True)
+        text, embeds = request.text[: self._end], request.params.inputs_embeds
+        chunk, hidden = engine.prefill_chunk(cache, text, [*self._snapshots], embeds, widest)
+        request.prefilled = chunk.stop
+        positions = range(max(chunk.start, request.first_needed), chunk.stop)
+        for at in range(0, len(positions), SCORED_AT_ONCE):
+            some = positions[at : at + SCORED_AT_ONCE]
+            wanted = {p - chunk.start: place_in(request, p, []) for p in some}
+            sampler.settle(functools.partial(engine.logits_at, hidden), wanted)
+        request.save(cache)
+        return hidden
