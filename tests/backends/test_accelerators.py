@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib.util
 import re
 import sys
@@ -28,6 +29,7 @@ from helpers import (
     pretending,
     random_ids,
     run,
+    scheduler_of,
     shared_model,
     thorough,
 )
@@ -351,6 +353,8 @@ def test_graphs_give_the_same_text_to_interleaved_streams(name):
             texts[turn % 2] += next(streams[turn % 2], "")
         assert texts == expected and made.call_count == 1  # the step that they share
         del streams
+        scheduler_of(model)._start_over()  # which drops the pools
+        gc.collect()
         assert not any(each._graphs for each in engine_of(model).decode_step.graphs.values())
 
 

@@ -39,7 +39,7 @@ def test_a_trial_route_that_fails_is_reported_and_is_no_fault():
 @pytest.mark.parametrize(
     ("method", "fault", "failing"),
     [
-        ("write", lambda cache, slots, new: cache, {"generation", "packed"}),
+        ("put", lambda array, indices, new: array, {"generation", "packed"}),
         ("multiply_quantized", lambda *_: 1 / 0, {"packed"}),
     ],
 )

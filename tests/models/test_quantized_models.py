@@ -58,7 +58,7 @@ def weight_bytes(model):
 def test_bf16_gives_transformers_logits_on_the_kernels(name, tmp_path):
     folder, ids = write_checkpoint(tmp_path, wide(name), "bfloat16", std=0.08), random_ids(2, 44)
     model, expected = (
-        keras_llm.from_pretrained(folder, quantize="bf16"),
+        keras_llm.from_pretrained(folder, quantize="bf16", kv_cache_dtype="float32"),
         judged_logits(folder, ids),
     )
     with kernels_called() as called:

@@ -187,24 +187,23 @@ def attend(
         )
         return Call((stage,), (y,))
     # They do not depend on the batch, so neither does the rounding.
-    segments = _ceil(max(16, _TASKS_PER_THREAD * thread_count()), kv_heads)
-    flat, rows = batch * kv_heads, heads // kv_heads * length
-    share = max(1, 2**14 // (rows * segments * width))
+    segments, queries = 4 * thread_count(), batch * heads * length
+    share, sizes = _ceil(2**15, segments * width), (heads // kv_heads * length, length, segments)
     stages = (
         Stage(
             f"segments.attend.{dtype}",
-            flat * segments,
+            batch * segments,
             (*range(5), last + 2),
-            (batch, *paging, rows, length, segments, *numbers),
+            (batch, *paging, *sizes, *numbers),
         ),
         Stage(
             "segments.join_segments",
-            _ceil(flat, share),
+            _ceil(queries, share),
             (last + 2, last, last + 1),
-            (flat, rows, segments, width, share, length, heads * sinks),
+            (queries, share, heads, length, segments, width, sinks),
         ),
     )
-    return Call(stages, (y, ((flat * segments * rows * (BLOCK + width + NOTES),), "float32")))
+    return Call(stages, (y, ((queries * segments * (BLOCK + width + NOTES),), "float32")))
 
 
 def _by_rows(kernel: str, operands: int, result: tuple[int, ...], *sizes: int) -> Call | None:

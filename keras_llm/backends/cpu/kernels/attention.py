@@ -18,6 +18,7 @@ from keras_llm.backends.cpu.kernels.vectors import (
     I16,
     I32,
     I64,
+    LANES,
     Cell,
     Value,
     constant,
@@ -26,39 +27,46 @@ from keras_llm.backends.cpu.kernels.vectors import (
     minimum,
     numbers,
     prefetch,
+    store,
     when,
     where,
 )
-from keras_llm.backends.cpu.layout import BLOCK, LINE
+from keras_llm.backends.cpu.layout import BLOCK, LINE, STRIP
 
 HIDDEN = -1e30
 
 
-class Head:
-    """Finds and reads one key head's entries, for one row. `page` counts the slots of a page."""
+class Pages:
+    """Finds and reads one row's entries. `page` counts the slots of a page."""
 
-    def __init__(self, dtype: str, table: Value, *sizes: Value) -> None:
-        self.dtype, self.table = dtype, table
-        self.head, self.kv_heads, self.page, self.width = sizes
+    def __init__(
+        self, dtype: str, table: Value, kv_heads: Value, page: Value, width: Value
+    ) -> None:
+        self.dtype, self.table, self.kv_heads, self.page, self.width = (
+            dtype,
+            table,
+            kv_heads,
+            page,
+            width,
+        )
+        self._itemsize = {"float32": 4, "q8": 1}.get(dtype, 2)
         self._group_bits = where((self.width & 31) > 0, self.width.like(4), 5)
-        if dtype == "q8":
-            self.entry_bytes = self.width + (self.width >> self._group_bits)
-        else:
-            self.entry_bytes = self.width * (4 if dtype == "float32" else 2)
+        self.entry_bytes = width * self._itemsize + (width >> self._group_bits) * int(dtype == "q8")
+        self.head_bytes = page * self.entry_bytes
 
     def offset(self, slot: Value) -> Value:
+        """Of its entry for the first head."""
         page = load(self.table + 4 * (slot // self.page), I32, 1).to(I64)
-        first = (page * self.kv_heads + self.head) * self.page
-        return (first + slot % self.page) * self.entry_bytes
+        return page * self.kv_heads * self.head_bytes + slot % self.page * self.entry_bytes
 
     def next_offset(self, slot: Value, end: Value) -> Value:
         """Of the block after the one at `slot`, if that begins before `end`."""
         return self.offset(minimum(slot + BLOCK, (end - 1) // BLOCK * BLOCK))
 
-    def prefetch(self, entry: Value, count: int) -> None:
-        """Blocks lie apart, so the processor does not foresee the next."""
-        for at in loop(0, count * self.entry_bytes, LINE):
-            prefetch(entry + at)
+    def prefetch(self, entries: Value, count: int, at: Value) -> None:
+        """A share of so many entries: as much as a vector from each. `at` counts as in `read`."""
+        for line in range(0, count * LANES * self._itemsize, LINE):
+            prefetch(entries + at * (count * self._itemsize) + line)
 
     def read(self, entry: Value, at: Value) -> Value:
         """A vector of an entry's numbers, as `generation.cache.formats.decode` gives them."""
@@ -70,6 +78,14 @@ class Head:
             return (load(entry + 2 * at, I16).to(I32) << 16).view(F32)
         eighths = load(entry + self.width + (at >> self._group_bits), I8, 1).to(I32)
         return load(entry + at, I8).to(I32).to(F32) * ((eighths + 8 * 127) << 20).view(F32)
+
+    def unpack(self, entries: Value, count: int, floats: Value) -> None:
+        """So many entries, as float32."""
+        for first in loop(0, count, STRIP):
+            for at in loop(0, self.width, LANES):
+                for entry in (first + i for i in range(STRIP)):
+                    vector = self.read(entries + entry * self.entry_bytes, at)
+                    store(floats + 4 * (entry * self.width + at), vector)
 
 
 @numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from keras_llm.backends.cpu.kernels.arithmetic import exp
 from keras_llm.backends.cpu.kernels.attention import (
-    Head,
+    Pages,
     before_any_key,
     masked_scores,
     slots_seen,
@@ -46,13 +46,6 @@ def _add_products(
             cell.value = multiply_add(tile, factor, cell.value)
 
 
-def _unpack(head: Head, block: Value, floats: Value) -> None:
-    for entry in loop(0, BLOCK):
-        for at in loop(0, head.width, LANES):
-            numbers = head.read(block + entry * head.entry_bytes, at)
-            store(floats + 4 * (entry * head.width + at), numbers)
-
-
 def attend(dtype: str) -> Callable[..., None]:
     @vectorised
     def attend_with_tile(
@@ -73,7 +66,8 @@ def attend(dtype: str) -> Callable[..., None]:
         scale: Value,
         cap: Value,
     ) -> None:
-        head = Head(dtype, table, number, kv_heads, page, width)
+        pages = Pages(dtype, table, kv_heads, page, width)
+        keys, values = (each + number * pages.head_bytes for each in (keys, values))
         size, row, one = 4 * _TILE, 4 * width, width.like(4)
         turned, mixed, weights = (stack(size * n) for n in (WIDEST_HEAD, WIDEST_HEAD, BLOCK))
         floats = stack(4 * BLOCK * WIDEST_HEAD)
@@ -83,12 +77,13 @@ def attend(dtype: str) -> Callable[..., None]:
         clear(mixed, width * _TILE)
         peak, total = before_any_key(sink, _TILE)
         for slot in loop(first, end, BLOCK):
-            here, after = head.offset(slot), head.next_offset(slot, end)
+            here, after = pages.offset(slot), pages.next_offset(slot, end)
             count, earlier = minimum(end - slot, BLOCK), peak.value
-            _unpack(head, keys + here, floats)
+            pages.unpack(keys + here, BLOCK, floats)
             for key in loop(0, count, _AT_ONCE):
-                for pages in (keys, values):
-                    head.prefetch(pages + after + key * head.entry_bytes, _AT_ONCE)
+                for at in loop(0, width, LANES):
+                    for pool in (keys, values):
+                        pages.prefetch(pool + after + key * pages.entry_bytes, _AT_ONCE, at)
                 sums = [Cell(constant(0, F32, _TILE)) for _ in range(_AT_ONCE)]
                 _add_products(sums, floats + key * row, row, one, turned, width)
                 for i, cell in enumerate(sums):
@@ -105,7 +100,7 @@ def attend(dtype: str) -> Callable[..., None]:
                 weight = exp(load(weights + key * size, F32, _TILE) - peak.value)
                 store(weights + key * size, weight)
                 total.value += weight
-            _unpack(head, values + here, floats)
+            pages.unpack(values + here, BLOCK, floats)
             for d in loop(0, width, _AT_ONCE):
                 places = [mixed + (d + i) * size for i in range(_AT_ONCE)]
                 sums = [Cell(load(place, F32, _TILE) * decay) for place in places]
@@ -132,7 +127,7 @@ def attend(dtype: str) -> Callable[..., None]:
         kv_heads: int,
         page: int,
         width: int,
-        pages: int,
+        listed: int,
         length: int,
         scale: int,
         cap: int,
@@ -148,7 +143,7 @@ def attend(dtype: str) -> Callable[..., None]:
                 queries + at,
                 keys,
                 values,
-                table + 4 * sequence * pages,
+                table + 4 * sequence * listed,
                 own,
                 sinks + 4 * head if has_sinks else 0,
                 y + at,

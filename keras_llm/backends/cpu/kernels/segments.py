@@ -1,4 +1,4 @@
-"""Attention for a few queries. A task reads a segment of one key head's slots, for all of them.
+"""Attention for a few queries. A task reads a segment of one row's slots, for all of them.
 
 Each query has a record: its weights for one block, its sum of values, and notes of its softmax.
 """
@@ -9,12 +9,12 @@ from collections.abc import Callable
 from keras_llm.backends.cpu.kernels.arithmetic import exp, sum_each
 from keras_llm.backends.cpu.kernels.attention import (
     HIDDEN,
-    Head,
+    Pages,
     before_any_key,
     masked_scores,
     slots_seen,
 )
-from keras_llm.backends.cpu.kernels.floats import clear
+from keras_llm.backends.cpu.kernels.floats import clear, dot_strip
 from keras_llm.backends.cpu.kernels.vectors import (
     F32,
     I32,
@@ -28,20 +28,22 @@ from keras_llm.backends.cpu.kernels.vectors import (
     maximum,
     minimum,
     multiply_add,
+    stack,
     store,
     vectorised,
+    when,
+    where,
 )
-from keras_llm.backends.cpu.layout import BLOCK, NOTES, STRIP
-
-_SHORTEST_SEGMENT = 4 * BLOCK
+from keras_llm.backends.cpu.layout import BLOCK, NOTES, STRIP, WIDEST_HEAD
 
 
-def _products(head: Head, keys: Value, query: Value) -> Value:
-    """Of a query with a strip of keys."""
+def _products(pages: Pages, keys: Value, query: Value, later: Value) -> Value:
+    """Of a query with a strip of keys. Meanwhile a `later` strip is fetched."""
     sums = [Cell(constant(0)) for _ in range(STRIP)]
-    for at in loop(0, head.width, LANES):
+    for at in loop(0, pages.width, LANES):
+        pages.prefetch(later, STRIP, at)
         for i, cell in enumerate(sums):
-            key = head.read(keys + i * head.entry_bytes, at)
+            key = pages.read(keys + i * pages.entry_bytes, at)
             cell.value = multiply_add(key, load(query + 4 * at), cell.value)
     return sum_each([cell.value for cell in sums])
 
@@ -60,16 +62,22 @@ def _soften(record: Value, scores: Value, width: Value) -> None:
 
 
 def _add_values(
-    head: Head, entries: list[Value], weights: Value, sums: Value, *rows: Value
+    pages: Pages, entries: list[Value], later: Value, weights: Value, sums: Value, *rows: Value
 ) -> None:
     """For each query, whose records lie at the offsets `range(*rows)`."""
-    for at in loop(0, head.width, LANES):
-        values = [head.read(entry, at) for entry in entries]
+    for at in loop(0, pages.width, LANES):
+        pages.prefetch(later, STRIP, at)
+        values = [pages.read(entry, at) for entry in entries]
         for row in loop(*rows):
-            total = load(sums + row + 4 * at)
+            totals = [
+                load(sums + row + 4 * at),
+                constant(0),
+            ]  # two, which do not wait for each other
             for i, value in enumerate(values):
-                total = multiply_add(value, load(weights + row + 4 * i, F32, 1), total)
-            store(sums + row + 4 * at, total)
+                totals[i % 2] = multiply_add(
+                    value, load(weights + row + 4 * i, F32, 1), totals[i % 2]
+                )
+            store(sums + row + 4 * at, totals[0] + totals[1])
 
 
 def attend(dtype: str) -> Callable[..., None]:
@@ -81,7 +89,6 @@ def attend(dtype: str) -> Callable[..., None]:
         table: Value,
         bounds: Value,
         records: Value,
-        number: Value,
         kv_heads: Value,
         page: Value,
         width: Value,
@@ -92,30 +99,48 @@ def attend(dtype: str) -> Callable[..., None]:
         scale: Value,
         cap: Value,
     ) -> None:
-        head, step = Head(dtype, table, number, kv_heads, page, width), 4 * (width + BLOCK + NOTES)
-        size = head.entry_bytes
-        for row in loop(0, rows):
-            clear(records + row * step + 4 * BLOCK, width + NOTES)
-            store(records + row * step + 4 * (width + BLOCK), constant(HIDDEN, F32, 1))
-        for slot in loop(first, end, BLOCK):
-            here, after = head.offset(slot), head.next_offset(slot, end)
-            count = minimum(end - slot, BLOCK)
+        pages, step = Pages(dtype, table, kv_heads, page, width), 4 * (width + BLOCK + NOTES)
+        size, floats = pages.entry_bytes, stack(4 * STRIP * WIDEST_HEAD)
+
+        def attend_to_block(
+            slot: Value, query: Value, own: Value, here: Value, later: Value
+        ) -> None:
+            """With one key head's queries, which have those records."""
+            count, slots = minimum(end - slot, BLOCK), counting(BLOCK) + slot.to(I32)
             for at in loop(0, count, STRIP):
-                head.prefetch(keys + after + at * size, STRIP)
-                for row in loop(0, rows):
-                    products = _products(head, keys + here + at * size, queries + 4 * row * width)
-                    store(records + row * step + 4 * at, products)
-            slots = counting(BLOCK) + slot.to(I32)
-            for row in loop(0, rows):
-                own, record = bounds + 4 * (row % length), records + row * step
-                visible = (slots >= load(own, I32, 1)) & (slots <= load(own + 4 * length, I32, 1))
-                _soften(record, masked_scores(load(record, F32, BLOCK), visible, scale, cap), width)
+                strip, ahead = keys + here + at * size, keys + later + at * size
+                direct = rows.like(1) if dtype == "q8" else rows
+                for row in loop(0, direct):
+                    products = _products(pages, strip, query + 4 * row * width, ahead)
+                    store(own + row * step + 4 * at, products)
+                with when(rows > direct):  # the other queries share the work of dequantizing
+                    pages.unpack(strip, STRIP, floats)
+                    for row in loop(1, rows):
+                        products = dot_strip(floats, query + 4 * row * width, width)
+                        store(own + row * step + 4 * at, products)
+            for token in loop(0, length):
+                lowest, highest = (load(bounds + 4 * i, I32, 1) for i in (token, token + length))
+                visible = (slots >= lowest) & (slots <= highest)
+                for record in loop(own + token * step, own + rows * step, length * step):
+                    scores = masked_scores(load(record, F32, BLOCK), visible, scale, cap)
+                    _soften(record, scores, width)
             for at in loop(0, count, STRIP):
-                head.prefetch(values + after + at * size, STRIP)
                 # A slot past the end has no weight, but may hold NaN.
                 entries = [values + here + minimum(at + i, count - 1) * size for i in range(STRIP)]
-                weights, sums = records + 4 * at, records + 4 * BLOCK
-                _add_values(head, entries, weights, sums, rows.like(0), rows * step, step)
+                places = values + later + at * size, own + 4 * at, own + 4 * BLOCK
+                _add_values(pages, entries, *places, rows.like(0), rows * step, step)
+
+        for record in loop(records, records + kv_heads * rows * step, step):
+            clear(record + 4 * BLOCK, width + NOTES)
+            store(record + 4 * (width + BLOCK), constant(HIDDEN, F32, 1))
+        # A block's heads lie one after another, and memory is quickest in that order.
+        for slot in loop(first, end, BLOCK):
+            block, after = pages.offset(slot), pages.next_offset(slot, end)
+            for head in loop(0, kv_heads):
+                here = block + head * pages.head_bytes
+                later = where(head + 1 < kv_heads, here + pages.head_bytes, after)
+                query, own = queries + 4 * head * rows * width, records + head * rows * step
+                attend_to_block(slot, query, own, here, later)
 
     def kernel(
         task: int,
@@ -129,7 +154,7 @@ def attend(dtype: str) -> Callable[..., None]:
         kv_heads: int,
         page: int,
         width: int,
-        pages: int,
+        listed: int,
         rows: int,
         length: int,
         segments: int,
@@ -138,26 +163,25 @@ def attend(dtype: str) -> Callable[..., None]:
     ) -> None:
         """`rows` counts the queries of a key head."""
         # A batch's rows take turns, so blocks that they share are read from memory once.
-        rest, sequence = divmod(task, batch)
-        head, segment = divmod(rest, segments)
-        bounds, flat = bounds + 8 * sequence * length, sequence * kv_heads + head
+        segment, sequence = divmod(task, batch)
+        bounds += 8 * sequence * length
         first, end = slots_seen(bounds, length, length)
-        share = max(-((first - end) // (segments * BLOCK)) * BLOCK, _SHORTEST_SEGMENT)
+        blocks = -((first - end) // BLOCK)
         attend_to_slots(
-            queries + 4 * flat * rows * width,
+            queries + 4 * sequence * kv_heads * rows * width,
             keys,
             values,
-            table + 4 * sequence * pages,
+            table + 4 * sequence * listed,
             bounds,
-            records + 4 * (flat * segments + segment) * rows * (BLOCK + width + NOTES),
-            head,
+            records
+            + 4 * (sequence * segments + segment) * kv_heads * rows * (BLOCK + width + NOTES),
             kv_heads,
             page,
             width,
             rows,
             length,
-            first + segment * share,
-            min(first + (segment + 1) * share, end),
+            first + segment * blocks // segments * BLOCK,
+            min(first + (segment + 1) * blocks // segments * BLOCK, end),
             scale,
             cap,
         )
@@ -188,18 +212,17 @@ def join_segments(
     records: int,
     sinks: int,
     y: int,
+    queries: int,
+    share: int,
     heads: int,
-    rows: int,
+    length: int,
     segments: int,
     width: int,
-    share: int,
-    length: int,
-    sink_count: int,
+    has_sinks: int,
 ) -> None:
-    size = 4 * (BLOCK + width + NOTES)
-    for head in range(task * share, min((task + 1) * share, heads)):
-        for row in range(rows):
-            record = records + (head * segments * rows + row) * size
-            query = head * rows + row
-            sink = sinks + 4 * (query // length % sink_count) if sink_count else 0
-            _join(record, sink, y + 4 * query * width, segments, rows * size, width)
+    size, per_row = 4 * (BLOCK + width + NOTES), heads * length
+    for query in range(task * share, min((task + 1) * share, queries)):
+        sequence, own = divmod(query, per_row)
+        record = records + (sequence * segments * per_row + own) * size
+        sink = sinks + 4 * (own // length) if has_sinks else 0
+        _join(record, sink, y + 4 * query * width, segments, per_row * size, width)
