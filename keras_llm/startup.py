@@ -4,18 +4,16 @@ Before it, a backend must be named that is installed. After it, `keras.saving.lo
 find our classes, although their modules may not have been imported.
 """
 
-import contextlib
-import gc
 import importlib
 import importlib.machinery
 import os
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 from keras_llm.utils.backend_choice import choose_backend
+from keras_llm.utils.collector import collector_paused
 
 LAYERS = (
     "Backbone DecoderBlock DenseAndSparseMLP GatedConvolution GatedDeltaNet GatedMLP "
@@ -31,18 +29,6 @@ def prepare_keras(models: list[str]) -> None:
         hook.register(keras)
     else:
         sys.meta_path.insert(0, hook)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A quarter of the time to import Keras would go to looking for garbage that is not there."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @dataclass(frozen=True)
@@ -74,7 +60,7 @@ class _KerasHook:
 
         def exec_module(keras: ModuleType) -> None:
             os.environ["KERAS_BACKEND"] = choose_backend()
-            with _collector_paused():
+            with collector_paused():
                 execute(keras)
             sys.meta_path.remove(self)
             self.register(keras)

@@ -1,8 +1,9 @@
 """Lets all the blocks of a kind share one traced or compiled program, whatever their weights."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 
@@ -30,9 +31,17 @@ class Blockwise:
         first_of_kind: dict[object, keras.Layer] = {}
         self._weights = {id(block): [*block.weights, *outside] for block in blocks}
         self._alike = {id(b): first_of_kind.setdefault(blueprint(b), b) for b in blocks}
+        self._prepare_with(prepare)
+
+    def _prepare_with(self, prepare: Callable[[Step], Step]) -> None:
         self._program = functools.lru_cache(_KEPT_PROGRAMS)(
             lambda block, *rest: prepare(_as_function(block, self._weights[id(block)], *rest))
         )
+
+    def prepared_by(self, prepare: Callable[[Step], Step]) -> Self:
+        """For the same blocks."""
+        (other := copy.copy(self))._prepare_with(prepare)
+        return other
 
     def __call__(self, context: ForwardContext, block: keras.Layer, x: Tensor) -> Tensor:
         prefix, cache = context.site_prefix, context.cache

@@ -71,9 +71,8 @@ class Engine:
         self._has_own_layers = has_own_layers
         self._traced_block: Callable[..., Any] = call_in
         if backend.subroutine:
-            self._traced_block = Blockwise(backend.subroutine, decoder.layers, self.variables)
-            compile_block = functools.partial(backend.compile, variables=[])
-            self._compiled_block = Blockwise(compile_block, decoder.layers, self.variables)
+            self._traced_block = traced = Blockwise(backend.subroutine, decoder.layers, variables)
+            self._compiled_block = traced.prepared_by(lambda step: backend.compile(step, []))
         self.compiles_whole_steps = True
         self._compile(Hooks())
         self._for_hooks = functools.lru_cache(_KEPT_HOOKS)(lambda h: copy.copy(self)._compile(h))

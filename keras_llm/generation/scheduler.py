@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 
 from keras_llm.architecture import Architecture
+from keras_llm.backends import heap
 from keras_llm.generation.batch import Batch, bucket
 from keras_llm.generation.cache.budget import Budget
 from keras_llm.generation.cache.disk import PromptCache, StoredText
@@ -302,6 +303,8 @@ class Scheduler(BaseScheduler):
             self._retire()
         elif prefill.is_done:
             self._prefill = None
+            if prefill.cache.length - request.reused > 4 * LONGEST_CHUNK:
+                heap.give_back()  # its chunks' scratch
             self._join(request, prefill.cache)
         return True
 

@@ -20,6 +20,7 @@ from keras_llm.models.placement import AS_STORED, choose_dtype
 from keras_llm.quantization import FORMATS
 from keras_llm.quantization.stored import StoredPart
 from keras_llm.sizing.quantized import Quantization, choose_quantization, model_bytes
+from keras_llm.utils.collector import collector_paused
 from keras_llm.utils.progress import if_slow
 
 # Beside the names of formats, `quantize` may be one of these.
@@ -52,7 +53,7 @@ def from_checkpoint(checkpoint: Checkpoint, dtype: Any, quantize: Any) -> Decode
     entry = mapping.entry_for(checkpoint, quantization, chosen)
     with ThreadPoolExecutor(1) as beside:  # the cached weights are checked while layers are built
         cached = beside.submit(lambda: weight_cache.read(entry) if entry else None)
-        with zero_weights(quantization):
+        with zero_weights(quantization), collector_paused():
             decoder = Decoder(config, chosen)
     if not mapping.take(decoder, cached.result()):
         _read_weights(decoder, checkpoint, kept)
