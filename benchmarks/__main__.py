@@ -10,11 +10,14 @@ from pathlib import Path
 import keras_llm
 from benchmarks import (
     applications,
+    commands,
     generation,
     gguf_files,
     gpu,
     headline,
     interpretability,
+    kv_cache,
+    overload,
     quantized,
     report,
     resources,
@@ -40,6 +43,12 @@ PARTS = {
     "steering": interpretability.steering,
     "serving": serving.speed,
     "soak": serving.soak,
+    "long": kv_cache.long,
+    "shared": kv_cache.shared,
+    "cache-divergence": kv_cache.divergence,
+    "overload": overload.overload,
+    "first-token": commands.first_token,
+    "peak": commands.peak,
     "start": resources.start,
     "memory": resources.memory,
     "chat": resources.chat,
@@ -63,6 +72,7 @@ parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
 parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
 parser.add_argument("--formats", nargs="+", choices=quantized.FORMATS, default=quantized.FORMATS)
 parser.add_argument("--repeats", type=int, default=3)
+parser.add_argument("--minutes", type=int, default=60, help="of overload")
 parser.add_argument("--keras-hub", metavar="PYTHON", help="a Python that can import keras_hub")
 parser.add_argument(
     "--interpreters", metavar="PYTHON", help="one with transformer_lens and nnsight"

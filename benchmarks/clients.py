@@ -24,10 +24,11 @@ def serving(*command: Any) -> Iterator[str]:
         while not _is_ready(address):
             if server.poll() is not None:
                 raise RuntimeError(f"{server.args} failed.")
-            time.sleep(0.1)
+            time.sleep(0.02)
         yield address
     finally:
         server.kill()
+        server.wait()
 
 
 def _is_ready(address: str) -> bool:

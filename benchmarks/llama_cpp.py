@@ -88,9 +88,20 @@ class LlamaCpp:
         said = self._program("bench", *sizes, *warm, "-fa", attention, "-r", rounds, "-o", "json")
         return [ns / 1e9 for ns in json.loads(re.findall(r'"samples_ns": (\[.*?\])', said)[0])]
 
-    def server(self, slots: int, attention: str) -> list[Any]:
+    def long(self, length: int, new: int, attention: str, cache: str) -> list[float]:
+        """Tokens/s of a prefill, and of decoding after it."""
+        sizes = "-npp", length, "-ntg", new, "-npl", 1, "-c", length + 192
+        kinds = "-fa", attention, "-ctk", cache, "-ctv", cache
+        said = self._program("batched-bench", *sizes, *kinds, "--output-format", "jsonl")
+        return [float(re.findall(rf'"speed_{part}": ([\d.]+)', said)[0]) for part in ("pp", "tg")]
+
+    def completion(self, context: int, *arguments: Any) -> list[Any]:
+        command = ["llama-completion", "-m", self.file, "-t", THREADS, "-c", context]
+        return [*command, "-no-cnv", "--no-display-prompt", *arguments]
+
+    def server(self, slots: int, attention: str, tokens: int = 512) -> list[Any]:
         command = ["llama-server", "-m", self.file, "-t", THREADS, "-fa", attention, "-np", slots]
-        return [*command, "-c", 512 * slots, "--threads-http", slots + 2]
+        return [*command, "-c", tokens * slots, "--threads-http", slots + 2]
 
     def many(self, prompts: list[list[int]], replies: list[int], slots: int) -> float:
         seconds = []

@@ -58,8 +58,12 @@ class _Rows(list):
 
 
 class Ours(Contestant):
-    def load(self, folder: str, dtype: str, quantize: str | None = None) -> None:
-        self.model = keras_llm.from_pretrained(folder, dtype, quantize=quantize)
+    def load(
+        self, folder: str, dtype: str, quantize: str | None = None, cache: str | None = None
+    ) -> None:
+        self.model = keras_llm.from_pretrained(
+            folder, dtype, quantize=quantize, kv_cache_dtype=cache
+        )
 
     def make(self, fields: dict[str, Any], dtype: str, format: str | None, routes: str) -> None:
         """With random weights that are drawn on the device, so that no file has to be written."""
@@ -145,6 +149,17 @@ class Ours(Contestant):
         return divergence.mean(
             Path(reference), lambda row: backend.to_numpy(step([], row[None])[1])[0]
         )
+
+    def cached_divergence(self, reference: str) -> float:
+        """With the keys and values as the KV cache stores them."""
+        engine = generator_for(self.model).engine
+
+        def logits_of(row: np.ndarray) -> np.ndarray:
+            chunks = engine.prefill(engine.new_cache(), row.tolist())
+            each = (engine.logits_at(hidden, range(len(chunk))) for chunk, hidden in chunks)
+            return np.concatenate([*map(backend.to_numpy, each)])
+
+        return divergence.mean(Path(reference), logits_of)
 
     def chat_delays(self, turns: int) -> list[float]:
         """Seconds to the first piece of each reply."""
