@@ -18,7 +18,8 @@ def serving(*command: Any) -> Iterator[str]:
     """Gives the address, once the server is ready."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    server = subprocess.Popen([*map(str, command), "--port", str(port)], stderr=subprocess.DEVNULL)
+    quiet: Any = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+    server = subprocess.Popen([*map(str, command), "--port", str(port)], **quiet)
     address = f"http://127.0.0.1:{port}"
     try:
         while not _is_ready(address):

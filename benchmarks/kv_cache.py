@@ -46,8 +46,8 @@ def long(options: Namespace, scratch: Path) -> Iterator[Table]:
     best = [max(column) for column in zip(*theirs, strict=True)]
     yield Table(
         "long",
-        f"{name}, q4, on {options.backends[0]}, by the KV cache's dtype: tokens/s, and the ratio to "
-        "llama.cpp's best. A prefill is one round.",
+        f"{name}, q4, on {options.backends[0]}, by the KV cache's dtype: tokens/s, and the ratio "
+        "to llama.cpp's best. A prefill is one round.",
         ["", f"Prefill of {LONG:,}", f"Decode at {LONG:,}"],
         [
             [who, *(map(beside, both, best) if best else map(spread, both))]
@@ -80,11 +80,12 @@ def shared(options: Namespace, scratch: Path) -> Iterator[Table]:
         with clients.serving(*command) as address:
             seconds, _ = clients.complete_all(address, prompts, replies.tolist(), REQUESTS)
         rates[who] = [replies.sum() / seconds]
-    best = max([*rates.values()][1:], default=[*rates.values()][0])
+    best = max([*rates.values()][1:], default=next(iter(rates.values())))
     yield Table(
         "shared",
         f"{name}, q4: {REQUESTS} requests at once, to a new server. They share {SYSTEM_PROMPT} "
-        f"tokens, and have 16 to 128 of their own and of reply. No KV cache passes {budget / 1e6:,.0f} MB.",
+        f"tokens, and have 16 to 128 of their own and of reply. "
+        f"No KV cache passes {budget / 1e6:,.0f} MB.",
         ["", "New tokens/s"],
         [[who, beside(rate, best)] for who, rate in rates.items()],
     )
@@ -93,7 +94,8 @@ def shared(options: Namespace, scratch: Path) -> Iterator[Table]:
 def divergence(options: Namespace, scratch: Path) -> Iterator[Table]:
     table = Table(
         "cache-divergence",
-        f"Mean KL divergence from transformers' float32, on {options.text.name}, with exact weights.",
+        f"Mean KL divergence from transformers' float32, on {options.text.name}, "
+        "with exact weights.",
         ["KV cache", *DTYPES],
     )
     for name in options.models or models.QUANTIZED:

@@ -96,8 +96,8 @@ def overload(options: Namespace, scratch: Path) -> Iterator[Table]:
     kinds = ["Equal", "Unequal", "Left early", "Queue full", "Could never fit"]
     yield Table(
         "overload",
-        f"{name}, float32: {options.minutes} minutes of {CLIENTS} clients, at 8 slots and a budget of "
-        f"{budget / 1e6:,.0f} MB. Each reply is compared with its solo run.",
+        f"{name}, float32: {options.minutes} minutes of {CLIENTS} clients, at 8 slots and a "
+        f"budget of {budget / 1e6:,.0f} MB. Each reply is compared with its solo run.",
         [*kinds, "Preemptions", "Most KV cache, MB", "Resident MB after each sixth"],
         [
             [

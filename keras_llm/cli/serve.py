@@ -29,6 +29,7 @@ from keras_llm.cli.models import (
     steered_model,
 )
 from keras_llm.utils import extras
+from keras_llm.utils.collector import collector_paused
 
 if TYPE_CHECKING:
     from keras_llm.serving.served import Served
@@ -74,8 +75,9 @@ def serve(
     if api_key == "":
         raise ValueError("--api-key is empty. Give a key, or leave the option out.")
     use_backend(backend)
-    from keras_llm.models.generating import caller_of
-    from keras_llm.serving import app, guard, limits, service, warming
+    with collector_paused():
+        from keras_llm.models.generating import caller_of
+        from keras_llm.serving import app, guard, limits, service, warming
 
     bound, params = app.bind(host, port), context.params
     address, port = bound.getsockname()[:2]

@@ -26,7 +26,7 @@ _ENDLESS = {"stop_token_ids": [], "temperature": 1, "seed": 0}
 def warmed_up(model: Served, limits: Limits, draft: Any) -> Iterator[None]:
     """Begins once no step is left that needs compiling.
 
-    If the first steps were kept from an earlier run, it begins after those. The others are then
+    If the first step was kept from an earlier run, it begins after that. The others are then
     loaded while no request is running.
     """
     scheduler, is_over = model.caller.generator().scheduler, threading.Event()
@@ -65,6 +65,7 @@ def _usual_steps(model: Served, limits: Limits, draft: Any) -> Iterator[None]:
             scheduler.sampler.deliver(logits, [Place(request), *[None] * (chosen - 1)])
 
     step(1, SHORTEST_CHUNK, 1)
+    yield
     for each in (engine, draft.generator().engine) if isinstance(draft, Caller) else (engine,):
         with _a_cache(
             scheduler, each

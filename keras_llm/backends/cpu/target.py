@@ -30,8 +30,12 @@ class Target:
     features: str
 
     def machine(self) -> llvm.TargetMachine:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
+        if self.triple == llvm.get_process_triple():  # the others would take 8 MB
+            llvm.initialize_native_target()
+            llvm.initialize_native_asmprinter()
+        else:
+            llvm.initialize_all_targets()
+            llvm.initialize_all_asmprinters()
         llvm.initialize_native_asmparser()
         return llvm.Target.from_triple(self.triple).create_target_machine(
             self.name, self.features, opt=3, jit=True

@@ -8,7 +8,7 @@ from typing import Any
 
 from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
-from keras_llm.backends import backend
+from keras_llm.backends import backend, heap
 from keras_llm.checkpoints import weight_cache
 from keras_llm.checkpoints.base import Checkpoint, Floats
 from keras_llm.families import ModelConfig
@@ -60,6 +60,7 @@ def from_checkpoint(checkpoint: Checkpoint, dtype: Any, quantize: Any) -> Decode
         # A source that changed while it was read has another key by now.
         if entry and entry == mapping.entry_for(checkpoint, quantization, chosen):
             mapping.keep(decoder, entry)
+    heap.give_back()  # what parsing the tokenizer and rounding have left
     if dtype in ("auto", AS_STORED, main):
         decoder.provenance.stored_dtypes = stored
     return decoder
