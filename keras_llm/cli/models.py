@@ -124,6 +124,8 @@ def _steerings(params: dict[str, Any]) -> list[tuple[Steering, float]]:
 def steered_model(params: dict[str, Any]) -> Iterator[CausalLM]:
     settings, steerings, model = cache_settings(params), _steerings(params), model_of(params)
     model._decoder.cache_settings = settings
+    if steerings and settings.prompt_cache:
+        note("--prompt-cache is not used while the model is steered.")
     with contextlib.ExitStack() as stack:
         for steering, scale in steerings:
             stack.enter_context(steering.apply(model, scale))

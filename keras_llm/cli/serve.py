@@ -30,6 +30,7 @@ from keras_llm.cli.models import (
 )
 from keras_llm.utils import extras
 from keras_llm.utils.collector import collector_paused
+from keras_llm.utils.units import show_bytes
 
 if TYPE_CHECKING:
     from keras_llm.serving.served import Served
@@ -95,7 +96,11 @@ def serve(
     if tokens and tokens > longest:
         raise ValueError(f"--context is {tokens}, but this model's is {longest}.")
     drafter = caller_of(own) if (own := draft_of(params)) and not isinstance(own, str) else draft
-    model.caller.generator().scheduler.check_fits(1, 1)
+    if (budget := model.caller.generator().scheduler.budget) and budget.tokens < 2:
+        needed = show_bytes(model.caller.generator().engine.layout.bytes_for(2))
+        raise ValueError(
+            f"--kv-cache-memory is {show_bytes(budget.bytes)}, and one token needs {needed}."
+        )
     wanted = tokens or min(longest, LONGEST_USUAL_CONTEXT)
     chosen = limits.Limits(min(wanted, model.tokens_that_fit()), slots, queue)
     note("Warming up. The first time, that can take a minute.")

@@ -75,9 +75,8 @@ class Batch:
     def reserve(self) -> None:
         """Room for the widest step, or for the one that runs ahead."""
         for request, cache in self.caches.items():
-            cache.reserve(
-                max(min(cache.length + WIDTHS[-1], request.final_length), cache.length + 1)
-            )
+            left = request.final_length - cache.length
+            cache.reserve(cache.length + max(min(WIDTHS[-1], left), 1))
 
     def _rows(self) -> list[KVCache | None]:
         return [self.caches[request] if request else None for request in self.slots]
@@ -122,7 +121,8 @@ class Batch:
         if not (drafter := request.params.drafter) or request.unscored or pending >= WIDTHS[-1]:
             return None
         count = min(drafter.available(request.text), request.budget - len(request.events) - 1)
-        steady = self.rope_regime(len(request.text)) == self.rope_regime(len(request.text) + count)
+        first, last = len(request.text) - pending + 1, len(request.text) + count
+        steady = self.rope_regime(first) == self.rope_regime(last)
         return (drafter, count) if count > 0 and steady else None
 
     def _drafts(self, request: Request, drafter: Drafter, count: int) -> list[int]:
@@ -148,9 +148,8 @@ class Batch:
         chunks = [
             [token] if request else [] for token, request in zip(tokens, self.slots, strict=True)
         ]
-        return self.engine.logits_at(
-            self.engine.extend(self._rows(), chunks, 1), range(len(chunks))
-        )
+        hidden = self.engine.extend(self._rows(), chunks, 1)
+        return self.engine.logits_at(hidden, range(len(chunks)))
 
     def _has_whole_step(self) -> bool:
         """A size that requests only pass through is not worth compiling the whole step for."""
@@ -182,15 +181,17 @@ class Batch:
     ) -> None:
         starts = [cache.length if cache else 0 for cache in self._rows()]
         snapshots = self._snapshots(requests, drafts)
-        chunks = [list[int]() for _ in self.slots]
+        chunks, lengths = [list[int]() for _ in self.slots], [0] * len(self.slots)
         wanted: dict[int, Place] = {}
         for index, request in requests.items():
             own = drafts.get(index, [])
-            chunks[index] = request.text[starts[index] :][:width] + own
+            # Under a dynamic RoPE, tokens that are decoded again go one at a time.
+            steady = self.rope_regime(starts[index] + 1) == self.rope_regime(len(request.text))
+            lengths[index] = len(request.text) if steady else starts[index] + 1
+            chunks[index] = request.text[starts[index] : lengths[index]][:width] + own
             for offset in range(len(chunks[index])):
                 if place := place_in(request, starts[index] + offset, own):
                     wanted[index * width + offset] = place
-        lengths = [len(request.text) if request else 0 for request in self.slots]
         hidden = self.engine.extend(self._rows(), chunks, width, lengths)
         if wanted:
             logits_at = functools.partial(self.engine.logits_at, hidden)

@@ -7,13 +7,13 @@ import numpy as np
 from keras import ops
 
 from keras_llm.backends import Tensor, backend
+from keras_llm.generation.base import BaseScheduler
 from keras_llm.generation.batch import place_in
 from keras_llm.generation.cache.views import GrowingCache
 from keras_llm.generation.engine import Steppable
 from keras_llm.generation.prefilling import SCORED_AT_ONCE
 from keras_llm.generation.requests import Request
 from keras_llm.generation.sampling.sampler import Sampler
-from keras_llm.generation.scheduler import BaseScheduler
 from keras_llm.layers.context import ForwardContext
 from keras_llm.layers.hooks import Hooks
 

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
 from keras_llm.backends import backend
+from keras_llm.generation.base import BaseScheduler
 from keras_llm.generation.engine import Engine
 from keras_llm.generation.requests import Event, Request, RequestParams, Revision
-from keras_llm.generation.scheduler import BaseScheduler, Scheduler
+from keras_llm.generation.scheduler import Scheduler
 from keras_llm.generation.speculative.drafters import DraftModel
 from keras_llm.layers.hooks import Hooks
 

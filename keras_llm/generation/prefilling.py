@@ -40,13 +40,17 @@ class Prefill:
     """First it loads what the prompt cache has of the text, and then it computes the rest.
 
     Args:
+        end: The length to reach.
         branches: The lengths that other requests share with this one.
+
+    Attributes:
+        gives_way: So much is left that a short prompt may go before its next chunk.
     """
 
-    def __init__(self, request: Request, cache: KVCache, branches: Iterable[int]) -> None:
-        self.request, self.cache, self._end = request, cache, len(request.text)
+    def __init__(self, request: Request, cache: KVCache, end: int, branches: Iterable[int]) -> None:
+        self.request, self.cache, self._end = request, cache, end
         self._snapshots = self._planned_snapshots(branches) if cache.forgets else {}
-        self._loading = self._load()
+        self._loading, self.gives_way = self._load(), False
 
     def _planned_snapshots(self, branches: Iterable[int]) -> dict[int, bool]:
         """Each one's length, and whether it is only for the conversation's next turn."""
@@ -57,14 +61,15 @@ class Prefill:
         for length in sorted(n for n in branches if n >= kept + _WORTH_A_SNAPSHOT)[:1]:
             planned[length] = False
         unit = BLOCK if request.stored else 1
-        return {n - n % unit: own for n, own in planned.items() if unit <= n < self._end}
+        rounded = {max(length - length % unit, kept): own for length, own in planned.items()}
+        return {length: own for length, own in rounded.items() if 0 < length < self._end}
 
     @property
-    def is_done(self) -> bool:
-        return self.cache.length == self._end
+    def remaining(self) -> int:
+        return self._end - self.cache.length
 
     def next_width(self) -> int:
-        return chunk_for(self._end - self.cache.length)
+        return chunk_for(self.remaining)
 
     def loads(self) -> bool:
         """For a while. False once all is loaded."""
@@ -74,7 +79,8 @@ class Prefill:
     def _load(self) -> Generator[None, None, None]:
         request, stored = self.request, self.request.stored
         while stored:
-            if (length := stored.longest(self.cache, request.first_needed)) == self.cache.length:
+            most = min(request.first_needed, self._end - 1)
+            if (length := stored.longest(self.cache, most)) == self.cache.length:
                 return
             loaded = self.cache.fork(self.cache.length)
             try:
@@ -98,7 +104,7 @@ class Prefill:
             request.save(cache, with_state=True)
         text, embeds = request.text[: self._end], request.params.inputs_embeds
         chunk, hidden = engine.prefill_chunk(cache, text, [*self._snapshots], embeds, widest)
-        request.prefilled = chunk.stop
+        request.prefilled, self.gives_way = chunk.stop, self.remaining > 2 * LONGEST_CHUNK
         positions = range(max(chunk.start, request.first_needed), chunk.stop)
         for at in range(0, len(positions), SCORED_AT_ONCE):
             some = positions[at : at + SCORED_AT_ONCE]

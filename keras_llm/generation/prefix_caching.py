@@ -61,7 +61,7 @@ class PrefixCache:
 
     def keep(self, request: Request, cache: KVCache, is_of_its_turn: bool = False) -> None:
         """A fork of the cache, as it is now."""
-        has_ended = request.finished and request.params.is_chat_turn
+        has_ended = request.finished and request.events and request.params.is_chat_turn
         for old in list(self._kept):
             if old.request.revision.is_outdated or (has_ended and old.is_superseded_by(request)):
                 self._drop(old)
@@ -96,6 +96,9 @@ class PrefixCache:
     def _drop(self, prefix: Prefix) -> None:
         self._kept.remove(prefix)
         prefix.cache.free()
+
+    def longest_for(self, request: Request) -> int:
+        return max((each.of_use_to(request) for each in self._kept), default=0)
 
     def fork_for(self, request: Request, running: Iterable[Prefix]) -> KVCache | None:
         found = [(each, each.of_use_to(request)) for each in (*running, *reversed(self._kept))]

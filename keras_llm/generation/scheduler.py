@@ -1,11 +1,11 @@
 """Continuous batching: requests join and leave between steps. It knows no text and no thread."""
 
-import itertools
 import time
-from abc import ABC, abstractmethod
+import weakref
+from collections.abc import Iterator
 
-from keras_llm.architecture import Architecture
 from keras_llm.backends import heap
+from keras_llm.generation.base import BaseScheduler
 from keras_llm.generation.batch import Batch, bucket
 from keras_llm.generation.cache.budget import Budget
 from keras_llm.generation.cache.disk import PromptCache, StoredText
@@ -19,60 +19,6 @@ from keras_llm.generation.requests import Request
 from keras_llm.generation.sampling.sampler import Sampler
 from keras_llm.generation.speculative.policy import DraftLengthPolicy
 from keras_llm.generation.tokens import shared_length
-
-
-class BaseScheduler(ABC):
-    """`insert` and `remove` may be called at any time, even during a step."""
-
-    sampler: Sampler
-    budget: Budget | None = None
-    prompt_cache: PromptCache | None = None
-
-    def __init__(self, architecture: Architecture) -> None:
-        self._ropes = architecture.ropes_that_follow_length
-        self._requests: dict[Request, None] = {}
-        self._most_requests = BATCH_SIZE
-
-    def prepare_to_serve(self, slots: int, context: int) -> None:
-        """For batches of so many requests, unless one asks for more, and of that length."""
-        self._most_requests = slots
-
-    def check_fits(self, prompt: int, new: int) -> None:
-        """Raise if a text of so many tokens could not run even alone."""
-        if self.budget:
-            self.budget.check(prompt, new)
-
-    def refresh_budget(self) -> None:  # noqa: B027  only a paged cache has one
-        """Before a call's requests are checked."""
-
-    def requests(self) -> list[Request]:
-        return list(self._requests)
-
-    def insert(self, request: Request) -> None:
-        self._requests[request] = None
-
-    def remove(self, request: Request) -> None:
-        request.removed = True
-
-    @abstractmethod
-    def running(self) -> int: ...
-
-    @abstractmethod
-    def next(self) -> None:
-        """Run one step. What comes of it is added to each request."""
-
-    @abstractmethod
-    def tidy(self) -> None:
-        """Free what the requests that have ended held."""
-
-    def _rope_regime(self, length: int) -> tuple[int, ...]:
-        """Keys that were rotated for one cannot serve a sequence that has another."""
-        return tuple(rope.regime(length) for rope in self._ropes)
-
-    def _rope_switched(self, request: Request) -> bool:
-        """A dynamic RoPE changes with each token, and leaves the earlier keys as they are."""
-        pairs = zip(self._ropes, request.rope_regime, strict=True)
-        return any(r.kind == "longrope" and r.regime(len(request.text)) != old for r, old in pairs)
 
 
 class Scheduler(BaseScheduler):
@@ -134,8 +80,9 @@ class Scheduler(BaseScheduler):
         self.manager = self.manager.anew()
         self._batch = Batch(self.engine, self.sampler, self.draft_policy, self._rope_regime)
         self._prefixes = PrefixCache(self.budget.is_chosen)
-        self._prefill: Prefill | None = None
-        self.manager.evict = self._prefixes.evict
+        self._prefills: dict[Request, Prefill] = {}  # whose turn it is comes first
+        prefixes = weakref.proxy(self._prefixes)  # a cycle would keep the pools until a collection
+        self.manager.evict = lambda: prefixes.evict()
         for request in list(self._requests):
             request.start_over()
         self._is_sound = True
@@ -151,7 +98,7 @@ class Scheduler(BaseScheduler):
             batch.resize(size)
             shrinks = False
         if self.running():
-            awaits = self.running() < min(size, len(self._requests))
+            awaits = self.running() < min(size, len(self._requests)) or self._prefills
             batch.step(may_run_ahead=not (shrinks or awaits))
         for request, cache in batch.caches.items():
             if request.stored and self._is_steady(request, cache):
@@ -171,19 +118,20 @@ class Scheduler(BaseScheduler):
                 self._preempt_latest(error)
 
     def _preempt_latest(self, error: CacheFullError) -> None:
+        """Unless a draft model's cache can go."""
         caches = self._caches()
         *earlier, latest = (request for request in self.requests() if request in caches)
-        drafters = [d for r in caches if (d := r.params.drafter) and d.has_cache]
-        if drafters:
-            return drafters[-1].start_over()
-        if not earlier:  # the budget has shrunk since it was checked
+        if drafters := [d for r in caches if (d := r.params.drafter) and d.has_cache]:
+            drafters[-1].start_over()
+        elif earlier:
+            self.preemptions += 1
+            self._leave(latest, keep=True)
+        elif not self.manager.compact():  # the budget has shrunk since it was checked
             latest.error = error
-        self.preemptions += 1
-        self._leave(latest, keep=True)
+            self._leave(latest, keep=False)
 
     def _caches(self) -> dict[Request, KVCache]:
-        prefill = self._prefill
-        return self._batch.caches | ({prefill.request: prefill.cache} if prefill else {})
+        return self._batch.caches | {request: own.cache for request, own in self._prefills.items()}
 
     # Leaving
 
@@ -191,9 +139,8 @@ class Scheduler(BaseScheduler):
         for request in self._caches():
             if request.finished:
                 is_last = self.running() <= 1 or request not in self._batch.caches
-                self._leave(
-                    request, request.params.is_chat_turn or is_last or self.budget.is_chosen
-                )
+                keep = request.params.is_chat_turn or is_last or self.budget.is_chosen
+                self._leave(request, keep)
             elif self._rope_switched(request):
                 self._leave(request, keep=False)  # it waits again, at the front
         ended = [r for r in self.requests() if r.finished and r not in self._caches()]
@@ -206,9 +153,9 @@ class Scheduler(BaseScheduler):
                 self.manager.give_back()
 
     def _leave(self, request: Request, keep: bool) -> None:
-        if self._prefill and request is self._prefill.request:
-            self._prefill.close()
-            cache, self._prefill = self._prefill.cache, None
+        if prefill := self._prefills.pop(request, None):
+            prefill.close()
+            cache = prefill.cache
         else:
             cache = self._batch.leave(request)
         if keep and cache.length and not request.error and self._is_steady(request, cache):
@@ -225,55 +172,76 @@ class Scheduler(BaseScheduler):
 
     def _admit(self) -> None:
         spent = 0  # tokens
-        while self.manager.is_sound and (self._prefill or self._begin()):
-            if not (prefill := self._prefill):
+        while self.manager.is_sound:
+            if any(map(self._begin, self._next_to_begin())):
                 continue
+            if not (prefill := next(iter(self._prefills.values()), None)):
+                return
             holds_up = any(other.call is not prefill.request.call for other in self._batch.caches)
             widest = self.chunk_policy.widest if holds_up else LONGEST_CHUNK
             spent += min(prefill.next_width(), widest)
             if spent > widest or not self._advance(prefill, widest, holds_up):
                 return
 
-    def _begin(self) -> bool:
-        """Give the first that waits a cache. A prompt's short end goes into the batch's steps."""
-        batch, size = self._batch, self._wanted_size()
-        waiting = [r for r in self.requests() if r not in batch.caches and not r.finished]
-        if not waiting or self.running() >= size:
-            return False
-        request = waiting[0]
-        request.rope_regime = self._rope_regime(len(request.text))
-        running = [
-            Prefix(r, cache) for r, cache in batch.caches.items() if self._is_steady(r, cache)
-        ]
-        cache = self._prefixes.fork_for(request, running) or self.manager.new_cache(
-            self.engine.layout
-        )
-        others = list(batch.caches.values())
-        if others and not self.manager.has_room(cache, len(request.text) + 1, others):
+    def _waiting(self) -> list[Request]:
+        begun = self._caches()
+        return [r for r in self.requests() if r not in begun and not r.finished]
+
+    def _next_to_begin(self) -> Iterator[Request]:
+        """The first that waits. But another call's short prompt need not wait for a long one."""
+        if len(self._caches()) >= self._wanted_size() or len(self._prefills) > 1:
+            return
+        if not self._prefills:
+            yield from self._waiting()[:1]
+        for long in [prefill for prefill in self._prefills.values() if prefill.gives_way]:
+            for request in self._waiting()[:BATCH_SIZE]:
+                left = len(request.text) - self._prefixes.longest_for(request)
+                if request.call is not long.request.call and left <= LONGEST_CHUNK:
+                    long.gives_way = False  # until it has had a turn
+                    yield request
+
+    def _begin(self, request: Request) -> bool:
+        """Give it a cache, if there is room."""
+        end, running = self._prefill_end(request), self._running_prefixes()
+        request.rope_regime = self._rope_regime(end)
+        cache = self._prefixes.fork_for(request, running)
+        cache = cache or self.manager.new_cache(self.engine.layout)
+        lengths = {own: len(other.text) for other, own in self._caches().items()}
+        if lengths and not self.manager.has_room(lengths | {cache: len(request.text)}):
             cache.free()
             return False
         request.note_reused(cache.length)
         request.stored = self._stored_text(request)
         if request.params.drafter:
             request.params.drafter.start_over(self.manager)
+        if cache.length >= end or self._joins_at_once(request, cache):
+            self._join(request, cache)
+            return True
+        others = [other for other in self._waiting()[:BATCH_SIZE] if other is not request]
+        branches = [min(shared_length(request.text, o.text), o.first_needed) for o in others]
+        branches += [prefix.shared_with(request) for prefix in (*self._prefixes, *running)]
+        self._prefills = {request: Prefill(request, cache, end, branches)} | self._prefills
+        return True
 
-        joining = min(len(waiting), size - self.running())
+    def _prefill_end(self, request: Request) -> int:
+        """A dynamic RoPE rotated each new token for its own length, so those are decoded again."""
+        prompt, length = len(request.params.prompt), len(request.text)
+        is_dynamic = any(rope.kind == "dynamic" for rope in self._ropes)
+        has_moved = is_dynamic and self._rope_regime(prompt) != self._rope_regime(length)
+        return prompt if has_moved else length
+
+    def _running_prefixes(self) -> list[Prefix]:
+        return [Prefix(*own) for own in self._batch.caches.items() if self._is_steady(*own)]
+
+    def _joins_at_once(self, request: Request, cache: KVCache) -> bool:
+        """A prompt's short end goes into the batch's steps, if enough of its rows have one."""
+        batch, size = self._batch, self._wanted_size()
+        joining = min(len(self._waiting()), size - self.running())
         joining += sum(batch.pending(other) > 1 for other in batch.caches)
         short = SHORTEST_CHUNK if size > 1 and 2 * joining >= size else 2 * bool(cache.length)
         is_steady = self._rope_regime(cache.length + 1) == request.rope_regime
         takes_ids = request.params.inputs_embeds is None  # as a batch's steps do
-        if is_steady and takes_ids and len(request.text) - cache.length <= short:
-            self._join(request, cache)
-        else:
-            branches = itertools.chain(
-                (
-                    min(shared_length(request.text, o.text), o.first_needed)
-                    for o in waiting[1:BATCH_SIZE]
-                ),
-                (prefix.shared_with(request) for prefix in (*self._prefixes, *running)),
-            )
-            self._prefill = Prefill(request, cache, branches)
-        return True
+        return is_steady and takes_ids and len(request.text) - cache.length <= short
 
     def _stored_text(self, request: Request) -> StoredText | None:
         files, revision = self.prompt_cache, request.revision
@@ -287,6 +255,7 @@ class Scheduler(BaseScheduler):
     def _advance(self, prefill: Prefill, widest: int, is_timed: bool) -> bool:
         """False if it is the others' turn."""
         request = prefill.request
+        self._prefills[request] = self._prefills.pop(request)  # two take turns
         try:
             if prefill.loads():
                 return False
@@ -301,8 +270,8 @@ class Scheduler(BaseScheduler):
             request.error, self.manager.is_sound = error, False
         if request.finished or self._rope_switched(request):
             self._retire()
-        elif prefill.is_done:
-            self._prefill = None
+        elif not prefill.remaining:
+            del self._prefills[request]
             if prefill.cache.length - request.reused > 4 * LONGEST_CHUNK:
                 heap.give_back()  # its chunks' scratch
             self._join(request, prefill.cache)

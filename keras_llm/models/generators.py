@@ -10,12 +10,13 @@ import keras
 
 from keras_llm.backends import Tensor, backend
 from keras_llm.backends.devices import SWITCH, tries
+from keras_llm.generation.base import BaseScheduler
 from keras_llm.generation.cache.disk import PromptCache
 from keras_llm.generation.cache.settings import CacheSettings
 from keras_llm.generation.eager import EagerScheduler
 from keras_llm.generation.engine import Engine
 from keras_llm.generation.generator import Generator
-from keras_llm.generation.scheduler import BaseScheduler, Scheduler
+from keras_llm.generation.scheduler import Scheduler
 from keras_llm.layers import patches
 from keras_llm.layers.hooks import Hooks
 from keras_llm.models.changes.quantizing import mode_of

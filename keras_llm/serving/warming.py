@@ -67,14 +67,15 @@ def _usual_steps(model: Served, limits: Limits, draft: Any) -> Iterator[None]:
     step(1, SHORTEST_CHUNK, 1)
     yield
     for each in (engine, draft.generator().engine) if isinstance(draft, Caller) else (engine,):
-        with _a_cache(
-            scheduler, each
-        ) as cache:  # one row feels most what a call for each block costs
+        # One row feels most what a call for each block costs.
+        with _a_cache(scheduler, each) as cache:
             each.decode([cache], np.zeros(1, "int32"))
         each.compiles_whole_steps = False
     yield
     sizes = sorted({min(bucket(rows), limits.slots) for rows in range(1, limits.slots + 1)})
-    shapes = [(1, width, 1) for width in (64, 128, 256)] + [(rows, 1, rows) for rows in sizes[1:]]
+    shapes = [(1, width, 1) for width in (16, 64, 128, 256)] + [
+        (rows, 1, rows) for rows in sizes[1:]
+    ]
     shapes += [(1, width, width) for width in (2, 4, 8) if draft]
     for shape in shapes:
         step(*shape)

@@ -1,6 +1,7 @@
 """The paged KV cache: its dtypes, its shared blocks and its budget."""
 
 import random
+import weakref
 
 import keras
 import ml_dtypes
@@ -14,6 +15,7 @@ from helpers import (
     assert_close,
     assert_greedy,
     checkpoint,
+    copy_of,
     engine_of,
     fresh_model,
     ids,
@@ -22,6 +24,7 @@ from helpers import (
     logits_of,
     on_torch,
     request_of,
+    scheduled,
     scheduler_of,
     shared_model,
     stepped_logits,
@@ -33,7 +36,9 @@ from keras_llm.generation.cache.layout import BLOCK
 from keras_llm.generation.cache.manager import CacheManager, bytes_of
 from keras_llm.generation.prefilling import ChunkPolicy
 from keras_llm.generation.scheduler import Scheduler
+from keras_llm.models.generating import caller_of
 from keras_llm.utils import memory
+from keras_llm.utils.collector import collector_paused
 
 ENDLESS = {"max_new_tokens": 12, "stop_token_ids": []}
 torch_only = pytest.mark.only_on("torch")
@@ -163,6 +168,8 @@ def test_under_overload_each_gets_its_solo_tokens_within_the_budget(name, draft,
     model, draw, requests = shared_model(name), random.Random(seed), []
     budget = engine_of(model).layout.bytes_for(draw.choice([200, 300]))
     scheduler = Scheduler(engine_of(model), memory=budget)
+    if seed % 2:  # as on a GPU, where a pool's whole capacity takes memory
+        scheduler.manager._is_on_cpu = False
 
     def step():
         scheduler.next()
@@ -198,6 +205,55 @@ def test_a_preempted_request_resumes_with_the_same_tokens(name):
     rows = model.generate_ids(prompts, max_new_tokens=100, stop_token_ids=[])
     assert scheduler_of(model).preemptions and [*map(len, rows)] == [100] * 4
     assert_greedy(model, prompts, rows)
+
+
+@torch_only
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_so_does_one_whose_rope_follows_its_length(kind, tmp_path):
+    rope = {"rope_type": kind, "factor": 8.0, "rope_theta": 100.0}
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+        rope |= {"original_max_position_embeddings": 40}
+    context = 40 if kind == "dynamic" else 320
+    folder = copy_of("llama", tmp_path, rope_parameters=rope, max_position_embeddings=context)
+    model, prompts = keras_llm.from_pretrained(folder), [ids(n, n) for n in (30, 45, 20)]
+    options = {"max_new_tokens": 70, "stop_token_ids": []}
+    alone = [scheduled(model, [prompt], **options)[0] for prompt in prompts]
+    model.kv_cache_memory = 9 * LLAMA_BLOCK
+    for (new, logprobs), expected in zip(scheduled(model, prompts, **options), alone, strict=True):
+        assert new == expected[0]
+        assert_close(logprobs, expected[1])
+    assert scheduler_of(model).preemptions
+
+
+@torch_only
+def test_another_calls_short_prompt_does_not_wait_for_a_long_one():
+    model = shared_model("llama")
+    scheduler, long, short = (
+        Scheduler(engine_of(model)),
+        request_of(model, ids(2000)),
+        request_of(model, ids(50, 1)),
+    )
+    scheduler.insert(long)
+    scheduler.next()
+    short.call = "another"
+    scheduler.insert(short)
+    scheduler.next()
+    assert short.events and long.prefilled <= 512
+    while scheduler.requests():
+        scheduler.next()
+    assert_greedy(model, [ids(2000), ids(50, 1)], [long.new, short.new])
+
+
+@torch_only
+def test_the_pools_go_with_their_hooks_without_a_collection():
+    model = fresh_model("llama")
+    with model.hooks({"layers.0.output": lambda x, context: -x}), collector_paused():
+        model.generate_ids([ids(40)], **ENDLESS)
+        generator = caller_of(model).generator()
+        pool = weakref.ref(generator.scheduler.manager.pools()[0])
+        generator.scheduler = None
+        assert pool() is None
 
 
 @torch_only
@@ -270,6 +326,7 @@ def test_free_memory_is_within_a_containers_limit(own, files, tmp_path, monkeypa
 def test_the_default_budget_follows_the_free_memory(monkeypatch):
     model = fresh_model("llama")
     model.generate_ids([[5]], max_new_tokens=0)
+    monkeypatch.setattr("keras_llm.generation.cache.budget._LEAST", 0)
     monkeypatch.setattr("keras_llm.generation.cache.budget.free_memory", lambda: 12 * LLAMA_BLOCK)
     with pytest.raises(ValueError, match=r"48\.00 KiB, half of the free memory"):
         model.generate_ids([ids(140)])

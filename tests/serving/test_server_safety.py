@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted import TOOLS, chain_of_refs, saying, serving, speaking_model
 
-from helpers import BLOCK, HELLO, run, shared_model
+from helpers import BLOCK, HELLO, fresh_model, run, shared_model
 from keras_llm.generation.engine import Engine
 from keras_llm.serving.bodies import ChatBody, CompletionBody
 
@@ -174,6 +174,18 @@ def test_a_full_queue_is_refused_and_clients_that_leave_free_it(server, stream):
         made = [len(row.events) for row in rows]
         until(lambda: not scheduler.requests())
     assert max(made) < 450 and all(len(r.events) <= n + 1 for r, n in zip(rows, made, strict=True))
+
+
+def test_what_the_budget_can_never_hold_is_refused_with_the_figures():
+    model = fresh_model("llama", kv_cache_memory="48KiB")
+    with serving(model, context=128) as (address, _):
+        for body in ({"prompt": [5] * 140}, {"prompt": "a" * 140}, {"prompt": [5], "max_tokens": 140}):
+            status, said = ask(address, TEXT, body)
+            assert status == 400 and "is 48.00 KiB, which holds 128 tokens" in said
+            assert "context_length_exceeded" in said
+        reply = json.loads(ask(address, CHAT, {"messages": HELLO, "ignore_eos": True})[1])
+        assert reply["usage"]["total_tokens"] == 128
+        assert "keras_llm_kv_cache_budget_bytes 49152.0" in ask(address, "/metrics")[1]
 
 
 def test_a_client_that_does_not_read_stalls_nobody(server):

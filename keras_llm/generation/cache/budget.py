@@ -5,6 +5,8 @@ from keras_llm.generation.cache.layout import CacheLayout
 from keras_llm.utils.memory import free_memory
 from keras_llm.utils.units import show_bytes
 
+_LEAST = 2**25  # by default, so that a short text runs even on a full machine
+
 
 class OverBudgetError(ValueError):
     """It would not fit even alone."""
@@ -46,4 +48,4 @@ class Budget:
 
 def _half_of_free(taken: int) -> int:
     on_device = None if backend.device() == "cpu" else backend.describe_device().free_bytes
-    return ((free_memory() if on_device is None else on_device) + taken) // 2
+    return max(((free_memory() if on_device is None else on_device) + taken) // 2, _LEAST)

@@ -50,10 +50,11 @@ class Kind:
         return range(oldest // BLOCK, blocks_for(end))
 
     def most_blocks(self, tokens: int, chunk: int = LONGEST_CHUNK) -> int:
-        """That a sequence holds at once, on its way to so many tokens."""
+        """That a sequence holds at once, on its way to so many tokens in such chunks."""
         if self.is_state:
             return 1
-        return blocks_for(min(tokens, self.window + chunk + BLOCK) if self.window else tokens)
+        in_view = self.window + min(chunk, LONGEST_CHUNK) + BLOCK if self.window else tokens
+        return blocks_for(min(tokens, in_view))
 
 
 class Placed(NamedTuple):

@@ -13,6 +13,7 @@ from keras_llm.generation.tokens import power_of_two
 # A pool's first capacity, in tokens. Each new one compiles, and on a CPU an empty block is free.
 _FIRST_TOKENS, _FIRST_TOKENS_ON_CPU = 1024, 16384
 _WORTH_GIVING_BACK = 2**26
+_LOOSE = 0.25  # a pool with so much free is worth moving, to make room in another
 
 
 class CacheFullError(MemoryError):
@@ -50,7 +51,7 @@ class CacheManager:
     def new_cache(self, layout: CacheLayout) -> KVCache:
         if layout not in self._pools:
             state = [dict[str, Tensor]() for _ in layout.layers]
-            self._pools[layout] = state, [Pool(kind, state) for kind in layout.kinds]
+            self._pools[layout] = state, [Pool(k, state, self._is_on_cpu) for k in layout.kinds]
         return KVCache(self, *self._pools[layout])
 
     def pools(self) -> list[Pool]:
@@ -67,29 +68,34 @@ class CacheManager:
             room = (self.budget - self.footprint()) // pool.block_bytes
             if room > (pool.size == 0):  # its first block is padding's
                 pool.grow(self._next_capacity(pool, room))
-            elif self.evict():
-                continue
-            elif loose := [other for other in self.pools() if other.free]:
-                loose[0].shrink()
-            else:
+            elif not (self.evict() or self.compact(_LOOSE)):
                 raise CacheFullError("The KV cache is full. Raise kv_cache_memory.")
         return pool.allocate()
 
+    def compact(self, share: float = 0.0) -> bool:
+        """Shrink the pools of which more than that share is free. False if there are none."""
+        loose = [p for p in self.pools() if len(p.free) > share * p.size or (p.size and not p.used)]
+        for pool in loose:
+            pool.shrink()
+        return bool(loose)
+
     def _next_capacity(self, pool: Pool, room: int) -> int:
         first = self._first_states if pool.kind.is_state else self._first_tokens // BLOCK
-        most = pool.size + room
+        most = pool.size + (room if len(self.pools()) == 1 else max(room // 2, 2 - pool.size, 1))
         if self._is_on_cpu:  # a shape for which the next process will find its programs
             most = power_of_two(self.budget // pool.block_bytes, 2)
         return min(power_of_two(max(first, 2 * pool.capacity), 2), most)
 
-    def has_room(self, new: KVCache, length: int, others: list[KVCache]) -> bool:
-        """Whether `new` can reach that length while each of the others gains a block."""
-        needed = sum(pool.block_bytes for cache in others for pool in cache.tables)
-        for pool, table in new.tables.items():
-            held = 0 if pool.kind.forgets else len(table)
-            needed += (pool.kind.most_blocks(length) - held + SPARE_BLOCKS) * pool.block_bytes
+    def has_room(self, lengths: dict[KVCache, int]) -> bool:
+        """Whether each of these can reach its length, and then gain a block."""
+        needed = SPARE_BLOCKS * sum(pool.block_bytes for pool in next(iter(lengths)).tables)
+        for cache, length in lengths.items():
+            for pool, table in cache.tables.items():
+                most = pool.kind.most_blocks(length + BLOCK, length - cache.length)
+                is_shared = pool.kind.is_state and any(b.references > 1 for b in table.values())
+                needed += max(most - len(table) + is_shared, 0) * pool.block_bytes
         room = self.budget - needed
-        return self.used() <= room or bytes_of([new, *others]) <= room
+        return self.used() <= room or bytes_of(lengths) <= room
 
     def give_back(self) -> None:
         """For when nothing runs: a pool that is mostly free shrinks."""

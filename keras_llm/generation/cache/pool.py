@@ -42,16 +42,17 @@ class Pool:
 
     Attributes:
         state: For each layer, its arrays by name. This pool's are [capacity, *shape].
-        size: The blocks that take memory. On a CPU, those past it have never been written.
+        size: The blocks that take memory. If it `is_lazy`, as on a CPU, a block takes none
+            until it is written. Otherwise the whole capacity does.
     """
 
-    def __init__(self, kind: Kind, state: list[dict[str, Tensor]]) -> None:
+    def __init__(self, kind: Kind, state: list[dict[str, Tensor]], is_lazy: bool) -> None:
         self.kind, self.state, self.block_bytes = kind, state, kind.block_bytes()
         self.size = self.capacity = 0
         self.used: set[Block] = set()
         self.free: list[int] = []  # a heap, so that the first blocks are used again
         self._read, self._write = (_compiled(step, backend.device()) for step in (_read, _write))
-        self._is_lazy = backend.device() == "cpu"
+        self._is_lazy = is_lazy
 
     def allocate(self) -> Block:
         self.used.add(block := Block(heapq.heappop(self.free)))
@@ -72,7 +73,12 @@ class Pool:
 
     def shrink(self) -> None:
         """Give the free blocks' memory back. A CPU keeps the shapes that were compiled for."""
-        self.repack(self.capacity if self._is_lazy else len(self.used) + 1)
+        if self.used:
+            return self.repack(self.capacity if self._is_lazy else len(self.used) + 1)
+        for layer, name in self.kind.arrays:
+            del self.state[layer][name]
+        self.size, self.capacity, self.free = 0, 0, []
+        heap.give_back()
 
     def repack(self, capacity: int) -> None:
         """Move the used blocks to the front of new arrays, one array at a time."""

@@ -38,7 +38,8 @@ def checked(name: str, value: Any) -> Any:
             raise PermissionError(f"prompt_cache is {folder}, which cannot be written to.")
         return folder
     if name != "kv_cache_dtype":
-        return parse_bytes(value, name)
+        is_bytes = str(value).isdecimal() and int(value) >= 2**12  # a bare 4 is not meant as bytes
+        return int(value) if is_bytes else parse_bytes(value, name)
     if value not in DTYPES:
         raise ValueError(f"kv_cache_dtype is {value!r}, but must be one of {', '.join(DTYPES)}.")
     return value
