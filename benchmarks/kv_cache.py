@@ -33,15 +33,16 @@ def model_and_peer(
 def long(options: Namespace, scratch: Path) -> Iterator[Table]:
     name, folder, peer = model_and_peer(options, scratch)
     prompt, rates = np.random.default_rng(0).integers(10, 4000, LONG).tolist(), {}
-    settings = [("on", "f16"), ("off", "f16"), ("on", "q8_0")] * llama_cpp.can_serve()
+    # Its q8_0 cache is left out: with that, the prefill had not ended after a quarter of an hour.
+    attentions = ["on", "off"] * llama_cpp.can_serve()
     for index, dtype in enumerate(("float16", "float32", "q8")):  # they take turns
         with Worker(options.backends[0], folder, "float32", "q4", dtype) as worker:
             worker.call("generate", [prompt[1:330]], 2, False)
             rounds = [worker.call("generate", [prompt], NEW, False) for _ in range(options.repeats)]
         rates[f"Ours, {dtype}"] = [LONG / rounds[0][0]], [1 / each for _, each in rounds]
-        for attention, kind in settings[index : index + 1]:
-            prefill, decode = peer.long(LONG, NEW, attention, kind)
-            rates[f"llama.cpp, {kind}, flash attention {attention}"] = [prefill], [decode]
+        for attention in attentions[index : index + 1]:
+            prefill, decode = peer.long(LONG, NEW, attention)
+            rates[f"llama.cpp, f16, flash attention {attention}"] = [prefill], [decode]
     theirs = [both for who, both in rates.items() if who.startswith("llama")]
     best = [max(column) for column in zip(*theirs, strict=True)]
     yield Table(

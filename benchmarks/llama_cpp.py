@@ -88,11 +88,10 @@ class LlamaCpp:
         said = self._program("bench", *sizes, *warm, "-fa", attention, "-r", rounds, "-o", "json")
         return [ns / 1e9 for ns in json.loads(re.findall(r'"samples_ns": (\[.*?\])', said)[0])]
 
-    def long(self, length: int, new: int, attention: str, cache: str) -> list[float]:
+    def long(self, length: int, new: int, attention: str) -> list[float]:
         """Tokens/s of a prefill, and of decoding after it."""
         sizes = "-npp", length, "-ntg", new, "-npl", 1, "-c", length + 192
-        kinds = "-fa", attention, "-ctk", cache, "-ctv", cache
-        said = self._program("batched-bench", *sizes, *kinds, "--output-format", "jsonl")
+        said = self._program("batched-bench", *sizes, "-fa", attention, "--output-format", "jsonl")
         return [float(re.findall(rf'"speed_{part}": ([\d.]+)', said)[0]) for part in ("pp", "tg")]
 
     def completion(self, context: int, *arguments: Any) -> list[Any]:

@@ -51,7 +51,7 @@ class Batch:
         self.slots: list[Request | None] = []
         self.caches: dict[Request, KVCache] = {}
         self.ahead: Tensor | None = None  # the logits of a step that is queued already
-        self._was_resized = False
+        self._first_size = 0
 
     def requests(self) -> Iterator[tuple[int, Request]]:
         return ((index, request) for index, request in enumerate(self.slots) if request)
@@ -61,7 +61,7 @@ class Batch:
 
     def resize(self, size: int) -> None:
         self.slots = [*self.caches, *[None] * (size - len(self.caches))]
-        self.ahead, self._was_resized = None, bool(self.caches)
+        self.ahead, self._first_size = None, self._first_size if self.caches else size
 
     def admit(self, request: Request, cache: KVCache) -> None:
         self.slots[self.slots.index(None)], self.caches[request] = request, cache
@@ -153,7 +153,7 @@ class Batch:
 
     def _has_whole_step(self) -> bool:
         """A size that requests only pass through is not worth compiling the whole step for."""
-        return self.engine.can_decode(self._rows(), may_compile=not self._was_resized)
+        return self.engine.can_decode(self._rows(), may_compile=len(self.slots) == self._first_size)
 
     def _choose(self, logits: Tensor, requests: dict[int, Request], may_run_ahead: bool) -> None:
         places = [place_in(r, self.caches[r].length - 1, []) if r else None for r in self.slots]

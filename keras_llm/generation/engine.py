@@ -73,7 +73,9 @@ class Engine:
         if backend.subroutine:
             self._traced_block = traced = Blockwise(backend.subroutine, decoder.layers, variables)
             self._compiled_block = traced.prepared_by(lambda step: backend.compile(step, []))
-        self.compiles_whole_steps = True
+        self.is_served = (
+            False  # then batches of every size will come, and none may stall to compile
+        )
         self._compile(Hooks())
         self._for_hooks = functools.lru_cache(_KEPT_HOOKS)(lambda h: copy.copy(self)._compile(h))
 
@@ -178,8 +180,12 @@ class Engine:
 
     def can_decode(self, caches: Caches, may_compile: bool) -> bool:
         """If not, `extend` by one token: that is slower, but has less to compile."""
-        is_free = not backend.subroutine or (may_compile and self.compiles_whole_steps)
+        is_free = not backend.subroutine or (len(caches) == 1 if self.is_served else may_compile)
         return is_free or self._rows_to_decode(caches)[1] in self._decoded_shapes
+
+    def knows_size(self, rows: int) -> bool:
+        """Whether a batch of so many needs no compiling that it would not need anyway."""
+        return self.is_served or any(shape[1] == rows for shape in list(self._decoded_shapes))
 
     def _rows_to_decode(self, caches: Caches) -> tuple[Rows, tuple[int, ...]]:
         """And the sizes that decide which program serves them."""

@@ -90,19 +90,27 @@ class Scheduler(BaseScheduler):
     # Decoding
 
     def _step(self) -> None:
-        batch, size = self._batch, self._wanted_size()
         self._make_room()
-        lasting = any(request.budget - len(request.events) > 8 for request in batch.caches)
-        shrinks = lasting and self.running() <= size <= len(batch.slots) // 2
-        if shrinks and batch.ahead is None:
+        if not self.running():
+            return
+        batch, size = self._batch, self._size_for_step()
+        if size < len(batch.slots) and batch.ahead is None:
             batch.resize(size)
-            shrinks = False
-        if self.running():
-            awaits = self.running() < min(size, len(self._requests)) or self._prefills
-            batch.step(may_run_ahead=not (shrinks or awaits))
+        awaits = self._prefills or self.running() < min(self._wanted_size(), len(self._requests))
+        batch.step(may_run_ahead=size == len(batch.slots) and not awaits)
         for request, cache in batch.caches.items():
             if request.stored and self._is_steady(request, cache):
                 request.save(cache)
+
+    def _size_for_step(self) -> int:
+        """An empty slot costs what a request does, but a new size has to be compiled."""
+        batch, wanted = self._batch, self._wanted_size()
+        fitting = min(bucket(self.running()), len(batch.slots))
+        if self.engine.knows_size(fitting):
+            return fitting
+        lasting = any(request.budget - len(request.events) > 8 for request in batch.caches)
+        shrinks = lasting and self.running() <= wanted <= len(batch.slots) // 2
+        return wanted if shrinks else len(batch.slots)
 
     def _wanted_size(self) -> int:
         requests = self.requests()

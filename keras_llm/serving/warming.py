@@ -64,13 +64,13 @@ def _usual_steps(model: Served, limits: Limits, draft: Any) -> Iterator[None]:
             logits = engine.logits_at(hidden, [0] * chosen)
             scheduler.sampler.deliver(logits, [Place(request), *[None] * (chosen - 1)])
 
+    engine.is_served = True
     step(1, SHORTEST_CHUNK, 1)
     yield
     for each in (engine, draft.generator().engine) if isinstance(draft, Caller) else (engine,):
-        # One row feels most what a call for each block costs.
+        # Only one row gets a whole step, since it feels most what a call for each block costs.
         with _a_cache(scheduler, each) as cache:
             each.decode([cache], np.zeros(1, "int32"))
-        each.compiles_whole_steps = False
     yield
     sizes = sorted({min(bucket(rows), limits.slots) for rows in range(1, limits.slots + 1)})
     shapes = [(1, width, 1) for width in (16, 64, 128, 256)] + [

@@ -213,7 +213,7 @@ def test_so_does_one_whose_rope_follows_its_length(kind, tmp_path):
     rope = {"rope_type": kind, "factor": 8.0, "rope_theta": 100.0}
     if kind == "longrope":
         rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
-        rope |= {"original_max_position_embeddings": 40}
+        rope |= {"original_max_position_embeddings": 25}
     context = 40 if kind == "dynamic" else 320
     folder = copy_of("llama", tmp_path, rope_parameters=rope, max_position_embeddings=context)
     model, prompts = keras_llm.from_pretrained(folder), [ids(n, n) for n in (30, 45, 20)]

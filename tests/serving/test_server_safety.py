@@ -179,7 +179,11 @@ def test_a_full_queue_is_refused_and_clients_that_leave_free_it(server, stream):
 def test_what_the_budget_can_never_hold_is_refused_with_the_figures():
     model = fresh_model("llama", kv_cache_memory="48KiB")
     with serving(model, context=128) as (address, _):
-        for body in ({"prompt": [5] * 140}, {"prompt": "a" * 140}, {"prompt": [5], "max_tokens": 140}):
+        for body in (
+            {"prompt": [5] * 140},
+            {"prompt": "a" * 140},
+            {"prompt": [5], "max_tokens": 140},
+        ):
             status, said = ask(address, TEXT, body)
             assert status == 400 and "is 48.00 KiB, which holds 128 tokens" in said
             assert "context_length_exceeded" in said
