@@ -53,6 +53,10 @@ class Generator:
         try:
             while True:
                 for index, params in itertools.islice(pending, batch_size - len(seen)):
+                    # The default budget may have shrunk since the call was checked.
+                    self.scheduler.check_fits(
+                        len(params.prompt), min(params.options.max_new_tokens, 1)
+                    )
                     request = Request(params, call, revision, context)
                     indices[request], seen[request] = index, 0
                     self.scheduler.insert(request)

@@ -1,9 +1,11 @@
 """Tells the code of a layer as we wrote it from what a user has patched or subclassed."""
 
+import dataclasses
 import dis
 import functools
 import inspect
 import sys
+import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import CodeType
 from typing import Any
@@ -109,6 +111,25 @@ def settings_of(layer: keras.Layer, identify: Callable[[Any], object] = id) -> l
 
     own = [(name, frozen(value)) for name, value in _attributes(layer).items()]
     return [type(layer), identify(layer), layer.dtype_policy.name, *own]
+
+
+def lasting_identity(value: Any) -> object:
+    """`id`, for a key that another process can have too. In doubt, it is unlike any other."""
+    if isinstance(value, keras.Layer | keras.Variable):  # which are in the key themselves
+        return type(value)
+    if isinstance(value, keras.Initializer | keras.random.SeedGenerator):  # idle in generation
+        return None
+    if inspect.ismethod(value):
+        return lasting_identity(value.__self__), value.__name__
+    if keras.ops.is_tensor(value) or isinstance(value, np.generic):
+        return backend.to_numpy(keras.ops.convert_to_tensor(value)).tobytes()
+    if inspect.isfunction(value) and _is_of_a_library(value) and not value.__closure__:
+        return value.__module__, value.__qualname__, value.__code__.co_firstlineno
+    if isinstance(value, functools.partial):
+        return lasting_identity(value.func), repr((value.args, value.keywords))
+    if dataclasses.is_dataclass(value) and is_ours(value):
+        return repr(value)
+    return uuid.uuid4()
 
 
 def outside_values(layer: keras.Layer) -> list[Any] | None:

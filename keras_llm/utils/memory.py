@@ -20,11 +20,20 @@ def free_memory() -> int:
     own = psutil.Process().memory_info()
     # Mapped weights count as free, since they could be read again. Every token would have to.
     free = min([psutil.virtual_memory().available, *_left_in_cgroups()]) - getattr(own, "shared", 0)
+    return max(min([free, *_left_by_ulimit()]), 0)
+
+
+def unwritten_pages_are_free() -> bool:
+    """Windows and `ulimit` count memory from when it is allocated."""
+    return not (psutil.WINDOWS or list(_left_by_ulimit()))
+
+
+def _left_by_ulimit() -> Iterator[int]:
     if psutil.LINUX:
+        own = (process := psutil.Process()).memory_info()
         for kind, taken in ((psutil.RLIMIT_AS, own.vms), (psutil.RLIMIT_DATA, own.data)):
-            if (limit := psutil.Process().rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                free = min(free, limit - taken)
-    return max(free, 0)
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                yield limit - taken
 
 
 def _left_in_cgroups() -> Iterator[int]:

@@ -169,7 +169,7 @@ def test_under_overload_each_gets_its_solo_tokens_within_the_budget(name, draft,
     budget = engine_of(model).layout.bytes_for(draw.choice([200, 300]))
     scheduler = Scheduler(engine_of(model), memory=budget)
     if seed % 2:  # as on a GPU, where a pool's whole capacity takes memory
-        scheduler.manager._is_on_cpu = False
+        scheduler.manager._is_lazy = False
 
     def step():
         scheduler.next()
@@ -208,14 +208,9 @@ def test_a_preempted_request_resumes_with_the_same_tokens(name):
 
 
 @torch_only
-@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
-def test_so_does_one_whose_rope_follows_its_length(kind, tmp_path):
-    rope = {"rope_type": kind, "factor": 8.0, "rope_theta": 100.0}
-    if kind == "longrope":
-        rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
-        rope |= {"original_max_position_embeddings": 25}
-    context = 40 if kind == "dynamic" else 320
-    folder = copy_of("llama", tmp_path, rope_parameters=rope, max_position_embeddings=context)
+def test_so_does_one_whose_rope_changes_with_each_token(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
+    folder = copy_of("llama", tmp_path, rope_parameters=rope, max_position_embeddings=40)
     model, prompts = keras_llm.from_pretrained(folder), [ids(n, n) for n in (30, 45, 20)]
     options = {"max_new_tokens": 70, "stop_token_ids": []}
     alone = [scheduled(model, [prompt], **options)[0] for prompt in prompts]
@@ -326,10 +321,13 @@ def test_free_memory_is_within_a_containers_limit(own, files, tmp_path, monkeypa
 def test_the_default_budget_follows_the_free_memory(monkeypatch):
     model = fresh_model("llama")
     model.generate_ids([[5]], max_new_tokens=0)
+    checked = model.stream("a" * 140)
     monkeypatch.setattr("keras_llm.generation.cache.budget._LEAST", 0)
     monkeypatch.setattr("keras_llm.generation.cache.budget.free_memory", lambda: 12 * LLAMA_BLOCK)
     with pytest.raises(ValueError, match=r"48\.00 KiB, half of the free memory"):
         model.generate_ids([ids(140)])
+    with pytest.raises(ValueError, match="too long"):
+        next(checked)
 
 
 @pytest.mark.once

@@ -4,10 +4,23 @@ import errno
 import os
 from unittest import mock
 
+import keras
 import numpy as np
 import pytest
 
-from helpers import assert_greedy, checkpoint, fresh_model, ids, on_torch, run, steps_taken
+from helpers import (
+    assert_greedy,
+    checkpoint,
+    engine_of,
+    every_kind,
+    fresh_model,
+    ids,
+    on_torch,
+    run,
+    scheduler_of,
+    steps_taken,
+)
+from keras_llm.generation.cache.disk import StoredText
 
 pytestmark = pytest.mark.further
 PROMPT = ids(200)
@@ -90,6 +103,44 @@ def test_weights_that_change_within_a_reply_spoil_no_file(folder):
     before = set(folder.iterdir())
     change_a_weight(model)
     assert list(stream) and set(folder.iterdir()) == before
+
+
+def test_nor_do_weights_that_change_back(folder):
+    model = fresh_model("llama", prompt_cache=folder)
+    next(stream := model.stream("a" * 40, max_new_tokens=80, stop_token_ids=[]))
+    before, weights = set(folder.iterdir()), model.get_weights()
+    change_a_weight(model)
+    next(stream)
+    model.set_weights(weights)
+    assert list(stream) and set(folder.iterdir()) == before
+
+
+@pytest.mark.parametrize("kind", [np.float32, keras.ops.convert_to_tensor])
+def test_a_setting_counts_whatever_its_type(kind, folder):
+    model = fresh_model("llama", prompt_cache=folder)
+    for value in (0.5, 2.0):
+        model.get_layer("block_0").mlp.scale = kind(value)
+        assert computed(model) == 200
+
+
+@every_kind("llama")
+@pytest.mark.parametrize("quantize", [None, "q4"])
+def test_equal_models_have_one_key(name, quantize, folder):
+    models = [fresh_model(name, quantize=quantize, prompt_cache=folder) for _ in range(2)]
+    assert len({scheduler_of(model).prompt_cache.model_key() for model in models}) == 1
+
+
+def test_a_windows_unfinished_block_is_not_saved_after_a_load(folder):
+    chat = [{"role": "user", "content": "a" * 200}]
+    expected = fresh_model("mistral", prompt_cache=folder).complete(chat, max_new_tokens=1)[0]
+    model = fresh_model("mistral", prompt_cache=folder)
+    engine, files = engine_of(model), scheduler_of(model).prompt_cache
+    text = model.tokenizer.encode(model.tokenizer.apply_chat_template(chat))
+    engine.logits_after(cache := engine.new_cache(), text[:40])
+    list(StoredText(files, text, ()).load(cache, 160))
+    assert [list(table) for table in cache.tables.values()] == [[4]]
+    logits = keras.ops.convert_to_numpy(engine.logits_after(cache, text))
+    assert [logits.argmax()] == expected.token_ids
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5"])

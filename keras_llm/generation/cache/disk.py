@@ -50,7 +50,7 @@ class PromptCache:
 
     def model_key(self) -> bytes:
         """A hash of the model as it is now."""
-        if (revision := backend.revision(self._weights)) != self._hashed[0]:
+        if (revision := self.revision()) != self._hashed[0]:
             digest = hashlib.sha256(f"{source_digest()} {self._description}".encode())
             for weight in self._weights:
                 digest.update(
@@ -59,10 +59,13 @@ class PromptCache:
             self._hashed = revision, digest.digest()
         return self._hashed[1]
 
-    def has(self, path: Path) -> bool:
-        return path not in self._damaged and path.is_file()
+    def revision(self) -> object:
+        return backend.revision(self._weights)
 
-    def read(self, path: Path, pool: Pool) -> list[np.ndarray]:
+    def has(self, path: Path) -> bool:
+        return path not in self._damaged and os.path.isfile(path)  # noqa: PTH113  it never raises
+
+    def read(self, path: Path, pool: Pool, used_at: int) -> list[np.ndarray]:
         with contextlib.suppress(OSError), path.open("rb") as file:
             data = memoryview(file.read(pool.block_bytes + 5))
             if len(data) == pool.block_bytes + 4 and data[-4:] == _checksum(path, [data[:-4]]):
@@ -70,6 +73,8 @@ class PromptCache:
                 for shape, dtype in pool.kind.arrays.values():
                     parts.append(np.ndarray((1, *shape), dtype, data).copy())
                     data = data[parts[-1].nbytes :]
+                with contextlib.suppress(OSError):
+                    os.utime(path, ns=(used_at, used_at))
                 return parts
         self._damaged.add(path)
         with contextlib.suppress(OSError):
@@ -77,16 +82,18 @@ class PromptCache:
             self._damaged.remove(path)
         raise DamagedError
 
-    def write(self, path: Path, pool: Pool, block: Block, used_at: int) -> None:
-        """If it is not there yet. A full disk costs only time, and so does a file cut short."""
+    def write(self, path: Path, pool: Pool, block: Block, used_at: int) -> bool:
+        """If it is not there yet. False if there is no room. A file cut short costs only time."""
         with contextlib.suppress(OSError):
             if not path.exists():
                 if not self._make_room(pool.block_bytes + 4, used_at):
-                    return
+                    return False
                 parts = [memoryview(backend.to_numpy(x).tobytes()) for x in pool.read(block)]
                 with open(path, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
                     file.writelines([*parts, _checksum(path, parts)])
             os.utime(path, ns=(used_at, used_at))
+            return True
+        return False
 
     def _make_room(self, needed: int, used_at: int) -> bool:
         """By removing files that were used before then."""
@@ -118,9 +125,9 @@ class StoredText:
     """One text's blocks in the prompt cache. The text may grow."""
 
     def __init__(self, files: PromptCache, text: list[int], rope_regime: object) -> None:
-        self.files, self._key, self._text = files, files.model_key(), text
-        self._hashes = [self._key + repr(rope_regime).encode()]
-        self._saved, self._used_at = 0, time.time_ns()
+        self.files, self._text, self._revision = files, text, files.revision()
+        self._hashes = [files.model_key() + repr(rope_regime).encode()]
+        self._saved, self._began, self._saves = 0, time.time_ns(), True
 
     def _path(self, pool: Pool, number: int, length: int) -> Path:
         """A state goes by the last block of the `length` tokens that made it."""
@@ -131,46 +138,56 @@ class StoredText:
         kind = f"{pool.kind.window} {pool.kind.is_state}".encode()
         return self.files.folder / f"{hashlib.sha256(self._hashes[blocks] + kind).hexdigest()}.kv"
 
-    def _missing(self, cache: KVCache, length: int) -> Iterator[tuple[Pool, int, Path]]:
-        """The blocks that would bring the cache to that length."""
-        for pool in cache.tables:
-            span = pool.kind.span(length, length)
-            first = 0 if pool.kind.is_state else max(span.start, cache.length // BLOCK)
-            yield from ((pool, n, self._path(pool, n, length)) for n in range(first, span.stop))
+    def _used_at(self, pool: Pool, number: int, length: int) -> int:
+        """A later block counts as older, since it is of no use without the earlier ones."""
+        return self._began - 1000 * (length // BLOCK if pool.kind.is_state else number)
+
+    def _missing(self, cache: KVCache, pool: Pool, length: int) -> range:
+        """The pool's blocks that would bring the cache to that length."""
+        span = pool.kind.span(length, length)
+        return (
+            span if pool.kind.is_state else range(max(span.start, cache.length // BLOCK), span.stop)
+        )
 
     def longest(self, cache: KVCache, most: int) -> int:
         """The length, up to `most`, to which the files can bring the cache."""
-        best, plain = cache.length, [p for p in cache.tables if not p.kind.forgets]
-        for length in range(cache.length // BLOCK * BLOCK + BLOCK, most + 1, BLOCK):
-            if not all(self.files.has(self._path(p, length // BLOCK - 1, length)) for p in plain):
-                break
-            others = (path for p, _, path in self._missing(cache, length) if p not in plain)
-            if not cache.forgets or all(map(self.files.has, others)):
-                best = length
-        return best
+        has = functools.cache(lambda *block: self.files.has(self._path(*block)))
+        end = most // BLOCK
+        for pool in (pool for pool in cache.tables if not pool.kind.forgets):
+            end = next((n for n in range(cache.length // BLOCK, end) if not has(pool, n, 0)), end)
+        forgetting = [pool for pool in cache.tables if pool.kind.forgets]
+        for length in range(end * BLOCK, cache.length, -BLOCK):
+            needed = ((p, n) for p in forgetting for n in self._missing(cache, p, length)[::-1])
+            if all(has(pool, n, length * pool.kind.is_state) for pool, n in needed):
+                return length
+        return cache.length
 
     def load(self, cache: KVCache, length: int) -> Iterator[None]:
         """A block at a time. If this raises, the cache is of no use."""
-        for pool, number, path in list(self._missing(cache, length)):
-            parts, table = self.files.read(path, pool), cache.tables[pool]
-            if number in table:
+        for pool, table in cache.tables.items():
+            missing, kept = self._missing(cache, pool, length), pool.kind.span(length, length)
+            for number in [n for n in table if n in missing or n not in kept]:
                 pool.release(table.pop(number))
-            table[number] = cache.manager.allocate(pool)
-            pool.write(table[number], parts)
-            yield
+            for block in ((pool, number, length) for number in missing):
+                parts = self.files.read(self._path(*block), pool, self._used_at(*block))
+                table[block[1]] = cache.manager.allocate(pool)
+                pool.write(table[block[1]], parts)
+                yield
         cache.length = length
 
     def save(self, cache: KVCache, with_state: bool = False) -> None:
-        """The blocks that are full. A state is large, and can be saved only at a block's end."""
+        """The blocks that are full. A state is large, and can be saved only at a block's end.
+
+        It stops for good once the weights have changed, or there is no room.
+        """
         numbers = range(self._saved, min(cache.length, len(self._text)) // BLOCK)
         with_state = with_state and cache.length == numbers.stop * BLOCK
-        if not (numbers or with_state) or self.files.model_key() != self._key:
+        if not (self._saves and (numbers or with_state)):
             return
+        self._saved, self._saves = numbers.stop, self.files.revision() == self._revision
         for pool, table in cache.tables.items():
-            own = [0] * with_state if pool.kind.is_state else numbers
-            for number in filter(table.__contains__, own):
-                # A later block counts as older, since it is of no use without the earlier ones.
-                age = 1000 * (numbers.stop if pool.kind.is_state else number)
-                path = self._path(pool, number, cache.length)
-                self.files.write(path, pool, table[number], self._used_at - age)
-        self._saved = numbers.stop
+            for number in [0] * with_state if pool.kind.is_state else numbers:
+                if self._saves and number in table:
+                    block = pool, number, cache.length
+                    path, used_at = self._path(*block), self._used_at(*block)
+                    self._saves = self.files.write(path, pool, table[number], used_at)

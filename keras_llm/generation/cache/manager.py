@@ -9,6 +9,7 @@ from keras_llm.backends import Tensor, backend
 from keras_llm.generation.cache.layout import BLOCK, SPARE_BLOCKS, CacheLayout
 from keras_llm.generation.cache.pool import Block, Pool
 from keras_llm.generation.tokens import power_of_two
+from keras_llm.utils.memory import unwritten_pages_are_free
 
 # A pool's first capacity, in tokens. Each new one compiles, and on a CPU an empty block is free.
 _FIRST_TOKENS, _FIRST_TOKENS_ON_CPU = 1024, 16384
@@ -32,14 +33,14 @@ class CacheManager:
     def __init__(self, budget: int = sys.maxsize) -> None:
         self.budget, self.is_sound = budget, True
         self.evict: Callable[[], bool] = lambda: False
-        self._is_on_cpu = backend.device() == "cpu"
+        self._is_lazy = backend.device() == "cpu" and unwritten_pages_are_free()
         self._first_states = 4
-        self._first_tokens = _FIRST_TOKENS_ON_CPU if self._is_on_cpu else _FIRST_TOKENS
+        self._first_tokens = _FIRST_TOKENS_ON_CPU if self._is_lazy else _FIRST_TOKENS
         self._pools: dict[CacheLayout, tuple[list[dict[str, Tensor]], list[Pool]]] = {}
 
     def expect(self, sequences: int, length: int) -> None:
         """Where that is free, have room for them from the start, so that no pool ever grows."""
-        if self._is_on_cpu:
+        if self._is_lazy:
             self._first_states, self._first_tokens = 32 * sequences, 2 * sequences * length
 
     def anew(self) -> CacheManager:
@@ -51,7 +52,7 @@ class CacheManager:
     def new_cache(self, layout: CacheLayout) -> KVCache:
         if layout not in self._pools:
             state = [dict[str, Tensor]() for _ in layout.layers]
-            self._pools[layout] = state, [Pool(k, state, self._is_on_cpu) for k in layout.kinds]
+            self._pools[layout] = state, [Pool(k, state, self._is_lazy) for k in layout.kinds]
         return KVCache(self, *self._pools[layout])
 
     def pools(self) -> list[Pool]:
@@ -82,7 +83,7 @@ class CacheManager:
     def _next_capacity(self, pool: Pool, room: int) -> int:
         first = self._first_states if pool.kind.is_state else self._first_tokens // BLOCK
         most = pool.size + (room if len(self.pools()) == 1 else max(room // 2, 2 - pool.size, 1))
-        if self._is_on_cpu:  # a shape for which the next process will find its programs
+        if self._is_lazy:  # a shape for which the next process will find its programs
             most = power_of_two(self.budget // pool.block_bytes, 2)
         return min(power_of_two(max(first, 2 * pool.capacity), 2), most)
 
