@@ -117,7 +117,7 @@ def lasting_identity(value: Any) -> object:
     """`id`, for a key that another process can have too. In doubt, it is unlike any other."""
     if isinstance(value, keras.Layer | keras.Variable):  # which are in the key themselves
         return type(value)
-    if isinstance(value, keras.Initializer | keras.random.SeedGenerator):  # idle in generation
+    if isinstance(value, keras.Initializer):
         return None
     if inspect.ismethod(value):
         return lasting_identity(value.__self__), value.__name__

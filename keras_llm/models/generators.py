@@ -88,7 +88,8 @@ def _prompt_cache(decoder: Decoder, engine: Engine) -> PromptCache | None:
     packages = {type(layer).__module__.partition(".")[0] for layer in layers}
     if not settings.prompt_cache or packages - {"keras", "keras_llm"}:
         return None
-    own = [patches.settings_of(x, patches.lasting_identity) for x in layers]
+    active = (layer for layer in layers if not isinstance(layer, keras.layers.Dropout))
+    own = [patches.settings_of(layer, patches.lasting_identity) for layer in active]
     description = repr([decoder.architecture, engine.layout.dtype, backend.device(), own])
     size = settings.prompt_cache_size
     return PromptCache(settings.prompt_cache, size, description, engine.variables)

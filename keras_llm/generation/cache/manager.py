@@ -34,7 +34,7 @@ class CacheManager:
         self.budget, self.is_sound = budget, True
         self.evict: Callable[[], bool] = lambda: False
         self._is_lazy = backend.device() == "cpu" and unwritten_pages_are_free()
-        self._first_states = 4
+        self._first_states = 64 if self._is_lazy else 4
         self._first_tokens = _FIRST_TOKENS_ON_CPU if self._is_lazy else _FIRST_TOKENS
         self._pools: dict[CacheLayout, tuple[list[dict[str, Tensor]], list[Pool]]] = {}
 
