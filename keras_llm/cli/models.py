@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -32,7 +33,7 @@ Quantize = Annotated[
     Literal["bf16", "q8", "q4", "int8", "int4"] | None,
     typer.Option(
         help="The weights' format. int8 and int4 mean q8 and q4. Without this or --dtype, a "
-        "bfloat16 checkpoint runs on a CPU as bf16, whose weights are exact."
+        "bfloat16 checkpoint runs on a CPU as bf16, which is exact."
     ),
 ]
 
@@ -47,7 +48,7 @@ def cache_options(
     ] = None,
     kv_cache_dtype: Annotated[
         Literal["float32", "bfloat16", "float16", "q8"] | None,
-        _of_cache("Else 16 bits, unless the weights are float32."),
+        _of_cache("Else float16 for a quantized model, and the model's dtype for any other."),
     ] = None,
     prompt_cache: Annotated[
         str | None, _of_cache("Keep prefixes there, for later runs.", "FOLDER")
@@ -120,10 +121,21 @@ def _steerings(params: dict[str, Any]) -> list[tuple[Steering, float]]:
     return found
 
 
+def _set_cache(model: CausalLM, settings: CacheSettings, is_as_stored: bool) -> None:
+    """Unasked, `bf16` only stores a float32 model in fewer bytes, so that stays exact."""
+    from keras_llm.models.changes.quantizing import mode_of
+    from keras_llm.models.decoder import decoder_of
+
+    decoder = decoder_of(model)
+    if is_as_stored and not settings.kv_cache_dtype and mode_of(decoder) == "bf16":
+        settings = replace(settings, kv_cache_dtype=decoder.policy.compute_dtype)
+    decoder.cache_settings = settings
+
+
 @contextlib.contextmanager
 def steered_model(params: dict[str, Any]) -> Iterator[CausalLM]:
     settings, steerings, model = cache_settings(params), _steerings(params), model_of(params)
-    model._decoder.cache_settings = settings
+    _set_cache(model, settings, is_as_stored=not params["quantize"])
     if steerings and settings.prompt_cache:
         note("--prompt-cache is not used while the model is steered.")
     with contextlib.ExitStack() as stack:

@@ -65,7 +65,7 @@ def test_they_stay_quantized_and_give_transformers_logits(folders):
     assert_close(logits_of(model, IDS), expected)
     with kernels_called() as called:
         assert_close(stepped_logits(model, IDS, 36), expected[:, 35:])
-    assert {"products.multiply.mxfp4", "flash.attend_in_tiles"} <= called
+    assert {"products.multiply.mxfp4", "flash.attend.float32"} <= called
 
 
 @torch_only

@@ -81,9 +81,9 @@ with keras.device("cpu:1"):
     models = [keras_llm.from_pretrained(sys.argv[1], quantize=mode) for mode in (None, None, "q8")]
 models[1].quantize("q8")
 places, decode = set(), Engine.decode
-def noting(self, cache, *arguments):
-    logits = decode(self, cache, *arguments)
-    places.update([logits.device, cache.state[0]["keys"].device])
+def noting(self, caches, *arguments):
+    logits = decode(self, caches, *arguments)
+    places.update([logits.device, caches[0].state[0]["keys"].device])
     return logits
 Engine.decode = noting
 print(models[0].generate("ab", max_new_tokens=5))
