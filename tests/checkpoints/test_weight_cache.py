@@ -80,7 +80,7 @@ def test_a_changed_source_or_version_is_read_again_and_replaces_the_entry(source
     assert [is_mapped(source), is_mapped(source)] == [False, True]
     edit_json(source / "config.json", rms_norm_eps=0.1)
     assert not is_mapped(source)
-    with mock.patch.object(mapping, "_our_source", return_value="another"):
+    with mock.patch.object(mapping, "source_digest", return_value="another"):
         assert not is_mapped(source)
     assert len(weight_cache.stored_files()) == 1
 

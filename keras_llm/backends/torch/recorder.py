@@ -4,6 +4,7 @@
 every shape and every decision made in Python.
 """
 
+import functools
 import operator
 import re
 import weakref
@@ -65,6 +66,7 @@ class _Recorder(TorchFunctionMode):
         self.inputs = inputs
         self.constants: list[torch.Tensor] = []
         self.constant_nodes: dict[Any, fx.Node] = {}
+        self.watched: list[weakref.ref[torch.Tensor]] = []
         self.earlier: dict[str, fx.Node] = {}
         self.has_large_products, self.made_bytes = False, 0
 
@@ -117,7 +119,8 @@ class _Recorder(TorchFunctionMode):
             self.nodes[id(output)] = (
                 node if whole else self._call(operator.getitem, (node, index), {})
             )
-            weakref.finalize(output, self.nodes.pop, id(output), None)  # its id will be reused
+            # Its id will be reused. A callback that ran Python code could swallow a Ctrl-C.
+            self.watched.append(weakref.ref(output, functools.partial(self.nodes.pop, id(output))))
         return result
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> fx.Node:
