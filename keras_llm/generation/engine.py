@@ -73,9 +73,8 @@ class Engine:
         if backend.subroutine:
             self._traced_block = traced = Blockwise(backend.subroutine, decoder.layers, variables)
             self._compiled_block = traced.prepared_by(lambda step: backend.compile(step, []))
-        self.is_served = (
-            False  # then batches of every size will come, and none may stall to compile
-        )
+        # If so, batches of every size will come, and none may stall to compile a whole step.
+        self.is_served = False
         self._compile(Hooks())
         self._for_hooks = functools.lru_cache(_KEPT_HOOKS)(lambda h: copy.copy(self)._compile(h))
 
@@ -92,10 +91,8 @@ class Engine:
 
     def _attends_in_place(self) -> bool:
         """Whether a kernel will take every layer's attention."""
-        architecture, sites = (
-            self.decoder.architecture,
-            ("scores", "weights", "query", "key", "value"),
-        )
+        architecture = self.decoder.architecture
+        sites = "scores", "weights", "query", "key", "value"
         for body in architecture.bodies:
             for kept in (kept for kept in body.cache().values() if not kept.is_state):
                 takes = backend.attends_in_place(kept.shape(0)[-1], self.layout.dtype)

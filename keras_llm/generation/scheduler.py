@@ -151,7 +151,8 @@ class Scheduler(BaseScheduler):
                 self._leave(request, keep)
             elif self._rope_switched(request):
                 self._leave(request, keep=False)  # it waits again, at the front
-        ended = [r for r in self.requests() if r.finished and r not in self._caches()]
+        begun = self._caches()
+        ended = [r for r in self.requests() if r.finished and r not in begun]
         for request in ended:
             del self._requests[request]
         if ended and not self._requests:
@@ -256,9 +257,9 @@ class Scheduler(BaseScheduler):
         if not files or request.params.inputs_embeds is not None:
             return None
         # If the weights have changed during its call, a shared prefix is of the old ones.
-        revision.key = revision.key or files.model_key()
-        is_current = revision.key == files.model_key()
-        return StoredText(files, request.text, request.rope_regime) if is_current else None
+        key = files.model_key()
+        revision.key = revision.key or key
+        return StoredText(files, request.text, request.rope_regime) if revision.key == key else None
 
     def _advance(self, prefill: Prefill, widest: int, is_timed: bool) -> bool:
         """False if it is the others' turn."""

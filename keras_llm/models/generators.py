@@ -3,7 +3,6 @@
 import functools
 import threading
 import warnings
-from dataclasses import replace
 from typing import Any
 
 import keras
@@ -42,8 +41,8 @@ def generator_for(model: keras.Model, scope: Scope | None = None) -> Generator:
         edits = edits_of_code(model)
         uses_cache = can_use_cache(decoder, edits)
         is_eager = edits.eager or not uses_cache
-        settings = replace(decoder.cache_settings, kv_cache_dtype=None)
-        key = [*map(id, variables), edits, uses_cache, decoder.cache_settings.kv_cache_dtype]
+        settings = decoder.cache_settings
+        key = [*map(id, variables), edits, uses_cache, settings.kv_cache_dtype]
         # The compiled one is kept for when a patch is taken off again.
         known = vars(model).setdefault("_generators", _Generators()).by_eagerness
         old_key, old_settings, plain = known.get(is_eager, (None, None, None))
@@ -84,9 +83,11 @@ def cache_dtype_of(decoder: Decoder) -> str:
 
 def _prompt_cache(decoder: Decoder, engine: Engine) -> PromptCache | None:
     """Another process could have other code under the name of a user's layer or family."""
-    settings, layers = decoder.cache_settings, [layer for _, layer, _ in decoder.all_layers()]
+    if not (settings := decoder.cache_settings).prompt_cache:
+        return None
+    layers = [layer for _, layer, _ in decoder.all_layers()]
     packages = {type(layer).__module__.partition(".")[0] for layer in layers}
-    if not settings.prompt_cache or packages - {"keras", "keras_llm"}:
+    if packages - {"keras", "keras_llm"}:
         return None
     active = (layer for layer in layers if not isinstance(layer, keras.layers.Dropout))
     own = [patches.settings_of(layer, patches.lasting_identity) for layer in active]
