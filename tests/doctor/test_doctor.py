@@ -39,7 +39,8 @@ def test_a_trial_route_that_fails_is_reported_and_is_no_fault():
 @pytest.mark.parametrize(
     ("method", "fault", "failing"),
     [
-        ("put", lambda array, indices, new: array, {"generation", "packed"}),
+        # An unwritten pool may hold anything, even an earlier run's right values.
+        ("put", lambda array, indices, new: array.zero_(), {"generation", "packed"}),
         ("multiply_quantized", lambda *_: 1 / 0, {"packed"}),
     ],
 )
