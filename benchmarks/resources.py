@@ -15,7 +15,7 @@ from benchmarks import models
 from benchmarks.generation import WORKS, in_turn
 from benchmarks.report import Table, spread
 from benchmarks.worker import Worker
-from keras_llm.quantization import FORMATS
+from keras_llm.sizing.quantized import MODES
 
 
 def _mb(size: float) -> str:
@@ -54,7 +54,7 @@ def memory(options: Namespace, scratch: Path) -> Iterator[Table]:
         ["", "Prompt", "Backend alone", "Weights", "Cache", "Peak", "The rest"],
     )
     cases = [(models.SMOLLM2, None, 32), (models.SMOLLM2, None, 8000)]
-    cases += [(name, f, 32) for name in options.models or models.QUANTIZED[-1:] for f in FORMATS]
+    cases += [(name, f, 32) for name in options.models or models.QUANTIZED[-1:] for f in MODES]
     folders = {name: models.checkpoint(name, scratch / models.label(name)) for name, *_ in cases}
     for (name, format, length), backend in product(cases, options.backends):
         with Worker(backend) as worker:

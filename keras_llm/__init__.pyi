@@ -1,5 +1,6 @@
 from . import interpret as interpret
 from . import layers as layers
+from .calibration.quantizer import quantize as quantize
 from .data.tokenizer import train_tokenizer as train_tokenizer
 from .export.exporter import export_onnx as export_onnx
 from .generation.transcripts import Completion as Completion

@@ -121,6 +121,14 @@ def llama_cpp(file, *more):
         yield post
 
 
+def their_logprobs(post, ids):
+    reply = post("completion", prompt=ids, n_predict=1, n_probs=320, grammar='root ::= "a"')
+    found = {
+        top["id"]: top["logprob"] for top in reply["completion_probabilities"][0]["top_logprobs"]
+    }
+    return [found[token] for token in range(320)]
+
+
 def run(program, *arguments):
     command = [Path(SERVER).with_name(f"llama-{program}"), *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")

@@ -218,6 +218,14 @@ class Backend(KernelCalls):
         """The whole value. If it `spans_processes`, every process has to call this."""
         return ops.convert_to_numpy(tensor)
 
+    def as_numpy(self, tensor: Tensor) -> np.ndarray:
+        """`to_numpy` for a float32 tensor. On a CPU the two share their memory."""
+        return np.asarray(tensor)
+
+    def as_tensor(self, array: np.ndarray) -> Tensor:
+        """The reverse, for `aligned_zeros`."""
+        return ops.convert_to_tensor(array)
+
     def use_dense_gradients(self, optimizer: keras.Optimizer) -> None:
         """An embedding's sparse gradient lists a repeated token twice, which falsifies its norm."""
 

@@ -14,7 +14,7 @@ from keras_llm.backends.cpu import calls
 from keras_llm.backends.cpu.layout import CACHE_DTYPES, PANEL
 from keras_llm.backends.devices import tries
 from keras_llm.backends.tiles import in_tiles
-from keras_llm.quantization import FORMATS, Format, Part
+from keras_llm.quantization import BF16, Q4, Q8, Format, Part
 from keras_llm.quantization.formats import groups_in
 
 Tensor: TypeAlias = Any
@@ -67,7 +67,7 @@ class KernelCalls(ABC):
     ) -> Tensor | None:
         """`layers.storage.dequantization.product`"""
         wanted = in_step.get() and tries("kernels") and not keras.distribution.distribution()
-        wanted = wanted and format.name in FORMATS
+        wanted = wanted and format in (BF16, Q8, Q4)
         if not (kernel := wanted and self.device() == "gpu" and self.gpu_product()):
             return None
         if owners is not None:

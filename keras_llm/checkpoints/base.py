@@ -12,8 +12,7 @@ import numpy as np
 from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.families import ModelConfig
-from keras_llm.quantization import BF16, F32, Format, QuantizedRows, quantize
-from keras_llm.quantization.stored import StoredPart, joined
+from keras_llm.quantization.stored import StoredPart
 
 ReadRows = Callable[[int, int], np.ndarray]
 
@@ -71,23 +70,3 @@ class Checkpoint(ABC):
             found[weight.path] = dtype or "float32"
             sizes[dtype or "bfloat16"] += math.prod(weight.shape)
         return found, sizes.most_common(1)[0][0]
-
-    def stored_parts(self, weight: Weight, rest: Format | None) -> list[StoredPart]:
-        """Of a matrix that stays quantized. Floats in it become `rest`, or else lose nothing."""
-        stored, first = [], 0
-        for part in self.parts(weight):
-            if isinstance(part, Floats):
-                format = rest or (BF16 if part.is_bfloat16 else F32)
-                part = StoredPart(format, part.outputs, self._quantizer(weight, first, format))
-            stored.append(part)
-            first += part.outputs
-        return joined(stored)
-
-    def _quantizer(
-        self, weight: Weight, first: int, format: Format
-    ) -> Callable[[int, int, int], QuantizedRows]:
-        def read(matrix: int, start: int, stop: int) -> QuantizedRows:
-            above = matrix * weight.matrix_shape[-2] + first
-            return quantize(self.row_reader(weight)(above + start, above + stop), format)
-
-        return read

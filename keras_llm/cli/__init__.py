@@ -15,6 +15,7 @@ from keras_llm.cli import (
     doctor,
     evaluation,
     export,
+    quantization,
     serve,
     sizing,
     text,
@@ -34,7 +35,12 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Run it": [text.chat, text.generate, serve.serve, cache.cache],
     "Train it": [training.finetune, training.dpo, training.pretrain, training.train_tokenizer],
     "Check it": [evaluation.evaluate, checkpoints.verify, doctor.doctor],
-    "Take it elsewhere": [checkpoints.convert, export.export, export.preview],
+    "Take it elsewhere": [
+        checkpoints.convert,
+        quantization.quantize,
+        export.export,
+        export.preview,
+    ],
 }
 for group, commands in COMMANDS.items():
     for command in commands:

@@ -23,7 +23,7 @@ def convert(
         typer.Option(help="The default keeps every value as it is stored."),
     ] = None,
     quantize: Annotated[
-        Literal["bf16", "q8", "q4"] | None, typer.Option(help="The weights of a GGUF file.")
+        Literal["bf16", "q8", "q4", "q4_0"] | None, typer.Option(help="The weights of a GGUF file.")
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an existing OUTPUT.")

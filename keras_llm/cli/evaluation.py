@@ -37,7 +37,7 @@ def evaluate(
         str | None, typer.Option(metavar="OTHER", help="A model to compare with.")
     ] = None,
     quantize: Annotated[
-        Literal["bf16", "q8", "q4"] | None, typer.Option(help="For SOURCE, and not OTHER.")
+        Literal["bf16", "q8", "q4", "q4_0"] | None, typer.Option(help="For SOURCE, and not OTHER.")
     ] = None,
     context: Annotated[
         int | None, typer.Option(help="Tokens that are read at once, or 1,024.")

@@ -30,7 +30,7 @@ Dtype = Annotated[
     typer.Option(help="auto is float32 on a CPU, and the checkpoint's dtype elsewhere."),
 ]
 Quantize = Annotated[
-    Literal["bf16", "q8", "q4", "int8", "int4"] | None,
+    Literal["bf16", "q8", "q4", "q4_0", "int8", "int4"] | None,
     typer.Option(
         help="The weights' format. int8 and int4 mean q8 and q4. Without this or --dtype, a "
         "bfloat16 checkpoint runs on a CPU as bf16, which is exact."

@@ -112,7 +112,7 @@ def _of_tuning(
         list[str] | None, _of_lora("Such as q_proj,v_proj. The default is all.")
     ] = None,
     quantize: Annotated[
-        Literal["bf16", "q8", "q4"] | None, _of_lora("The frozen weights: QLoRA.")
+        Literal["bf16", "q8", "q4", "q4_0"] | None, _of_lora("The frozen weights: QLoRA.")
     ] = None,
     new_tokens: Annotated[
         list[str] | None, _of_data("A token to add and learn. Can be repeated.")

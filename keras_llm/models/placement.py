@@ -11,8 +11,7 @@ import psutil
 from keras_llm.architecture.parameters import count_parameters
 from keras_llm.backends import backend
 from keras_llm.families import ModelConfig
-from keras_llm.quantization import FORMATS
-from keras_llm.sizing.quantized import Quantization, choose_quantization, model_bytes
+from keras_llm.sizing.quantized import MODES, Quantization, choose_quantization, model_bytes
 
 AS_STORED = object()  # the narrowest dtype that holds every tensor exactly, on any device
 TO_TRAIN = object()  # float32 weights, computed with in the device's best 16 bits
@@ -70,7 +69,7 @@ def check_memory(config: ModelConfig, dtype: Any, quantization: Quantization) ->
         return
     narrow = _well_computed("bfloat16", config)
     sizes = {f'dtype="{narrow}"': model_bytes(architecture, {}, narrow) / shards}
-    for name in FORMATS:
+    for name in MODES:
         sizes[f'quantize="{name}"'] = model_bytes(
             architecture, choose_quantization(architecture, name)
         )

@@ -21,19 +21,31 @@ def runs(starts: np.ndarray, bits: int) -> np.ndarray:
     return starts[:, None] + np.arange(bits)
 
 
-def code_places(bits: int, count: int = GROUP) -> np.ndarray:
-    """Ours. Byte j of a group holds the low four bits of codes j and j + 16.
+def planes(bits: int) -> list[tuple[int, int]]:
+    """Our codes are cut into planes of 8, 4, 2 or 1 bits: the lowest bit of each, and its width.
 
-    Higher bits follow, in words of four bytes. Byte j of those has codes j, j + 4, j + 8 and so on,
-    so that one shift serves four codes.
+    A group's planes lie one after the other, so each begins at the word of its lowest bit.
     """
+    widths = [width for width in (8, 4, 2, 1) if bits & width]
+    return [(sum(widths[:index]), width) for index, width in enumerate(widths)]
+
+
+def quad_place(width: int, quad: int) -> tuple[int, int]:
+    """In which word of a plane a group's codes from `4 * quad` on lie, and at what shift.
+
+    Those four have a byte of the word each, so that one shift serves them all.
+    """
+    return (quad % 4, quad // 4 * 4) if width == 4 else divmod(quad * width, 8)
+
+
+def code_places(bits: int, count: int = GROUP) -> np.ndarray:
+    """Ours."""
     group, i = np.divmod(np.arange(count), GROUP)
-    start, extra = group * GROUP * bits, bits - 4
-    if bits == 8:
-        return runs(start + 8 * i, 8)
-    word, shift = np.divmod(i // 4 * extra, 8)
-    low, high = 8 * (i % 16) + 4 * (i // 16), 128 + 32 * word + 8 * (i % 4) + shift
-    return np.hstack([runs(start + low, 4), runs(start + high, extra)])
+    each = []
+    for lowest, width in planes(bits):
+        word, shift = np.array([quad_place(width, quad) for quad in i // 4]).T
+        each.append(runs(GROUP * (group * bits + lowest + word) + 8 * (i % 4) + shift, width))
+    return np.hstack(each)
 
 
 class Move:
@@ -41,7 +53,8 @@ class Move:
 
     def __init__(self, source: np.ndarray, target: np.ndarray) -> None:
         self.source, self.target = source, target
-        self._words = [int(places.max()) // 32 + 1 for places in (source, target)]
+        self._bytes = [int(places.max()) // 8 + 1 for places in (source, target)]
+        self._words = [-(-size // 4) for size in self._bytes]
         self._masks: dict[tuple[int, int, int], int] = defaultdict(int)
         for old, new in zip(source.ravel().tolist(), target.ravel().tolist(), strict=True):
             self._masks[old // 32, new // 32, new % 32 - old % 32] |= 1 << old % 32
@@ -51,7 +64,10 @@ class Move:
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         """[..., bytes] -> [..., bytes], in uint8. A row is whole blocks."""
-        blocks = np.ascontiguousarray(rows).view("uint32").reshape(-1, self._words[0])
+        blocks = np.ascontiguousarray(rows).view("uint8").reshape(-1, self._bytes[0])
+        if short := -self._bytes[0] % 4:
+            blocks = np.pad(blocks, [(0, 0), (0, short)])
+        blocks = blocks.view("uint32")
         moved = np.empty((len(blocks), self._words[1]), "uint32")
         for start in range(0, len(blocks), _BLOCKS):
             # With the blocks along the last axis, NumPy's loops are long.
@@ -61,7 +77,7 @@ class Move:
                 bits = old[source] & mask
                 new[target] |= bits << shift if shift > 0 else bits >> -shift if shift else bits
             moved[start : start + _BLOCKS] = new.T
-        return moved.view("uint8").reshape(*rows.shape[:-1], -1)
+        return moved.view("uint8")[:, : self._bytes[1]].reshape(*rows.shape[:-1], -1)
 
 
 @functools.cache

@@ -4,31 +4,40 @@ import math
 
 from keras_llm.architecture import Architecture, Weight
 from keras_llm.architecture.parameters import weights
-from keras_llm.quantization import FORMATS, Q4, Q8, Format, Part
+from keras_llm.quantization.formats import BF16, Q4, Q4_K, Q5_0, Q5_K, Q6_K, Q8, Format, Part
 from keras_llm.utils.units import size_of
 
 Quantization = dict[str, tuple[Part, ...]]  # by the weight's path
-SCALED = ("q8", "q4")  # to `inspect`, bf16 is short for bfloat16
+# What `quantize` takes, and the format that most matrices then get.
+MODES = {"bf16": BF16, "q8": Q8, "q4": Q4_K, "q4_0": Q4}
+SCALED = ("q8", "q4", "q4_0")  # to `inspect`, bf16 is short for bfloat16
+_WIDER = {Q4: Q8, Q4_K: Q6_K}
+_IN_GROUPS = {Q4_K: Q5_0, Q5_K: Q5_0, Q6_K: Q8}  # for rows that are not whole blocks of 256
 
 
-def choose_quantization(architecture: Architecture, name: str) -> Quantization:
+def choose_quantization(architecture: Architecture, mode: str) -> Quantization:
     matrices = (weight for weight in weights(architecture) if weight.role)
     early = tuple(f"layers.{index}." for index in range(len(architecture.blocks) // 3))
-    return {w.path: _parts(w, FORMATS[name], w.path.startswith(early)) for w in matrices}
+    return {w.path: _parts(w, MODES[mode], w.path.startswith(early)) for w in matrices}
 
 
 def _parts(weight: Weight, format: Format, early: bool) -> tuple[Part, ...]:
-    """In a q4 model, what does the most harm for its size keeps 8 bits.
+    """In 4 bits, what does the most harm for its size gets a wider format.
 
     That is the head, and values that are in the first third of the blocks or that three or more
     query heads share.
     """
-    outputs, values = weight.matrix_shape[-2], weight.parts.get("v_proj", 0)
-    if format == Q4 and weight.role == "head":
-        return (Part(Q8, outputs),)
-    if format == Q4 and values and (early or 3 * values <= weight.parts["q_proj"]):
-        return Part(Q4, outputs - values), Part(Q8, values)
-    return (Part(format, outputs),)
+    (*_, outputs, inputs), values = weight.matrix_shape, weight.parts.get("v_proj", 0)
+    usual, wider = (fitting(each, inputs) for each in (format, _WIDER.get(format, format)))
+    if weight.role == "head":
+        return (Part(wider, outputs),)
+    if usual != wider and values and (early or 3 * values <= weight.parts["q_proj"]):
+        return Part(usual, outputs - values), Part(wider, values)
+    return (Part(usual, outputs),)
+
+
+def fitting(format: Format, inputs: int) -> Format:
+    return _IN_GROUPS.get(format, format) if inputs % format.block else format
 
 
 def weight_bytes(weight: Weight, quantization: Quantization, dtype: str) -> int:

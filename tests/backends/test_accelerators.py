@@ -103,7 +103,7 @@ def test_a_gpus_routes_give_the_cpus_gradients(eagerly):
 
 @st.composite
 def products(draw):
-    format = draw(st.sampled_from(list(quantization.FORMATS.values())))
+    format = draw(st.sampled_from([quantization.BF16, quantization.Q8, quantization.Q4]))
     stack, rows = draw(st.sampled_from([(), (3,)])), draw(st.sampled_from([1, 3, 9, 70]))
     outputs, inputs = draw(st.sampled_from([7, 64, 80])), draw(st.sampled_from([40, 128, 288]))
     random = np.random.default_rng(draw(st.integers(0, 99)))
@@ -118,7 +118,7 @@ def check_product(format, floats, x, owners):
     matrix = QuantizedMatrix("matrix")
     matrix.allocate([quantization.Part(format, outputs)], inputs, tuple(stack))
     matrix.fill(lambda start, stop: floats.reshape(-1, inputs)[start:stop])
-    weights = quantization.dequantize(quantization.quantize(floats, format), format, inputs)
+    weights = matrix.to_numpy()
     expected = np.einsum("ni,noi->no", x, weights[owners[0]]) if owners else x @ weights.T
     assert_close(in_a_step(matrix.multiply, x, *owners, variables=matrix.weights), expected)
 

@@ -1,7 +1,6 @@
 """Each native kernel, in a compiled step, against the formula that the same call runs outside."""
 
 import keras
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
@@ -22,13 +21,13 @@ from keras_llm.layers.attention import causal_attention
 from keras_llm.layers.context import ForwardContext
 from keras_llm.layers.mlp import gated
 from keras_llm.layers.storage.quantized import QuantizedMatrix
-from keras_llm.quantization import BF16, BY_NAME, FORMATS, GROUP, MXFP4, Q4, Q8, Part
-from keras_llm.quantization.formats import Q4_K
+from keras_llm.quantization import BF16, BY_NAME, GROUP, MXFP4, Q4, Q8, Part
+from keras_llm.quantization.formats import IQ4_NL, Q4_K, Q5_0
 from keras_llm.quantization.stored import StoredPart
 
 # The kernels are the same for all, and Torch compiles nothing for a new shape.
 many = settings(max_examples=60 if keras.config.backend() == "torch" else 6)
-formats = st.sampled_from(list(FORMATS.values()))
+formats = st.sampled_from([BF16, Q8, Q4, Q5_0, IQ4_NL])
 parts = st.lists(
     st.builds(Part, formats, st.integers(1, 150), st.just(False)), min_size=1, max_size=3
 )
@@ -97,11 +96,12 @@ def drawn(format, shape, random):
     """Any codes, with fields of the sizes that a checkpoint's have."""
     *lead, inputs = shape
     if not format.scales:
-        return quantization.quantize(normal(*shape), format)
+        return [normal(*shape)]
     codes = random.integers(256, size=(*lead, inputs * format.bits // 8), dtype="uint8")
-    bounds = {"uint8": (100, 140), "int8": (-128, 128), "int16": (-8, 17)}
+    bounds = {"uint8": (100, 140) if format == MXFP4 else (0, 256), "int8": (-128, 128)}
+    bounds["int16"], groups = (-8, 17), inputs // GROUP
     fields = [
-        random.uniform(*bounds.get(f.dtype, (-1, 1)), (*lead, inputs // f.span)).astype(f.dtype)
+        random.uniform(*bounds.get(f.dtype, (-1, 1)), (*lead, f.entries(groups))).astype(f.dtype)
         for f in format.fields
     ]
     return [codes.view(format.code_dtype), *fields]
@@ -127,22 +127,23 @@ def taken(parts, inputs, stack=()):
 
 # Each way to hold codes and fields. The formats that are left out differ from these in a span.
 BROUGHT = "f32 mxfp4 q4_1 q5_0 q5_1 q4_k q5_k q6_k z4_128 z8_32 b4_64 b8_32".split()
+BROUGHT += "q2_k q3_k iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_xs nvfp4".split()
 if keras.config.backend() != "torch":
-    BROUGHT = ["q6_k", "z4_128"]
+    BROUGHT = ["q6_k", "z4_128", "iq2_xs"]
 
 
 @pytest.mark.parametrize("name", BROUGHT)
 @pytest.mark.parametrize("stack", [(), (4,)], ids=["matrix", "stack"])
 def test_products_in_the_formats_that_checkpoints_bring(name, stack):
     parts = [Part(BY_NAME[name], 70, reordered=name == "z4_128"), Part(Q4_K, 19)]
-    matrix, owners = taken(parts, 512, stack), np.repeat(np.arange(4, dtype="int32"), [1, 2, 7, 5])
-    for rows in (1, 15):
+    matrix, owners = taken(parts, 512, stack), np.repeat(np.arange(4, dtype="int32"), [1, 2, 7, 25])
+    for rows in (1, 35):
         check_product(matrix, normal(rows, 512), *[owners[-rows:]] * len(stack))
     assert np.array_equal(backend.to_numpy(matrix.dequantized("float32")), matrix.to_numpy())
 
 
 @pytest.mark.only_on("jax")  # it alone fuses the sum
-@pytest.mark.parametrize("name", ["q5_k", "q6_k", "z8_32", "f32"])
+@pytest.mark.parametrize("name", ["q3_k", "q5_k", "iq2_xs", "iq3_s", "nvfp4", "z8_32", "f32"])
 def test_the_formula_for_a_few_rows_without_kernels(name, monkeypatch):
     monkeypatch.setattr(type(backend), "device", lambda _: "tpu")
     matrix, x = taken([Part(BY_NAME[name], 40)], 256), normal(2, 256)
@@ -152,7 +153,7 @@ def test_the_formula_for_a_few_rows_without_kernels(name, monkeypatch):
 
 
 @pytest.mark.only_on("torch")
-@pytest.mark.parametrize("name", ["q5_k", "q6_k"])
+@pytest.mark.parametrize("name", ["q5_k", "q6_k", "iq4_xs"])
 def test_the_largest_sums_do_not_overflow(name):
     format, matrix = BY_NAME[name], QuantizedMatrix("matrix")
     arrays = drawn(format, (16, 256), np.random.default_rng(0))
@@ -175,13 +176,13 @@ def test_inputs_that_need_no_rounding_are_multiplied_exactly(format, largest):
     assert_close(actual / largest, x.astype("float64") @ matrix.to_numpy().T / largest, 1e-4)
 
 
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("format", [BF16, Q8, Q4_K], ids=lambda format: format.name)
 def test_a_row_depends_on_no_other_and_keeps_its_nan(format):
-    matrix, x = quantized([Part(format, 200)], 96), normal(15, 96)
+    matrix, x = quantized([Part(format, 200)], 2048), normal(35, 2048)
     x[3, 40], x[4, 5] = np.nan, np.inf
     together = in_a_step(matrix.multiply, x, variables=matrix.weights)
     assert not np.isfinite(together[3:5]).any()
-    for row in (0, 14):
+    for row in (0, 34):
         alone = in_a_step(matrix.multiply, x[row, None], variables=matrix.weights)
         assert np.array_equal(together[row], alone[0])
 
@@ -194,27 +195,10 @@ def test_looking_up_rows(format, inputs, outputs):
         np.arange(outputs, dtype="int32")[::-1],
     )
     expected = quantization.dequantize(
-        quantization.quantize(normal(outputs, inputs), format), format, inputs
+        panels.quantize(normal(outputs, inputs), format), format, inputs
     )
     rows = in_a_step(lambda ids: matrix.rows(ids, "float32"), ids.copy(), variables=matrix.weights)
     assert np.array_equal(rows, expected[ids])
-
-
-@pytest.mark.only_on("torch")  # no backend has a part in it
-@given(
-    format=formats,
-    outputs=st.integers(1, 40),
-    inputs=st.integers(1, 130),
-    size=st.sampled_from([0, 1e-7, 1e-4, 0.02, 500]),
-    dtype=st.sampled_from([np.float32, np.float16, ml_dtypes.bfloat16]),
-)
-def test_the_packer_gives_numpys_bits(format, outputs, inputs, size, dtype):
-    band = (size * normal(outputs, inputs)).astype(dtype)
-    arrays = [np.empty(*a) for a in panels.panel_arrays(Part(format, outputs), inputs).values()]
-    panels.quantize_band(band, format, arrays)
-    rows = panels.from_panels(arrays, outputs)
-    for actual, expected in zip(rows, quantization.quantize(band, format), strict=True):
-        assert np.array_equal(actual, expected)
 
 
 @many

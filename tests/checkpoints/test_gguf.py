@@ -21,6 +21,7 @@ from llama_cpp import (
     judged,
     llama_cpp,
     tensors_in,
+    their_logprobs,
 )
 from tiny import judged_logits
 
@@ -29,14 +30,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*has no field"),
 ]
 IDS = np.random.default_rng(0).integers(3, 259, 12).tolist()
-
-
-def their_logprobs(post, ids):
-    reply = post("completion", prompt=ids, n_predict=1, n_probs=320, grammar='root ::= "a"')
-    found = {
-        top["id"]: top["logprob"] for top in reply["completion_probabilities"][0]["top_logprobs"]
-    }
-    return [found[token] for token in range(320)]
 
 
 @judged

@@ -32,12 +32,12 @@ from helpers import (
 from keras_llm import verify
 from keras_llm.backends import backend
 from keras_llm.families.tiny import CONFIGS, wide
-from keras_llm.quantization import FORMATS
+from keras_llm.sizing.quantized import MODES
 from tiny import FIXTURES, judged_logits, write_checkpoint
 
-a_format = pytest.mark.parametrize("mode", [m if m == "q4" else on_torch(m) for m in FORMATS])
+a_format = pytest.mark.parametrize("mode", [m if m == "q4" else on_torch(m) for m in MODES])
 TYPICAL = {"gpt2": "q8", "qwen3_5_moe": "q4"}
-IN_TURN = list(zip(CONFIGS, itertools.cycle(FORMATS)))
+IN_TURN = list(zip(CONFIGS, itertools.cycle(MODES)))
 SAVED = FIXTURES / "saved" / "v2"
 
 

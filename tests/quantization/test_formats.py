@@ -1,5 +1,7 @@
 """The formats, against the `gguf` package, which is llama.cpp's own reference."""
 
+import hashlib
+
 import gguf
 import ml_dtypes
 import numpy as np
@@ -8,11 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_llm.backends.cpu import panels
+from keras_llm.backends.cpu.panels import quantize
 from keras_llm.checkpoints.gguf import blocks
-from keras_llm.quantization import BF16, FORMATS, Q4, Q8, dequantize, quantize
+from keras_llm.quantization import BF16, Q4, Q8, ROUNDED, dequantize
+from keras_llm.quantization.formats import Q4_1, Q5_0, Q5_1
 
 pytestmark = pytest.mark.once
-GGUF = {Q8: gguf.GGMLQuantizationType.Q8_0, Q4: gguf.GGMLQuantizationType.Q4_0}
+GGUF = {format: gguf.GGMLQuantizationType[blocks.TYPE_OF[format]] for format in ROUNDED[:-1]}
 scaled = pytest.mark.parametrize("format", GGUF, ids=lambda format: format.name)
 
 
@@ -23,10 +27,10 @@ def matrix(outputs, inputs, seed=0):
 
 @scaled
 def test_gguf_reads_our_codes_and_scales_to_the_same_weights(format):
-    quantized = quantize(matrix(7, 96), format)
-    rows = blocks.to_blocks(quantized, format).reshape(7, format.row_bytes(96))
+    quantized = quantize(matrix(7, 512), format)
+    rows = blocks.to_blocks(quantized, format).reshape(7, -1)
     expected = gguf.dequantize(rows, GGUF[format])
-    assert np.array_equal(dequantize(quantized, format, 96), expected)
+    assert np.array_equal(dequantize(quantized, format, 512), expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -40,7 +44,7 @@ def test_any_bytes_are_the_weights_that_gguf_says_and_come_back(name, format):
     assert blocks.to_blocks(quantized, format).tobytes() == rows.tobytes()
 
 
-@scaled
+@pytest.mark.parametrize("format", [Q8, Q4, Q4_1, Q5_0, Q5_1], ids=lambda format: format.name)
 def test_our_scales_lose_less_than_ggufs(format):
     """The search counts an error by its weight. With heavy tails, q4's plain error only ties."""
 
@@ -54,12 +58,44 @@ def test_our_scales_lose_less_than_ggufs(format):
 
 
 @scaled
-@given(inputs=st.integers(1, 100), seed=st.integers(0, 99), size=st.sampled_from([0, 1e-9, 1, 1e3]))
-def test_no_weight_moves_by_more_than_a_step(format, inputs, seed, size):
-    weights = size * matrix(3, inputs, seed)
-    step = np.abs(weights).max(-1, keepdims=True) / (2 ** (format.bits - 1) - 1)
+@given(
+    blocks=st.integers(1, 3),
+    seed=st.integers(0, 99),
+    size=st.sampled_from([0, 1e-9, 1e-3, 1, 1e3]),
+    shift=st.sampled_from([0, 0, 1, -1]),
+    dtype=st.sampled_from([np.float32, np.float16, ml_dtypes.bfloat16]),
+)
+def test_no_weight_moves_by_more_than_a_step(format, blocks, seed, size, shift, dtype):
+    weights = (size * (matrix(3, inputs := 256 * blocks, seed) + shift)).astype(dtype)
+    step = np.abs(weights.astype("float32")).max(-1, keepdims=True) / (2 ** (format.bits - 1) - 1)
     error = np.abs(dequantize(quantize(weights, format), format, inputs) - weights)
-    assert (error <= 1.5 * step + 2.0**-24).all()  # the latter is float16's least scale
+    assert (error <= 1.5 * step + 2.0**-24 * format.level_range[1]).all()  # float16's least scale
+
+
+@scaled
+@pytest.mark.parametrize("damage", [np.nan, np.inf])
+def test_a_damaged_weight_shows_in_a_field(format, damage):
+    (weights := matrix(2, 256))[1, 77] = damage
+    fields = np.hstack(quantize(weights, format)[1:])
+    assert np.isfinite(fields).all(-1).tolist() == [True, False]
+
+
+@scaled
+def test_important_inputs_are_rounded_more_closely(format):
+    weights, importance = matrix(64, 512), np.tile(np.float32([1] * 15 + [1e6]), 32)
+    plain, weighted = (
+        (dequantize(quantize(weights, format, own), format, 512) - weights) ** 2
+        for own in (None, importance)
+    )
+    assert (weighted @ importance).sum() < 0.7 * (plain @ importance).sum()
+    assert weighted.sum() < 4 * plain.sum()
+
+
+@pytest.mark.parametrize(("format", "digest"), [(Q4, "1464a2a5917c84ac"), (Q8, "0de6109bbfa816e3")])
+def test_the_codes_that_stopped_qlora_runs_depend_on(format, digest):
+    """The digests are of the released code, which rounded in NumPy."""
+    whole = b"".join(array.tobytes() for array in quantize(matrix(64, 1000), format))
+    assert hashlib.sha256(whole).hexdigest().startswith(digest)
 
 
 @given(inputs=st.integers(1, 100))
@@ -69,11 +105,11 @@ def test_bf16_keeps_bfloat16_weights(inputs):
 
 
 @given(
-    format=st.sampled_from(list(FORMATS.values())),
+    format=st.sampled_from([BF16, Q8, Q4]),
     outputs=st.integers(1, 40),
     inputs=st.integers(1, 100),
 )
 def test_rows_come_back_from_their_panels(format, outputs, inputs):
-    quantized = quantize(matrix(2 * outputs, inputs).reshape(2, outputs, inputs), format)
+    quantized = [a.reshape(2, outputs, -1) for a in quantize(matrix(2 * outputs, inputs), format)]
     returned = panels.from_panels(panels.to_panels(quantized), outputs)
     assert [a.tobytes() for a in returned] == [a.tobytes() for a in quantized]

@@ -246,8 +246,8 @@ def likeliest(rows: int, vocab: int, count: int) -> Call | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def quantize(format: Format, panels: int, groups: int, itemsize: int) -> Call:
-    """(matrix, codes, scales), of which it fills the last two."""
-    return Call(
-        (Stage(f"rounding.quantize.{format.name}", 1, (0, 1, 2), (panels, groups, itemsize)),)
-    )
+def quantize(format: Format, panels: int, inputs: int, itemsize: int, tries: int) -> Call:
+    """(matrix, importance, the search's floor and tries, codes, fields): it fills the last."""
+    buffers = tuple(min(index, 3 + len(format.fields)) for index in range(4 + MOST_FIELDS))
+    sizes = inputs // format.block, itemsize, tries
+    return Call((Stage(f"rounding.quantize.{format.name}", panels, buffers, sizes),))

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from keras_llm.quantization import GROUP, Format
+from keras_llm.quantization import GROUP, MXFP4, Format
 
 # A quantized matrix lies in panels of 16 outputs. A cache line of a panel holds the same four bytes
 # of each of those rows, so a product reads memory in order and never sums across a vector.
@@ -30,7 +30,7 @@ class Pool(IntEnum):
     BUSY, LEFT, DONE = 16, 32, 48
     KERNEL, TASKS, ARGUMENTS = 33, 34, 35
     KERNELS = 64  # the address of each that is loaded
-    SLEEPERS = 192  # for each worker: whether it sleeps, and its lock
+    SLEEPERS = 256  # for each worker: whether it sleeps, and its lock
 
 
 ENTRY = "keras_llm_entry"
@@ -38,8 +38,8 @@ POOL_SYMBOL = "keras_llm_pool"
 
 
 def rounds_inputs(format: Format) -> bool:
-    """Evenly spaced codes are multiplied as integers."""
-    return bool(format.scales) and not format.values
+    """Codes are multiplied as integers, but for MXFP4's: in gpt-oss, those are the original."""
+    return bool(format.scales) and format != MXFP4
 
 
 def input_bytes(format: Format) -> int:

@@ -5,16 +5,15 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from keras_llm import quantization
 from keras_llm.backends.cpu import calls
 from keras_llm.backends.cpu.layout import PANEL, WORD
-from keras_llm.quantization import GROUP, Format, Part, QuantizedRows
+from keras_llm.quantization import F32, GROUP, Format, Part, QuantizedRows
 from keras_llm.quantization.formats import groups_in
+from keras_llm.quantization.search import search_for
 
 ReadRows = Callable[[int, int], np.ndarray]  # (start, stop) -> [stop - start, inputs]
 _BAND = 2**20  # weights read at a time
 _COPIED_BYTES = 2**21
-_WORTH_A_KERNEL = 2**14
 
 
 def panel_arrays(part: Part, inputs: int) -> dict[str, tuple[tuple[int, int], str]]:
@@ -58,26 +57,47 @@ def _from_panels(panels: np.ndarray, run: int) -> np.ndarray:
     return rows.view(panels.dtype)
 
 
-def quantize_band(band: np.ndarray, format: Format, arrays: list[np.ndarray]) -> None:
-    """Fill `arrays` with `to_panels(quantization.quantize(band, format))`."""
+def quantize_band(
+    band: np.ndarray, format: Format, arrays: list[np.ndarray], importance: np.ndarray | None = None
+) -> None:
+    """Round rows into `arrays`, which are as `panel_arrays` says. `importance` is by input."""
     if band.dtype != ml_dtypes.bfloat16:
         band = band.astype("float32" if format.scales else ml_dtypes.bfloat16, copy=False)
     if band.shape[0] % PANEL or band.shape[1] % GROUP:
         band = np.pad(band, [(0, -band.shape[0] % PANEL), (0, -band.shape[1] % GROUP)])
-    band = np.ascontiguousarray(band)
-    call = calls.quantize(format, len(band) // PANEL, band.shape[1] // GROUP, band.itemsize)
-    call.runner(3)(*(array.ctypes.data for array in (band, arrays[0], arrays[-1])))
+    (outputs, inputs), search = band.shape, search_for(format, band.shape[1], importance)
+    if inputs % format.block:
+        raise ValueError(f"{format.name} needs a multiple of {format.block} inputs, not {inputs}.")
+    settings = np.append(search.floor, search.tries).astype("float32")
+    buffers = np.ascontiguousarray(band), search.importance, settings, *arrays
+    call = calls.quantize(format, outputs // PANEL, inputs, band.itemsize, len(search.tries))
+    call.runner(len(buffers))(*(array.ctypes.data for array in buffers))
+
+
+def quantize(
+    rows: np.ndarray, format: Format, importance: np.ndarray | None = None
+) -> QuantizedRows:
+    """[outputs, inputs] -> plain rows of codes and fields"""
+    if format == F32:
+        return [np.pad(rows.astype("float32"), [(0, 0), (0, -rows.shape[1] % GROUP)])]
+    shapes = panel_arrays(Part(format, len(rows)), rows.shape[1]).values()
+    quantize_band(rows, format, arrays := [np.empty(*each) for each in shapes], importance)
+    return from_panels(arrays, len(rows))
+
+
+def multiply(x: np.ndarray, format: Format, arrays: list[np.ndarray]) -> np.ndarray:
+    """[rows, inputs] -> [rows, 16 panels], for a matrix in panels."""
+    part = Part(format, PANEL * len(arrays[0]))
+    call = calls.multiply((part,), x.shape[:1], groups_in(x.shape[1]), False)
+    buffers = [np.ascontiguousarray(x, "float32"), *arrays, *(np.empty(*r) for r in call.results)]
+    call.runner(len(buffers))(*(array.ctypes.data for array in buffers))
+    return buffers[1 + len(arrays)]
 
 
 def quantize_rows(
     read: ReadRows, first: int, part: Part, inputs: int, arrays: list[np.ndarray]
 ) -> None:
-    """Pack the rows from `first` on into `arrays`, which are as `panel_arrays` says."""
-    if part.outputs * inputs < _WORTH_A_KERNEL:
-        quantized = quantization.quantize(read(first, first + part.outputs), part.format)
-        for array, laid_out in zip(arrays, to_panels(quantized), strict=True):
-            array[...] = laid_out
-        return
+    """Round the rows from `first` on into `arrays`, a band at a time."""
     step = max(1, _BAND // (PANEL * inputs))
     for panel in range(0, len(arrays[0]), step):
         band = read(first + panel * PANEL, first + min((panel + step) * PANEL, part.outputs))

@@ -212,6 +212,9 @@ class Jax(XlaBackend):
             return np.array(array)
         return np.array(multihost_utils.process_allgather(array, tiled=True))
 
+    def as_tensor(self, array: np.ndarray) -> Tensor:
+        return jax.device_put(array)
+
     def join_processes(self, shards_weights: bool) -> None:
         launched = os.environ.keys() & {"KERAS_DISTRIBUTION_NUM_PROCESSES", "TPU_WORKER_HOSTNAMES"}
         if launched and not jax.distributed.is_initialized():

@@ -164,6 +164,9 @@ class Torch(Backend):
             return functional.linear(x, weight)
         return multiply_on_cpu(x, weight)
 
+    def as_numpy(self, tensor: Tensor) -> np.ndarray:
+        return tensor.numpy(force=True)
+
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return torch.topk(x, k)  # Keras would sort the whole vocabulary
 

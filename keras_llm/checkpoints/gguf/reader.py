@@ -13,9 +13,10 @@ from keras_llm.checkpoints.base import Checkpoint, Floats, ReadRows
 from keras_llm.checkpoints.gguf import blocks, rope
 from keras_llm.checkpoints.gguf.header import FLOATS, Tensor
 from keras_llm.checkpoints.gguf.kinds import Kind
-from keras_llm.checkpoints.gguf.table import Piece, gguf_table
+from keras_llm.checkpoints.gguf.table import Piece, gguf_table, scale_name
 from keras_llm.families import ModelConfig
 from keras_llm.quantization import QuantizedRows
+from keras_llm.quantization.formats import NVFP4
 from keras_llm.quantization.stored import StoredPart, picked
 
 _BAND = 2**20  # weights dequantized at a time
@@ -37,7 +38,12 @@ class GgufCheckpoint(Checkpoint):
         table = gguf_table(config.architecture, kind, tensors)
         self._pieces = {weight.path: pieces for weight, pieces in table}
         used = [self._checked(piece) for pieces in self._pieces.values() for piece in pieces]
-        self._check_rest({tensor.name for tensor in used})
+        names = {tensor.name for tensor in used}
+        own = (scale_name(tensor.name) for tensor in used if tensor.type == "NVFP4")
+        self._scales = {
+            name: tensors[name] for name in own if name in tensors and name not in names
+        }
+        self._check_rest(names | self._scales.keys())
         self.dequantized = frozenset({tensor.type for tensor in used} - {*FLOATS, *blocks.KEPT})
         for tensor in {tensor.type: tensor for tensor in used}.values():
             if not tensor.is_readable:
@@ -60,6 +66,8 @@ class GgufCheckpoint(Checkpoint):
         blocks = self.config.architecture.blocks
         spare = {rope.DIVISORS, rope.SHORT, rope.LONG, "output.weight"}
         for name in sorted(self._tensors.keys() - used - spare):
+            if name.endswith(".input_scale"):  # for rounding activations to NVFP4
+                continue
             if found := re.match(r"blk\.(\d{1,6})\.(attn_[kv][._])?", name):
                 layer = int(found[1])  # a later one guesses further tokens
                 if layer >= len(blocks) and self._guesses(layer):
@@ -110,7 +118,16 @@ class GgufCheckpoint(Checkpoint):
     def _floats(self, piece: Piece, rows: np.ndarray) -> np.ndarray:
         tensor = self._tensors[piece.name]
         (band,) = picked(lambda start, stop: [tensor.read_rows(start, stop)], rows)
+        if tensor.type == "NVFP4":
+            band = band * self._row_scales(tensor, rows)
         return band if piece.columns is None else band[:, np.argsort(piece.columns)]
+
+    def _row_scales(self, tensor: Tensor, rows: np.ndarray) -> np.ndarray:
+        if not (stored := self._scales.get(scale_name(tensor.name))):
+            return np.ones((len(rows), 1), "float32")
+        if (scales := stored.read().ravel()).size not in (1, math.prod(tensor.shape[:-2])):
+            raise ValueError(f"{stored.name} in {stored.file} does not have a scale for a matrix.")
+        return scales[rows // (tensor.rows // scales.size), None]
 
     def parts(self, weight: Weight) -> list[StoredPart | Floats]:
         return [self._part(piece) for piece in self._pieces[weight.path]]
@@ -124,7 +141,8 @@ class GgufCheckpoint(Checkpoint):
         def read(matrix: int, start: int, stop: int) -> QuantizedRows:
             rows = places()[start:stop] + matrix * len(piece.rows)
             (raw,) = picked(lambda start, stop: [tensor.read_bytes(start, stop)], rows)
-            return blocks.from_blocks(raw, format)
+            arrays = blocks.from_blocks(raw, format)
+            return [*arrays[:-1], self._row_scales(tensor, rows)] if format == NVFP4 else arrays
 
         order = None if columns is None else lambda matrix: columns
         return StoredPart(format, len(piece.rows), read, order)

@@ -133,6 +133,11 @@ class Piece:
         target[..., self.rows, :] = tensor.reshape(*target.shape[:-2], len(self.rows), -1)
 
 
+def scale_name(name: str) -> str:
+    """Of the tensor that multiplies each matrix of an NVFP4 tensor."""
+    return f"{name.removesuffix('.weight')}.scale"
+
+
 def _by_outputs(weight: Weight, value: np.ndarray) -> np.ndarray:
     """A view that is [..., outputs, inputs]. A vector has one input."""
     if weight.path.endswith("conv1d"):

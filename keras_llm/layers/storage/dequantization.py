@@ -10,8 +10,8 @@ from keras import ops
 from keras_llm.backends import Tensor, backend
 from keras_llm.backends.cpu.layout import PANEL, WORD
 from keras_llm.layers.storage.products import grouped_matmul, project
-from keras_llm.quantization.formats import GROUP, Field, Format
-from keras_llm.quantization.rounding import POWERS_OF_TWO
+from keras_llm.quantization import bits, grids
+from keras_llm.quantization.formats import ENCODINGS, GROUP, Field, Format
 
 _FEW_ROWS = 8
 _BANDS, _SMALLEST_BAND, _LARGEST_BAND = 4, 2**18, 2**26  # weights
@@ -22,36 +22,68 @@ def weights_of(format: Format, codes: Tensor, *fields: Tensor) -> Tensor:
     if not fields:
         return ops.cast(codes, "float32")
     lead, groups = ops.shape(codes)[:-1], codes.shape[-1] // format.code_bytes
-    halves = _halves(format, ops.reshape(codes, (-1, format.bits, 1, WORD)))
+    high_bits = [ops.reshape(array, (-1, 1, 1)) for array in fields[: len(format.high_bits)]]
+    halves = _halves(format, ops.reshape(codes, (-1, format.bits, 1, WORD)), *high_bits)
     count = groups * GROUP // format.span
     spans = ops.reshape(ops.concatenate(halves, axis=1), (*lead, count, format.span))
-    terms = {role: term[..., None] for role, term in _terms(format, fields, -1).items()}
-    return ops.reshape(_weights(format, spans, **terms), (*lead, groups * GROUP))
+    by_entry = [array[..., None] for array in fields]
+    weights = _weights(format, spans, **_terms(format, by_entry, count))
+    return ops.reshape(weights, (*lead, groups * GROUP))
 
 
-def _halves(format: Format, codes: Tensor) -> list[Tensor]:
+def _halves(format: Format, codes: Tensor, high_bits: Tensor | None = None) -> list[Tensor]:
     """Groups [..., words, outputs, 4] -> their first 16 codes and their last, or else all 32."""
     if format.bits >= 8:
         return [codes]
-    nibbles, extra = codes[..., :4, :, :] if format.bits > 4 else codes, format.bits - 4
-    halves = [ops.bitwise_and(nibbles, 15), ops.right_shift(nibbles, 4)]
-    for half in range(2 if extra else 0):
-        word, first = divmod(4 * half * extra, 8)
-        shifts = backend.constant(np.arange(first, 8, extra, dtype="uint8")[:4, None, None])
-        high = ops.right_shift(codes[..., 4 + word : 5 + word, :, :], shifts)
-        high = ops.left_shift(ops.bitwise_and(high, 2**extra - 1), 4)
-        halves[half] = ops.bitwise_or(halves[half], high)
+    halves = []
+    for half in range(2):
+        if format.grid:
+            signs = _plane(codes, format.bits - 1, 1, half)
+            planes = [_from_grid(format, codes, high_bits, half), ops.left_shift(signs, 3)]
+        else:
+            planes = [
+                ops.left_shift(plane, lowest) if lowest else plane
+                for lowest, width in bits.planes(format.bits)
+                for plane in [_plane(codes, lowest, width, half)]
+            ]
+        halves.append(functools.reduce(ops.bitwise_or, planes))
     return halves
 
 
-def _terms(format: Format, fields: Sequence[Tensor], axis: int) -> dict[str, Tensor]:
-    """The scale, and any bias and zero, for each span along `axis`."""
+def _plane(codes: Tensor, first_word: int, width: int, half: int) -> Tensor:
+    """Its bits of 16 codes: [..., 4, outputs, 4]."""
+    words, shifts = np.array([bits.quad_place(width, 4 * half + quad) for quad in range(4)]).T
+    own = codes[..., first_word + int(words[0]) : first_word + int(words[-1]) + 1, :, :]
+    if width == 4:
+        return ops.right_shift(own, 4) if half else ops.bitwise_and(own, 15)
+    own = ops.right_shift(own, backend.constant(shifts.astype("uint8")[:, None, None]))
+    return ops.bitwise_and(own, 2**width - 1)
+
+
+def _from_grid(format: Format, codes: Tensor, high_bits: Tensor | None, half: int) -> Tensor:
+    """16 codes without their signs: [..., 4, outputs, 4]. `high_bits` is [..., 1, outputs]."""
+    grid, quads = grids.grid_of(format), np.arange(4 * half, 4 * half + 4, dtype="int32")
+    runs, parts = np.divmod(quads, per_run := grid.shape[1] // 4)
+    word = ops.swapaxes(codes[..., int(runs[0]) // 4, :, :], -1, -2)
+    indices = ops.cast(ops.take(word, backend.constant(runs % 4), axis=-2), "int32")
+    if high_bits is not None:
+        high = ops.cast(high_bits, "int32") // backend.constant(2 ** (runs * per_run)[:, None])
+        indices = indices + high * 256 % len(grid)
+    return _entries(grid.reshape(-1, 4), indices * per_run + backend.constant(parts[:, None]))
+
+
+def _terms(format: Format, fields: Sequence[Tensor], spans: int) -> dict[str, Tensor]:
+    """Fields [..., entries, n] -> the scale, and any bias and zero: [..., spans, n]."""
     arrays = dict(zip(format.fields, fields, strict=True))
 
     def factor(field: Field) -> Tensor:
-        array, times = arrays[field], field.span // format.span
-        array = _entries(POWERS_OF_TWO, array) if format.values else ops.cast(array, "float32")
-        return ops.repeat(array, times, axis) if times > 1 else array
+        array = arrays[field]
+        if field.encoding:
+            numbers = ops.swapaxes(_entries(ENCODINGS[field.encoding], array), -1, -2)
+            count = array.shape[-2] * field.span // field.reach
+            array = ops.reshape(numbers, (*ops.shape(array)[:-2], count, array.shape[-1]))
+        array, times = ops.cast(array, "float32"), spans // array.shape[-2]
+        return ops.repeat(array, times, -2) if times > 1 else array
 
     roles = {"scale": format.scales, "bias": format.biases, "zero": format.zeros}
     return {k: functools.reduce(ops.multiply, map(factor, own)) for k, own in roles.items() if own}
@@ -61,7 +93,7 @@ def _weights(
     format: Format, codes: Tensor, scale: Tensor = None, bias: Tensor = None, zero: Tensor = None
 ) -> Tensor:
     if format.values:
-        return _entries(np.array(format.values, "float32"), codes) * scale
+        return _entries(np.array(format.values, "float32") * np.float32(format.unit), codes) * scale
     values = ops.cast(codes, "float32")
     if format.offset or zero is not None:
         values = values - (format.offset or zero)
@@ -196,13 +228,15 @@ def _as_one_sum(format: Format, x: Tensor, codes: Tensor, *fields: Tensor) -> Te
     """Elementwise work in the panels' own order, which a compiler fuses into the sum."""
     run, count, groups = _runs_of(format)[0], codes.shape[-2], x.shape[-1] // GROUP
     # The axes are rows, panels, groups, a group's words, a panel's outputs and a word's numbers.
-    halves = _halves(format, ops.reshape(codes, (-1, count, groups, format.bits, PANEL, run)))
+    by_entry = [ops.reshape(f, (-1, count, f.shape[-1] // PANEL, PANEL)) for f in fields]
+    high_bits = [array[:, :, :, None] for array in by_entry[: len(format.high_bits)]]
+    codes = ops.reshape(codes, (-1, count, groups, format.bits, PANEL, run))
+    halves = _halves(format, codes, *high_bits)
     words, spans = halves[0].shape[3], GROUP // format.span
     inputs = ops.reshape(ops.cast(x, "float32"), (-1, 1, groups, len(halves), words, 1, run))
-    by_entry = [ops.reshape(f, (-1, count, f.shape[-1] // PANEL, PANEL)) for f in fields]
     terms = {
         role: ops.reshape(term, (-1, count, groups, spans, PANEL, 1))
-        for role, term in _terms(format, by_entry, -2).items()
+        for role, term in _terms(format, by_entry, groups * spans).items()
     }
     products = []
     for index, half in enumerate(halves):

@@ -11,12 +11,12 @@ from keras_llm.backends import backend
 from keras_llm.layers.storage.quantized import DAMAGED
 from keras_llm.models.building import make_quantized
 from keras_llm.models.decoder import Decoder
-from keras_llm.quantization import FORMATS, MXFP4, Format
-from keras_llm.quantization.rounding import largest_weight
-from keras_llm.sizing.quantized import choose_quantization
+from keras_llm.quantization import MXFP4, Format
+from keras_llm.quantization.search import largest_weight
+from keras_llm.sizing.quantized import MODES, choose_quantization
 from keras_llm.utils.progress import if_slow
 
-MODES = (*FORMATS, "int8", "int4")
+_KERAS_MODES = {"int8": "q8", "int4": "q4"}
 TWICE = (
     "This model is quantized as {} already, and {} would round it a second time. Start from the "
     "original checkpoint."
@@ -24,9 +24,9 @@ TWICE = (
 
 
 def format_named(mode: Any) -> str:
-    if mode not in MODES:
-        raise ValueError(f"quantize is {mode!r}, but must be one of {', '.join(MODES)}.")
-    return {"int8": "q8", "int4": "q4"}.get(mode, mode)
+    if mode not in (names := (*MODES, *_KERAS_MODES)):
+        raise ValueError(f"quantize is {mode!r}, but must be one of {', '.join(names)}.")
+    return _KERAS_MODES.get(mode, mode)
 
 
 def quantize(decoder: Decoder, name: str) -> None:

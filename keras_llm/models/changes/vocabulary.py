@@ -9,11 +9,12 @@ import numpy as np
 from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
+from keras_llm.backends.cpu import panels
 from keras_llm.families import read_config
 from keras_llm.layers.base import built
 from keras_llm.models.building import make_embedding, make_head, make_quantized, zero_weights
 from keras_llm.models.decoder import Decoder
-from keras_llm.quantization import FORMATS, QuantizedRows, quantize
+from keras_llm.quantization import ROUNDED, QuantizedRows
 from keras_llm.quantization.stored import StoredPart
 from keras_llm.text.pipelines import decode_as_written
 from keras_llm.text.tokenizer import Tokenizer, codec_of
@@ -101,7 +102,7 @@ def set_rows(decoder: Decoder, ids: Sequence[int], values: np.ndarray) -> None:
             if matrix:
                 ((arrays, order),), format = matrix.plain(), matrix.parts[0].format
                 # We cannot round to a checkpoint's own format. There the rows start as zeros.
-                own = quantize(rows, format) if format.name in FORMATS else [0] * len(arrays)
+                own = panels.quantize(rows, format) if format in ROUNDED else [0] * len(arrays)
                 grown = [_grown(a, size, ids, b) for a, b in zip(arrays, own, strict=True)]
                 stored = StoredPart(
                     format, size, _reader(grown), None if order is None else [order].__getitem__

@@ -9,6 +9,7 @@ from typing import Any
 from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend, heap
+from keras_llm.backends.cpu import panels
 from keras_llm.checkpoints import weight_cache
 from keras_llm.checkpoints.base import Checkpoint, Floats
 from keras_llm.families import ModelConfig
@@ -17,9 +18,15 @@ from keras_llm.models.changes import quantizing
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.io import mapping
 from keras_llm.models.placement import AS_STORED, choose_dtype
-from keras_llm.quantization import FORMATS
-from keras_llm.quantization.stored import StoredPart
-from keras_llm.sizing.quantized import Quantization, choose_quantization, model_bytes
+from keras_llm.quantization import BF16, F32, Format, QuantizedRows
+from keras_llm.quantization.stored import StoredPart, joined
+from keras_llm.sizing.quantized import (
+    MODES,
+    Quantization,
+    choose_quantization,
+    fitting,
+    model_bytes,
+)
 from keras_llm.utils.collector import collector_paused
 from keras_llm.utils.progress import if_slow
 
@@ -31,10 +38,13 @@ _READERS = min(4, os.cpu_count() or 1)
 
 def quantization_for(config: ModelConfig, quantize: Any) -> Quantization:
     name = "bf16" if quantize is IF_LOSSLESS else quantize
-    return choose_quantization(config.architecture, name) if name in FORMATS else {}
+    return choose_quantization(config.architecture, name) if name in MODES else {}
 
 
-def from_checkpoint(checkpoint: Checkpoint, dtype: Any, quantize: Any) -> Decoder:
+def from_checkpoint(
+    checkpoint: Checkpoint, dtype: Any, quantize: Any, cached: bool = True
+) -> Decoder:
+    """If it is `cached`, it goes through the weight cache."""
     config, table = checkpoint.config, list(weights(checkpoint.config.architecture))
     kept = _kept(checkpoint, table, quantize)
     others = (checkpoint.parts(w) for w in table if w.role and w.path not in kept)
@@ -50,12 +60,12 @@ def from_checkpoint(checkpoint: Checkpoint, dtype: Any, quantize: Any) -> Decode
     if checkpoint.dequantized and quantize is not DEQUANTIZED:
         _warn_of_memory(checkpoint, quantization, chosen, quantize)
 
-    entry = mapping.entry_for(checkpoint, quantization, chosen)
+    entry = mapping.entry_for(checkpoint, quantization, chosen) if cached else None
     with ThreadPoolExecutor(1) as beside:  # the cached weights are checked while layers are built
-        cached = beside.submit(lambda: weight_cache.read(entry) if entry else None)
+        found = beside.submit(lambda: weight_cache.read(entry) if entry else None)
         with zero_weights(quantization), collector_paused():
             decoder = Decoder(config, chosen)
-    if not mapping.take(decoder, cached.result()):
+    if not mapping.take(decoder, found.result()):
         _read_weights(decoder, checkpoint, kept)
         # A source that changed while it was read has another key by now.
         if entry and entry == mapping.entry_for(checkpoint, quantization, chosen):
@@ -93,12 +103,29 @@ def _kept(
         own = [part.format for part in checkpoint.parts(weight) if isinstance(part, StoredPart)]
         rounded = [format for format in own if quantizing.is_rounded(weight, format)]
         if own and not (rounded and quantize is DEQUANTIZED):
-            kept[weight.path] = checkpoint.stored_parts(weight, FORMATS.get(quantize))
+            kept[weight.path] = _stored_parts(checkpoint, weight, MODES.get(quantize))
             formats += rounded
     narrowest = min(formats, key=lambda format: format.bits, default=None)
-    if narrowest and quantize in FORMATS and FORMATS[quantize].bits < narrowest.bits:
+    if narrowest and quantize in MODES and MODES[quantize].bits < narrowest.bits:
         raise ValueError(quantizing.TWICE.format(narrowest.name, quantize))
     return kept
+
+
+def _stored_parts(checkpoint: Checkpoint, weight: Weight, rest: Format | None) -> list[StoredPart]:
+    """Of a matrix that stays quantized. Floats in it become `rest`, or else lose nothing."""
+    (*_, outputs, inputs), stored = weight.matrix_shape, list[StoredPart]()
+
+    def read(format: Format, first: int, matrix: int, start: int, stop: int) -> QuantizedRows:
+        above = matrix * outputs + first
+        return panels.quantize(checkpoint.row_reader(weight)(above + start, above + stop), format)
+
+    for part in checkpoint.parts(weight):
+        if isinstance(part, Floats):
+            format = fitting(rest, inputs) if rest else BF16 if part.is_bfloat16 else F32
+            first = sum(earlier.outputs for earlier in stored)
+            part = StoredPart(format, part.outputs, partial(read, format, first))
+        stored.append(part)
+    return joined(stored)
 
 
 def _warn_of_memory(
@@ -107,7 +134,7 @@ def _warn_of_memory(
     dtype = getattr(dtype, "variable_dtype", "float32" if "mixed" in str(dtype) else dtype)
     size = model_bytes(checkpoint.config.architecture, quantization, dtype) / 2**30
     done = f"are dequantized to {dtype}", 'Choose another file, or pass quantize="q8", to use less.'
-    if quantize in FORMATS:
+    if quantize in MODES:
         done = f"are rounded again, to {quantize}", "A Q4_K_M file would stay as it is."
     warnings.warn(
         f"{checkpoint.name} has weights in {', '.join(sorted(checkpoint.dequantized))}, which no "

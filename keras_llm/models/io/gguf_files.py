@@ -1,6 +1,7 @@
 """Writes a decoder as a GGUF file, a weight at a time."""
 
 import math
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -24,13 +25,14 @@ from keras_llm.models.changes import quantizing
 from keras_llm.models.changes.replacing import refuse_replaced
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.io.gguf_tensors import Planned, Planner
-from keras_llm.quantization import F32, FORMATS
+from keras_llm.quantization import F32
+from keras_llm.sizing.quantized import MODES
 from keras_llm.text.tokenizer import codec_of
 from keras_llm.utils.outputs import staged_file
 from keras_llm.utils.progress import if_slow
 
 _FILE_TYPES = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}
-_FILE_TYPES |= {name: f"MOSTLY_{name}_M" for name in ("Q4_K", "Q5_K")}
+_FILE_TYPES |= {name: f"MOSTLY_{name}_M" for name in ("Q3_K", "Q4_K", "Q5_K")}
 
 
 def save_gguf(
@@ -41,33 +43,59 @@ def save_gguf(
     recipe: dict[str, Any] | None = None,
 ) -> None:
     """`recipe` has an `Embedder`'s arguments."""
-    if quantize not in (None, *FORMATS):
-        raise ValueError(f"quantize is {quantize!r}, but must be one of {', '.join(FORMATS)}.")
-    if path.suffix != ".gguf":
-        raise ValueError(f"{path.name} needs the ending .gguf.")
+    if quantize not in (None, *MODES):
+        raise ValueError(f"quantize is {quantize!r}, but must be one of {', '.join(MODES)}.")
     refuse_replaced(decoder, "GGUF")
     if quantize and quantize != quantizing.mode_of(decoder):
         quantizing.refuse_twice(decoder, quantize)
-    architecture, kind = decoder.architecture, kind_of(decoder.config)
-    if recipe:  # it needs no head, and a file without one is tied
-        architecture = replace(architecture, headless=False, tied=True)
-    table = list(gguf_table(architecture, kind))
-    own = settings_of(architecture, kind, {p.name: p.shape for _, pieces in table for p in pieces})
-    settings = {f"{kind.name}.{key}": value for key, value in own.items()}
-    settings |= _text_settings(decoder, kind, path.stem, strict)
-    settings |= embedding_settings(recipe, kind.name) if recipe else {}
+    file, planner = GgufFile(decoder, path, strict, recipe), Planner(decoder, quantize)
+    file.write([each for w, pieces in file.table for p in pieces for each in planner.tensors(w, p)])
 
-    planner = Planner(decoder, quantize)
-    tensors = [
-        *_divisors(architecture, kind),
-        *(planner.tensor(w, p) for w, ps in table for p in ps),
-    ]
-    if not backend.is_first_process():
-        for tensor in tensors:  # the first process gathers each weight's shards from the others
-            tensor.read()
-        return
-    with staged_file(path) as new, closing(gguf.GGUFWriter(new, kind.name)) as writer:
-        _write(writer, settings, tensors)
+
+class GgufFile:
+    """All of a file but its weights. What GGUF cannot hold is refused when this is made.
+
+    Attributes:
+        table: Each weight, and the tensors that it becomes.
+    """
+
+    def __init__(
+        self, decoder: Decoder, path: Path, strict: bool, recipe: dict[str, Any] | None = None
+    ) -> None:
+        if path.suffix != ".gguf":
+            raise ValueError(f"{path.name} needs the ending .gguf.")
+        architecture, kind = decoder.architecture, kind_of(decoder.config)
+        if recipe:  # it needs no head, and a file without one is tied
+            architecture = replace(architecture, headless=False, tied=True)
+        self.table = list(gguf_table(architecture, kind))
+        shapes = {piece.name: piece.shape for _, pieces in self.table for piece in pieces}
+        own = settings_of(architecture, kind, shapes)
+        self._settings = {f"{kind.name}.{key}": value for key, value in own.items()}
+        self._settings |= _text_settings(decoder, kind, path.stem, strict)
+        self._settings |= embedding_settings(recipe, kind.name) if recipe else {}
+        self._path, self._kind, self._divisors = path, kind, list(_divisors(architecture, kind))
+
+    def write(self, tensors: list[Planned]) -> None:
+        if not backend.is_first_process():
+            for tensor in tensors:  # the first process gathers each weight's shards from the others
+                tensor.read()
+            return
+        with staged_file(self._path) as new:
+            self._write(new, tensors, with_data=True)
+
+    def overhead(self, tensors: list[Planned]) -> int:
+        """The most bytes that it has beside those tensors' own."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._write(header := Path(folder, "header"), tensors, with_data=False)
+            own = sum(4 * tensor.shape[0] for tensor in self._divisors)
+            return header.stat().st_size + own + gguf.GGUF_DEFAULT_ALIGNMENT * (len(tensors) + 3)
+
+    def _write(self, path: Path, tensors: list[Planned], with_data: bool) -> None:
+        tensors = [*self._divisors, *tensors]
+        with closing(gguf.GGUFWriter(path, self._kind.name)) as writer:
+            _write_header(writer, self._settings, tensors)
+            for tensor in if_slow(tensors if with_data else [], "Writing", "tensor"):
+                writer.write_tensor_data(np.ascontiguousarray(tensor.read()).view("uint8"))
 
 
 def _text_settings(decoder: Decoder, kind: Kind, name: str, strict: bool) -> dict[str, Any]:
@@ -91,14 +119,14 @@ def _text_settings(decoder: Decoder, kind: Kind, name: str, strict: bool) -> dic
     return settings
 
 
-def _write(writer: Any, settings: dict[str, Any], tensors: list[Planned]) -> None:
+def _write_header(writer: Any, settings: dict[str, Any], tensors: list[Planned]) -> None:
     for key, value in settings.items():
         add = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool}
         add |= {np.int32: writer.add_int32, str: writer.add_string, list: writer.add_array}
         add[type(value)](key, value)
     sizes = Counter[str]()
     for name, shape, format, _ in tensors:
-        kind = gguf.GGMLQuantizationType[blocks.TYPE_OF.get(format, format.name.upper())]
+        kind = blocks.gguf_type(format)
         size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
         sizes[kind.name] += math.prod(shape)
         writer.add_tensor_info(name, shape, np.float32, size, kind)
@@ -108,8 +136,6 @@ def _write(writer: Any, settings: dict[str, Any], tensors: list[Planned]) -> Non
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    for tensor in if_slow(tensors, "Writing", "tensor"):
-        writer.write_tensor_data(np.ascontiguousarray(tensor.read()).view("uint8"))
 
 
 def _divisors(architecture: Architecture, kind: Kind) -> Iterator[Planned]:

@@ -1,7 +1,7 @@
 """The type that each tensor of a GGUF file gets, and how its bytes are made of our weights."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -10,12 +10,13 @@ import numpy as np
 from keras_llm.architecture import Weight
 from keras_llm.backends.cpu import panels
 from keras_llm.checkpoints.gguf import blocks
-from keras_llm.checkpoints.gguf.table import Piece
+from keras_llm.checkpoints.gguf.table import Piece, scale_name
 from keras_llm.layers.storage.quantized import DAMAGED
 from keras_llm.models.changes import lora
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.io.saving import fits
-from keras_llm.quantization import BF16, F32, GROUP, Format, Part
+from keras_llm.quantization import BF16, F32, Format, Part
+from keras_llm.quantization.formats import NVFP4
 from keras_llm.sizing.quantized import choose_quantization
 
 
@@ -48,7 +49,18 @@ class Planner:
         assert matrix
         return list(matrix.plain())
 
-    def tensor(self, weight: Weight, piece: Piece) -> Planned:
+    def tensors(self, weight: Weight, piece: Piece) -> Iterator[Planned]:
+        """NVFP4 has a second one, with a scale for each matrix."""
+        yield (planned := self._tensor(weight, piece))
+        if planned.format == NVFP4:
+            parts, first = self._quantization[weight.path], int(piece.rows.min())
+            index = int(np.searchsorted(np.cumsum([p.outputs for p in parts]), first, "right"))
+            row = first - sum(part.outputs for part in parts[:index])
+            scales = self._kept(self._codes_of, weight)[index][0][-1][..., row, :].flatten()
+            if (scales != 1).any():
+                yield Planned(scale_name(piece.name), scales.shape, F32, scales.copy)
+
+    def _tensor(self, weight: Weight, piece: Piece) -> Planned:
         def floats() -> np.ndarray:
             return piece.floats(weight, self._kept(self._merged, weight))
 
@@ -57,23 +69,21 @@ class Planner:
         starts = np.cumsum([0, *(part.outputs for part in parts)])
         touched = sorted(set(np.searchsorted(starts, piece.rows, "right") - 1)) if parts else []
         format = max((parts[i].format for i in touched), key=lambda f: f.bits, default=None)
-        if format in blocks.TYPE_OF and not piece.shape[-1] % GROUP:
+        if format in blocks.TYPE_OF and not piece.shape[-1] % blocks.block_size(format):
             if not self._decoder.quantized(weight):
                 return planned(format, lambda: _rounded(floats(), format, piece.name))
             places = self._blocks(weight, touched[0], piece) if len(touched) == 1 else None
             if places is not None:
                 rows = piece.rows - starts[touched[0]]
                 return planned(format, lambda: self._copied(weight, touched[0], rows, places))
-        if weight.role and (format == BF16 or fits(floats(), "bfloat16")):
-            return planned(BF16, lambda: floats().astype(ml_dtypes.bfloat16))
-        return planned(F32, lambda: floats().astype("float32"))
+        return in_floats(weight, piece, floats, format == BF16)
 
     def _blocks(self, weight: Weight, index: int, piece: Piece) -> np.ndarray | None:
         """Which of a row's blocks goes to each place in the file, if they stay whole."""
         part, inputs = self._quantization[weight.path][index], np.arange(piece.shape[-1])
         order = self._kept(self._codes_of, weight)[index][1] if part.reordered else inputs
         columns = np.argsort(order)[inputs if piece.columns is None else piece.columns]
-        by_block = columns.reshape(-1, size := part.format.fields[-1].span)
+        by_block = columns.reshape(-1, size := blocks.block_size(part.format))
         places = by_block[:, 0] // size
         return places if (by_block == places[:, None] * size + np.arange(size)).all() else None
 
@@ -82,6 +92,15 @@ class Planner:
         chosen = [array.take(rows, axis=-2) for array in quantized]
         format = self._quantization[weight.path][index].format
         return blocks.to_blocks(chosen, format).take(places, -2)
+
+
+def in_floats(
+    weight: Weight, piece: Piece, floats: Callable[[], np.ndarray], narrow: bool = False
+) -> Planned:
+    """A large matrix is in bfloat16 if that is asked for, or loses nothing."""
+    if weight.role and (narrow or fits(floats(), "bfloat16")):
+        return Planned(piece.name, piece.shape, BF16, lambda: floats().astype(ml_dtypes.bfloat16))
+    return Planned(piece.name, piece.shape, F32, lambda: floats().astype("float32"))
 
 
 def _rounded(matrix: np.ndarray, format: Format, name: str) -> np.ndarray:

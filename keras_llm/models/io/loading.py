@@ -30,7 +30,8 @@ from keras_llm.models.io.saving import DTYPES, fits
 from keras_llm.models.io.serialization import REPLACED
 from keras_llm.models.placement import AS_STORED, CHOICES, check_memory, choose_dtype
 from keras_llm.models.provenance import sample_of
-from keras_llm.quantization import FORMATS
+from keras_llm.sizing.quantized import MODES
+from keras_llm.text.tokenizer import Tokenizer
 from keras_llm.utils.files import read_json, read_optional_json, refuse_lfs_pointer
 
 Prepare = Callable[[ModelConfig], ModelConfig]  # it may refuse a config, or take its head off
@@ -155,7 +156,7 @@ def _from_source(
         narrowest = choose_dtype(dtype, config, "bfloat16", {"bfloat16"})
         declared = Method(config).least_quantization() if load_weights else {}
         check_memory(config, narrowest, quantization_for(config, quantize) | declared)
-    tokenizer, generation_config = source.tokenizer(), source.generation_config()
+    text_settings = source.tokenizer(), source.generation_config()  # a fault in them shows early
 
     score = None
     if load_weights:
@@ -164,18 +165,24 @@ def _from_source(
     else:
         own = config.get("dtype") or config.get("torch_dtype") or "float32"
         decoder = Decoder(config, choose_dtype(dtype, config, own, {own}))
-    decoder.tokenizer, provenance = tokenizer, decoder.provenance
+    take_text_settings(decoder, *text_settings)
+    provenance = decoder.provenance
     provenance.source, provenance.revision = source.name, source.revision
     provenance.multimodal = config.multimodal
     if load_weights and backend.device() != "meta":
         provenance.sample = sample_of(decoder)
+    quantized_as = quantize if load_weights and quantize in MODES else None
+    return Loaded(decoder, source, score=score, quantized_as=quantized_as)
+
+
+def take_text_settings(
+    decoder: Decoder, tokenizer: Tokenizer | None, generation_config: dict[str, Any]
+) -> None:
     # Older checkpoints keep these in config.json.
-    older = {k: v for k, v in config.fields.items() if k in generation_fields.ALL}
+    older = {k: v for k, v in decoder.config.fields.items() if k in generation_fields.ALL}
     if older.get("max_length") == 20:  # a default that was written out
         del older["max_length"]
-    decoder.generation_config = generation_config or older
-    quantized_as = quantize if load_weights and quantize in FORMATS else None
-    return Loaded(decoder, source, score=score, quantized_as=quantized_as)
+    decoder.tokenizer, decoder.generation_config = tokenizer, generation_config or older
 
 
 def _changes_dtype(saved: dict[str, Any], asked: Any) -> bool:

@@ -16,7 +16,7 @@ from keras_llm.models.changes.quantizing import mode_of
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.io.filling import DEQUANTIZED
 from keras_llm.models.pretrained import load, refresh_graph
-from keras_llm.quantization import FORMATS
+from keras_llm.sizing.quantized import MODES
 from keras_llm.training import jobs
 from keras_llm.training.callbacks import check_callbacks
 from keras_llm.training.identity import Lora, Method, Run
@@ -91,7 +91,7 @@ def tune(
 def _lora(rank: Any, alpha: Any, targets: Any, quantize: Any) -> Lora | None:
     given = {"lora_alpha": alpha, "lora_targets": targets, "quantize": quantize}
     checked = Config(given | {"lora_rank": rank}, {})
-    checked.choice("quantize", [None, *FORMATS])
+    checked.choice("quantize", [None, *MODES])
     rank, alpha = (
         checked.optional_count("lora_rank", most=4096),
         checked.optional_number("lora_alpha"),

@@ -46,7 +46,7 @@ def _add_pairs(total: Value, a: Value, b: Value) -> Value:
 class ByteSum:
     """A dot product in each lane, of 8-bit codes and 16-bit inputs."""
 
-    def __init__(self, bits: int) -> None:
+    def __init__(self, largest: int) -> None:
         self.total = constant(0, I32)
 
     @staticmethod
@@ -63,13 +63,19 @@ class ByteSum:
 
 
 class NibbleSum(ByteSum):
-    """The same of shorter codes and 8-bit inputs, in shorts for as long as those hold it."""
+    """The same of unsigned codes and 8-bit inputs, in shorts for as long as those hold it."""
 
-    def __init__(self, bits: int) -> None:
+    def __init__(self, largest: int) -> None:
         in_words = target().has_vnni or target().has_sdot
         self.total = self._zero = constant(0, I32).view(I32 if in_words else I16)
-        self._room = math.inf if in_words else 2 ** (7 - bits)
-        self._added, self._earlier = 0, list[Value]()
+        self._room, self._added, self._earlier = self.room(largest), 0, list[Value]()
+
+    @staticmethod
+    def room(largest: int) -> float:
+        """How many vectors of codes up to `largest` it can add before it has to widen them."""
+        if target().has_vnni or (target().has_sdot and largest < 128):
+            return math.inf
+        return 32767 // (2 * 127 * largest)
 
     @staticmethod
     def split(codes: Value) -> tuple[Value, Value]:
@@ -115,11 +121,6 @@ def raised(words: Value, byte: int) -> Value:
     """One signed byte of each word, times `2 ** 24`, which takes one shuffle."""
     lanes = [i - 3 + byte if i % 4 == 3 else words.lanes for i in range(words.lanes)]
     return words.pick(lanes, words.like(0)).view(I32).to(F32)
-
-
-def from_exponent(exponents: Value) -> Value:
-    """`2 ** (e - 127)` for each unsigned byte but 0, which gives 0."""
-    return ((exponents.to(I32) & 255) << 23).view(F32)
 
 
 def from_float16(bits: Value) -> Value:

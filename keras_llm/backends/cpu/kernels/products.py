@@ -4,14 +4,15 @@ An output is the same sum, in the same order, whichever tile or thread makes it.
 does not depend on the other rows.
 """
 
-import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from keras_llm.backends.cpu.kernels import arithmetic
-from keras_llm.backends.cpu.kernels.groups import TALL, add_group, integer_bytes
+from keras_llm.backends.cpu.kernels.columns import Column, UnpackedColumn
+from keras_llm.backends.cpu.kernels.groups import TALL, add_group, add_integers, integer_bytes, lift
 from keras_llm.backends.cpu.kernels.vectors import (
     F32,
     I8,
@@ -27,18 +28,22 @@ from keras_llm.backends.cpu.kernels.vectors import (
     minimum,
     numbers,
     prefetch,
+    stack,
     store,
     vectorised,
     when,
+    where,
 )
-from keras_llm.backends.cpu.layout import LINE, PANEL, WIDEST_TILE, WORD, input_bytes
+from keras_llm.backends.cpu.layout import LINE, PANEL, WIDEST_TILE, WORD, input_bytes, rounds_inputs
 from keras_llm.backends.cpu.target import target
-from keras_llm.quantization.formats import GROUP, Field, Format
+from keras_llm.quantization.formats import GROUP, Format
 
 Kernel = Callable[..., None]
 # A tall tile has one stream of weights and much arithmetic, so it asks for them early. A short one
 # is bound by memory: asking gains up to a tenth on Intel's processors, and slows AMD's down.
 _AHEAD, _JUST_AHEAD = 4096, 1024
+_MANY = 16  # rows, from which it pays to unpack the weights into scratch
+_UNPACKED_BYTES = 20 * 2**10  # which stay in the nearest cache
 
 
 def round_inputs(format: Format) -> Kernel:
@@ -61,7 +66,7 @@ def round_inputs(format: Format) -> Kernel:
         store(rounded + tail, scale := peak / largest)
         for index, start in enumerate(range(0, GROUP, format.span)):
             total = whole.pick(range(start, start + format.span)).to(I32).fold(operator.add)
-            summed = total.to(F32) * scale if format.biases else total * -(format.offset or 1)
+            summed = total.to(F32) * scale if format.biases else total * -(lift(format) or 1)
             store(rounded + (tail + WORD + WORD * index), summed)
 
     def kernel(task: int, x: int, rounded: int, groups: int, share: int) -> None:
@@ -87,41 +92,96 @@ def _tiles(format: Format) -> dict[int, int]:
     }
 
 
-def _place(
-    arrays: dict[Field, Value], blocks: list[Value], field: Field, column: int, span: int
-) -> Value:
-    """A block is one group of one panel, and a column is a vector's share of a block."""
-    block, lane = divmod(column * LANES, PANEL)
-    if field.span < GROUP:
-        entry = blocks[block] * (GROUP // field.span) + span
-    else:
-        entry = blocks[block] >> (field.span // GROUP).bit_length() - 1
-    return arrays[field] + (entry * PANEL + lane) * field.itemsize
+@dataclass
+class _Work:
+    """Rows of `x` to multiply by the panels from `first` to `last` of one matrix, into `y`.
+
+    `below` panels of a stack precede that matrix.
+    """
+
+    format: Format
+    x: Value
+    codes: Value
+    fields: tuple[Value, ...]
+    below: Value
+    y: Value
+    groups: Value
+    y_step: Value
+    first: Value
+    last: Value
+
+    def rows(self, first: Value | int, height: int, group: Value) -> list[Value]:
+        size = input_bytes(self.format)
+        return [self.x + (self.groups * (first + row) + group) * size for row in range(height)]
+
+    def columns(self, panels: list[Value], group: Value) -> list[Column]:
+        arrays = dict(zip(self.format.fields, self.fields, strict=False))
+        return [
+            Column(self.format, self.codes, arrays, self.below + panel, group, self.groups, first)
+            for panel in panels
+            for first in range(0, PANEL, LANES)
+        ]
+
+    def outputs(self, first: Value | int, height: int, panels: list[Value]) -> list[list[Value]]:
+        within = [panel * LINE + WORD * i for panel in panels for i in range(0, PANEL, LANES)]
+        return [[self.y + self.y_step * (first + row) + i for i in within] for row in range(height)]
+
+    def panels(self, width: int) -> Iterator[list[Value]]:
+        """The panels of a tile lie far apart, so that each runs on into the next tile's."""
+        span = (self.last - self.first + (width - 1)) // width
+        for start in loop(self.first, self.first + span):
+            yield [minimum(start + span * i, self.last - 1) for i in range(width)]
+
+    def one_tile(self, height: int, width: int) -> None:
+        ahead = _AHEAD if height >= TALL else _JUST_AHEAD * target().is_intel
+        for panels in self.panels(width):
+            outputs = self.outputs(0, height, panels)
+            totals = [[Cell(constant(0)) for _ in row] for row in outputs]
+            for group in loop(0, self.groups):
+                columns = self.columns(panels, group)
+                self._prefetch(columns, ahead)
+                add_group(self.format, totals, self.rows(0, height, group), columns)
+            _store(outputs, totals)
+
+    def unpacked_tiles(self, rows: Value, height: int, width: int) -> None:
+        """Some groups at a time are unpacked once, and then meet all the rows."""
+        format, size, across = self.format, UnpackedColumn.size(self.format), width * PANEL // LANES
+        depth = _UNPACKED_BYTES // (size * across)
+        scratch = stack(depth * size * across)
+
+        def unpacked(index: Value) -> list[UnpackedColumn]:
+            places = (scratch + (index * across + column) * size for column in range(across))
+            return [UnpackedColumn(format, place) for place in places]
+
+        for panels in self.panels(width):
+            for start in loop(0, self.groups, depth):
+                count = minimum(self.groups - start, depth)
+                for index in loop(0, count):
+                    self._prefetch(columns := self.columns(panels, start + index), _AHEAD)
+                    for own, column in zip(unpacked(index), columns, strict=True):
+                        own.take(column)
+                for row in loop(0, rows, height):
+                    outputs = self.outputs(row, height, panels)
+                    totals = [[Cell(where(start > 0, load(y), 0)) for y in ys] for ys in outputs]
+                    for index in loop(0, count):
+                        here = self.rows(row, height, start + index)
+                        add_integers(format, totals, here, unpacked(index))
+                    _store(outputs, totals)
+
+    def _prefetch(self, columns: list[Column], ahead: int) -> None:
+        for column in columns[:: PANEL // LANES] if ahead else ():
+            for line in range(0, PANEL * self.format.code_bytes, LINE):
+                prefetch(column.address + (line + ahead))
+
+
+def _store(outputs: list[list[Value]], totals: list[list[Cell]]) -> None:
+    for places, cells in zip(outputs, totals, strict=True):
+        for place, cell in zip(places, cells, strict=True):
+            store(place, cell.value)
 
 
 def multiply(format: Format) -> Kernel:
     size, tiles = input_bytes(format), _tiles(format)
-    code_step, tallest, lanes = PANEL * format.code_bytes, max(tiles), range(0, PANEL, LANES)
-
-    def tile(
-        rows: list[Value],
-        panels: list[Value],
-        codes: Value,
-        fields: dict[Field, Value],
-        groups: Value,
-    ) -> list[list[Cell]]:
-        totals = [[Cell(constant(0)) for _ in panels for _ in lanes] for _ in rows]
-        for group in loop(0, groups):
-            here = [row + group * size for row in rows]
-            blocks = [panel * groups + group for panel in panels]
-            columns = [codes + block * code_step + WORD * i for block in blocks for i in lanes]
-            find = functools.partial(_place, fields, blocks)
-            if ahead := _AHEAD if len(rows) >= TALL else _JUST_AHEAD * target().is_intel:
-                for block in blocks:
-                    for line in range(0, code_step, LINE):
-                        prefetch(codes + block * code_step + (line + ahead))
-            add_group(format, totals, here, columns, find)
-        return totals
 
     @vectorised
     def multiply_rows(
@@ -139,27 +199,20 @@ def multiply(format: Format) -> Kernel:
         first: Value,
         last: Value,
     ) -> Value:
-        """Multiply as many of `count` rows as one tile takes, and say how many.
-
-        `a` to `d` are the format's fields. `below` panels of a stack precede this matrix.
-        """
-        taken, fields = Cell(count.like(0)), dict(zip(format.fields, (a, b, c, d), strict=False))
+        """Multiply some of `count` rows, and say how many. `a` to `d` are the format's fields."""
+        work = _Work(format, x, codes, (a, b, c, d), below, y, groups, y_step, first, last)
+        taken, tallest = Cell(count.like(0)), max(tiles)
+        if rounds_inputs(format):
+            with when(count >= _MANY):
+                taken.value = count // tallest * tallest
+                work.unpacked_tiles(taken.value, tallest, tiles[tallest])
         for height, width in tiles.items():
             fits = count >= height
             if height == 6:  # eight rows are better as four and four
                 fits &= (count < 8) | (count > 8)
             with when(taken.value.equals(0) & fits):
                 taken.value = count.like(height)
-                rows = [x + groups * (row * size) for row in range(height)]
-                # The panels of a tile lie far apart, so that each runs on into the next tile's.
-                span = (last - first + (width - 1)) // width
-                for start in loop(first, first + span):
-                    own = [minimum(start + span * i, last - 1) for i in range(width)]
-                    outputs = [panel * LINE + 4 * i for panel in own for i in lanes]
-                    panels = [below + panel for panel in own]
-                    for row, cells in enumerate(tile(rows, panels, codes, fields, groups)):
-                        for output, cell in zip(outputs, cells, strict=True):
-                            store(y + row * y_step + output, cell.value)
+                work.one_tile(height, width)
         return taken.value
 
     def kernel(
@@ -186,7 +239,7 @@ def multiply(format: Format) -> Kernel:
             count, below = rows - row, 0
             if stacked:
                 count, below = 1, owner_of[row] * panels
-                while count < min(rows - row, tallest) and owner_of[row + count] == owner_of[row]:
+                while count < rows - row and owner_of[row + count] == owner_of[row]:
                     count += 1
             row += multiply_rows(
                 x + row * groups * size,

@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -128,6 +130,28 @@ def load(address: Value, element: ir.Type = F32, lanes: int = LANES) -> Value:
 
 def store(address: Value, value: Value) -> None:
     emitting.get().store(value.ir, pointer(address, value.ir.type), align=1)
+
+
+def gather(table: np.ndarray, indices: Value) -> Value:
+    """`table[indices]`, of 32-bit numbers."""
+    builder, element = emitting.get(), F32 if table.dtype.kind == "f" else I32
+    entries, name = ir.ArrayType(element, len(table)), f"table{zlib.crc32(table.tobytes())}"
+    found = builder.module.globals.get(name)
+    found = found or cgutils.global_constant(builder.module, name, entries(table.tolist()))
+    start, lanes = Value(builder.ptrtoint(found, I64)), indices.lanes
+    if LANES == 4:  # it has no such instruction
+        result = constant(0, element, lanes).ir
+        for lane in range(lanes):
+            entry = load(start + indices.pick([lane]).to(I64) * 4, element, 1)
+            result = builder.insert_element(result, entry.ir, I32(lane))
+        return Value(result)
+    first, *rest = (_gathered(start, indices.pick(range(at, at + 8))) for at in range(0, lanes, 8))
+    return (first.pick(range(lanes), *rest) if rest else first).view(element)
+
+
+def _gathered(start: Value, indices: Value) -> Value:
+    given = indices.like(0), Value(pointer(start, I8)), indices, indices.like(-1)
+    return instruction("x86.avx2.gather.d.d.256", indices.ir.type, *given, constant(4, I8, 1))
 
 
 def where(condition: Value, chosen: Value, other: Any) -> Value:

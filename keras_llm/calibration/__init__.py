@@ -1,0 +1,1 @@
+"""`keras_llm.quantize`: a GGUF file that is as faithful as its bytes allow."""

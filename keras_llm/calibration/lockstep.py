@@ -1,0 +1,61 @@
+"""Forward passes that stop at each matrix, so that it can be rounded on the inputs of them all."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from keras_llm.architecture import Weight
+from keras_llm.backends import Tensor
+from keras_llm.calibration.streaming import hooked
+
+
+class Stop(NamedTuple):
+    """A product that a pass waits for."""
+
+    weight: Weight
+    x: Tensor
+    owners: Tensor | None
+
+
+class Pass:
+    """Like a generator, but it yields from deep inside the layers. Its thread only runs in turn.
+
+    Attributes:
+        stop: Where it waits, or None at its end.
+    """
+
+    def __init__(self, forward: Callable[[], Any]) -> None:
+        self._stops, self._products = queue.SimpleQueue[Any](), queue.SimpleQueue[Any]()
+        self._thread = threading.Thread(target=self._run, args=(forward,), daemon=True)
+        self._thread.start()
+        self._wait()
+
+    def resume(self, product: Tensor) -> None:
+        self.stop = None  # its inputs may be freed
+        self._products.put(product)
+        self._wait()
+
+    def close(self) -> None:
+        self._products.put(None)
+        self._thread.join()
+
+    def _wait(self) -> None:
+        if isinstance(found := self._stops.get(), BaseException):
+            raise found
+        self.stop: Stop | None = found
+
+    def _run(self, forward: Callable[[], Any]) -> None:
+        try:
+            with hooked(self._hook), contextlib.suppress(GeneratorExit):
+                forward()
+            self._stops.put(None)
+        except Exception as error:
+            self._stops.put(error)
+
+    def _hook(self, weight: Weight, x: Tensor, owners: Tensor | None) -> Tensor:
+        self._stops.put(Stop(weight, x, owners))
+        if (product := self._products.get()) is None:
+            raise GeneratorExit
+        return product

@@ -1,0 +1,120 @@
+"""A model that holds none of its large matrices. A hook supplies each product."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_llm.architecture import Weight
+from keras_llm.architecture.parameters import weights
+from keras_llm.backends import Tensor, backend
+from keras_llm.backends.base import aligned_zeros
+from keras_llm.checkpoints.base import Checkpoint
+from keras_llm.layers.context import ForwardContext
+from keras_llm.models.building import zero_weights
+from keras_llm.models.decoder import Decoder
+from keras_llm.quantization import Format, Part
+
+# (a matrix, its inputs, each row's expert if it is a stack) -> its outputs
+Hook = Callable[[Weight, Tensor, Tensor | None], Tensor]
+TableHook = Callable[[Weight, Tensor], Tensor]  # (a table, the rows that were looked up) -> rows
+Product = Callable[[int, np.ndarray], np.ndarray]  # (which of a stack, rows) -> rows
+_ABSENT = Format("absent", 0, "uint8")
+_BAND = 2**24  # weights that are read at a time
+_hooks: ContextVar[tuple[Hook, TableHook]] = ContextVar("hooks")
+
+
+@contextlib.contextmanager
+def hooked(hook: Hook, of_tables: TableHook = lambda _, rows: rows) -> Iterator[None]:
+    """In here, and in this thread, `hook` stands for every product with a large matrix."""
+    token = _hooks.set((hook, of_tables))
+    try:
+        yield
+    finally:
+        _hooks.reset(token)
+
+
+class StreamedModel:
+    """A decoder with a checkpoint's small weights, in float32.
+
+    Attributes:
+        matrices: The large ones, by their paths.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, table = checkpoint, list(weights(checkpoint.config.architecture))
+        self.matrices = {weight.path: weight for weight in table if weight.role}
+        absent = {path: (Part(_ABSENT, w.matrix_shape[-2]),) for path, w in self.matrices.items()}
+        with zero_weights(absent):
+            self.decoder = Decoder(checkpoint.config, "float32")
+        for weight in table:
+            if (matrix := self.decoder.quantized(weight)) is None:
+                fill = functools.partial(checkpoint.read_into, weight)
+                backend.fill(self.decoder.weight(weight.path), fill)
+            else:
+                vars(matrix)["multiply"] = functools.partial(self._multiply, weight)
+                vars(matrix)["rows"] = functools.partial(self._look_up, weight)
+
+    def _multiply(self, weight: Weight, x: Tensor, owners: Tensor = None, _: Any = None) -> Tensor:
+        return _hooks.get()[0](weight, x, owners)
+
+    def _look_up(self, weight: Weight, ids: Tensor, dtype: str) -> Tensor:
+        wanted, places = np.unique(backend.to_numpy(ids), return_inverse=True)
+        read = self.checkpoint.row_reader(weight)
+        rows = np.concatenate([read(row, row + 1) for row in wanted.tolist()]).astype("float32")
+        return _hooks.get()[1](weight, ops.convert_to_tensor(rows[places.reshape(ids.shape)]))
+
+    def read(self, weight: Weight, index: int = 0) -> np.ndarray:
+        """[outputs, inputs]: the matrix, or that one of a stack."""
+        outputs = weight.matrix_shape[-2]
+        rows = self.checkpoint.row_reader(weight)(index * outputs, (index + 1) * outputs)
+        return np.ascontiguousarray(rows, "float32")
+
+    def exactly(self, weight: Weight, x: Tensor, owners: Tensor | None) -> Tensor:
+        """The hook that multiplies by the checkpoint's matrix, a band at a time."""
+        (*_, outputs, inputs), read = weight.matrix_shape, self.checkpoint.row_reader(weight)
+
+        def product(index: int, rows: np.ndarray) -> np.ndarray:
+            y, step = aligned_zeros((len(rows), outputs), "float32"), max(_BAND // inputs, 1)
+            for start in range(0, outputs, step):
+                band = read(index * outputs + start, index * outputs + min(start + step, outputs))
+                np.matmul(rows, band.astype("float32").T, out=y[:, start : start + step])
+            return y
+
+        return multiplied(product, x, owners)
+
+    def hidden(self, ids: np.ndarray, *run: Any) -> Tensor:
+        """[B, T] -> [B, T, width], before the last norm. `run` is `Transformer.forward`'s."""
+        context = ForwardContext()
+        with backend.no_gradients():
+            x = self.decoder.embed(ops.convert_to_tensor(ids), context)
+            return self.decoder.forward(x, context, *run)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.decoder.logits(hidden, ForwardContext())
+
+
+def as_rows(x: Tensor) -> np.ndarray:
+    """[..., n] -> [rows, n], not to be written to"""
+    return backend.as_numpy(x).reshape(-1, x.shape[-1])
+
+
+def by_matrix(owners: Tensor | None) -> Iterator[tuple[int, slice]]:
+    """Each matrix of a stack that has rows, and those rows. `owners` are sorted."""
+    if owners is None:
+        yield 0, slice(None)
+        return
+    chosen = np.unique(backend.to_numpy(owners), return_index=True, return_counts=True)
+    for index, start, count in zip(*(each.tolist() for each in chosen), strict=True):
+        yield index, slice(start, start + count)
+
+
+def multiplied(product: Product, x: Tensor, owners: Tensor | None) -> Tensor:
+    rows = as_rows(x)
+    each = [product(index, rows[own]) for index, own in by_matrix(owners)]
+    y = np.concatenate(each) if each[1:] else each[0]
+    return backend.as_tensor(y.reshape(*x.shape[:-1], -1))
