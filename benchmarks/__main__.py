@@ -11,6 +11,7 @@ import keras_llm
 from benchmarks import (
     applications,
     commands,
+    fidelity,
     generation,
     gguf_files,
     gpu,
@@ -24,13 +25,14 @@ from benchmarks import (
     serving,
     training,
 )
-from benchmarks.models import LICENSE, PUBLISHED
+from benchmarks.models import PUBLISHED
 from benchmarks.worker import BACKENDS
 
 PARTS = {
     "headline": headline.headline,
     "quantized": quantized.speed,
-    "gguf": gguf_files.q4_k_m,
+    "gguf": gguf_files.speed,
+    "fidelity": fidelity.fidelity,
     "divergence": quantized.divergence,
     "speed": generation.speed,
     "experts": generation.experts,
@@ -77,7 +79,7 @@ parser.add_argument("--keras-hub", metavar="PYTHON", help="a Python that can imp
 parser.add_argument(
     "--interpreters", metavar="PYTHON", help="one with transformer_lens and nnsight"
 )
-parser.add_argument("--text", type=Path, default=LICENSE, help="for perplexity and divergence")
+parser.add_argument("--scratch", type=Path, help="a folder that keeps what is slow to make")
 parser.add_argument("--write", action="store_true", help="put the results in their pages")
 options = parser.parse_args()
 if unknown := set(options.parts) - {*PARTS, *ON_REQUEST}:
@@ -86,8 +88,9 @@ if unknown := set(options.parts) - {*PARTS, *ON_REQUEST}:
 # As pip does for the peers. Else each process might compile our source while it is timed.
 compileall.compile_dir(Path(keras_llm.__file__).parent, quiet=2)
 for part in options.parts or PARTS:
-    with tempfile.TemporaryDirectory() as scratch:
-        for table in (PARTS | ON_REQUEST)[part](options, Path(scratch)):
+    with tempfile.TemporaryDirectory() as temporary:
+        (scratch := (options.scratch or Path(temporary)).resolve()).mkdir(exist_ok=True)
+        for table in (PARTS | ON_REQUEST)[part](options, scratch):
             print(f"\n{table.markdown()}", flush=True)
             if options.write:
                 report.write(table)

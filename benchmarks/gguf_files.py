@@ -16,7 +16,7 @@ from benchmarks.worker import Worker
 _PEER = "llama.cpp"
 
 
-def q4_k_m(options: Namespace, scratch: Path) -> Iterator[Table]:
+def speed(options: Namespace, scratch: Path) -> Iterator[Table]:
     if not llama_cpp.can_run("Llama"):
         return
     works = {key: WORKS[key] for key in options.works if key != "sample"}

@@ -34,7 +34,7 @@ class _Result:
 def headline(options: Namespace, scratch: Path) -> Iterator[Table]:
     name, backend = (options.models or models.QUANTIZED)[-1], options.backends[0]
     folder, results = models.checkpoint(name, scratch / models.label(name)), []
-    reference = write_reference(folder, options.text, scratch)
+    reference = write_reference(folder, scratch)
     measure = partial(_measure, reference=reference, repeats=options.repeats)
     for format in (format for format in _BITS if format in options.formats):
         group = {f"keras_llm, {format}": partial(Worker, backend, folder, "float32", format)}

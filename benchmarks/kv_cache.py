@@ -95,13 +95,12 @@ def shared(options: Namespace, scratch: Path) -> Iterator[Table]:
 def divergence(options: Namespace, scratch: Path) -> Iterator[Table]:
     table = Table(
         "cache-divergence",
-        f"Mean KL divergence from transformers' float32, on {options.text.name}, "
-        "with exact weights.",
+        "Mean KL divergence from transformers' float32, with exact weights.",
         ["KV cache", *DTYPES],
     )
     for name in options.models or models.QUANTIZED:
         folder, cells = models.checkpoint(name, scratch / models.label(name)), []
-        reference = write_reference(folder, options.text, scratch)
+        reference = write_reference(folder, scratch)
         for dtype in DTYPES:
             with Worker(options.backends[0], folder, "float32", "bf16", dtype) as worker:
                 cells.append(f"{abs(worker.call('cached_divergence', reference)):.6f}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
@@ -12,10 +13,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks import clients, models
+from benchmarks import clients, corpus, models
 from keras_llm.checkpoints.source import Source
 
-TYPES = {"float32": "F32", "bf16": "BF16", "q8": "Q8_0", "q4": "Q4_0", "q4_k_m": "Q4_K_M"}
+TYPES = {"float32": "F32", "bf16": "BF16", "q8": "Q8_0", "q4": "Q4_K_M", "q4_0": "Q4_0"}
+POPULAR = ("Q4_K_M", "IQ4_XS", "Q3_K_M")  # which people download, made with an importance matrix
+_SETTINGS = list(itertools.product(("on", "off"), (1, 0)))  # flash attention, and repacking
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
@@ -39,17 +42,33 @@ def _run(*command: Any) -> str:
     return result.stdout + result.stderr
 
 
+def quantized(folder: Path, type: str, scratch: Path, calibrated: bool = False) -> Path:
+    """`calibrated` is with an importance matrix."""
+    plain, imatrix = (scratch / f"{folder.name}{kind}.gguf" for kind in ("", ".imatrix"))
+    file = (imatrix if calibrated else plain).with_suffix(f".{type}.gguf")
+    if not plain.exists():
+        _run(sys.executable, "-m", "benchmarks.llama_cpp", folder, plain)
+    if calibrated and not imatrix.exists():
+        text = "-f", corpus.calibration(scratch), "--parse-special", "-c", 512
+        _run("llama-imatrix", "-m", plain, "-t", THREADS, *text, "--no-ppl", "-o", imatrix)
+    if not file.exists():
+        _run("llama-quantize", *["--imatrix", imatrix] * calibrated, plain, file, type)
+    return file
+
+
+def divergence(file: Path, reference: Path | str) -> float:
+    options = ("--kl-divergence-base", reference, "--kl-divergence", "-c", 512, "-b", 512)
+    said = _run("llama-perplexity", "-m", file, "-t", THREADS, *options)
+    return float(re.findall(r"Mean\s+KLD:\s+(\S+)", said)[0])
+
+
 class LlamaCpp:
-    """It times the model alone, with no sampling, and with the quicker of its two attentions."""
+    """It times the model alone, with no sampling, and with the quickest of its settings."""
 
     def load(self, folder: str, format: str, scratch: str, repeats: int) -> None:
-        plain = Path(scratch, f"{Path(folder).name}.gguf")
-        self.file = plain.with_suffix(f".{format}.gguf")
-        if not plain.exists():
-            _run(sys.executable, "-m", "benchmarks.llama_cpp", folder, plain)
-        if not self.file.exists():
-            _run("llama-quantize", plain, self.file, TYPES[format])
-        self.attention: dict[object, str] = {}
+        type, calibrated = TYPES.get(format, format), format in POPULAR
+        self.file = quantized(Path(folder), type, Path(scratch), calibrated)
+        self.settings: dict[object, list[tuple[str, int]]] = {}
         self.repeats, self.unreported = repeats, []
 
     def path(self) -> str:
@@ -67,21 +86,25 @@ class LlamaCpp:
             return None
         work = rows, length, new = len(prompts), sum(map(len, prompts)) // len(prompts), new
         if not self.unreported:
-            kinds = self.attention.get(work, "on off").split()
-            times = {kind: self._seconds(rows, length, new, kind) for kind in kinds}
-            self.attention[work] = min(times, key=lambda kind: statistics.median(times[kind]))
-            self.unreported = times[self.attention[work]]
+            tried = self.settings.get(work, _SETTINGS)
+            times = {each: self._seconds(rows, length, new, *each) for each in tried}
+            best = min(times, key=lambda each: statistics.median(times[each]))
+            self.settings[work], self.unreported = [best], times[best]
         seconds = self.unreported.pop()
         return seconds, seconds / new
 
-    def _seconds(self, rows: int, length: int, new: int, attention: str) -> list[float]:
+    def _seconds(
+        self, rows: int, length: int, new: int, attention: str, repack: int
+    ) -> list[float]:
         if rows > 1:
             sizes = ("-npp", length, "-ntg", new, "-npl", rows, "-c", rows * 256)
+            sizes += ("--repack" if repack else "--no-repack",)
             said = self._program(
                 "batched-bench", *sizes, "-fa", attention, "--output-format", "jsonl"
             )
             return [float(re.findall(r'"t_tg": ([\d.]+)', said)[0])]
         sizes = ("-p", length, "-n", 0) if new == 1 else ("-p", 0, "-n", new, "-d", length)
+        sizes += ("--repack", repack)
         # A long context takes minutes to read, so all its rounds are run at once.
         rounds = self.repeats + 1 if length > 1024 else 1
         warm = ["--no-warmup"] * (new == 1)  # which would read the whole prompt twice
@@ -136,8 +159,7 @@ class LlamaCpp:
         return 1024 * usage.ru_maxrss
 
     def divergence(self, reference: str) -> float:
-        options = ("--kl-divergence-base", reference, "--kl-divergence", "-c", 512, "-b", 512)
-        return float(re.findall(r"Mean\s+KLD:\s+(\S+)", self._program("perplexity", *options))[0])
+        return divergence(self.file, reference)
 
 
 def _write_gguf(folder: Path, path: Path) -> None:

@@ -74,6 +74,16 @@ class Ours(Contestant):
         for weight in self.model.weights:
             weight.assign(_random_like(weight))
 
+    def convert(self, quantize: str, folder: str, file: str) -> list[float]:
+        keras_llm.from_pretrained(folder, quantize=quantize).save_gguf(file)
+        return []
+
+    def calibrate(self, text: str, gigabytes: float, folder: str, file: str) -> tuple[float, int]:
+        """The seconds, and the peak memory."""
+        started = time.perf_counter()
+        keras_llm.quantize(folder, file, calibration=text, gigabytes=gigabytes, overwrite=True)
+        return time.perf_counter() - started, self.peak_bytes()
+
     def device(self) -> dict[str, Any]:
         return vars(backend.describe_device())
 

@@ -72,12 +72,12 @@ class Transformers(Contestant):
             self.generate(prompts[at : at + slots], max(replies[at : at + slots]), sample=False)
         return time.perf_counter() - started
 
-    def write_reference(self, folder: str, text: str, file: str, rows: int) -> None:
+    def write_reference(self, folder: str, texts: list[str], file: str, rows: int) -> None:
         import transformers
 
-        ids = transformers.AutoTokenizer.from_pretrained(folder)(Path(text).read_text("utf-8"))
-        rows_of_ids = ids.input_ids[: rows * divergence.LENGTH]
-        divergence.write_reference(Path(file), rows_of_ids, self._logits)
+        encode = transformers.AutoTokenizer.from_pretrained(folder).encode
+        each = (encode(Path(text).read_text("utf-8"))[: rows * divergence.LENGTH] for text in texts)
+        divergence.write_reference(Path(file), np.concatenate([*each]).tolist(), self._logits)
 
     def divergence(self, reference: str) -> float:
         return divergence.mean(Path(reference), self._logits)

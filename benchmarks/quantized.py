@@ -5,21 +5,20 @@ from __future__ import annotations
 import statistics
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
 
 import keras_llm
-from benchmarks import llama_cpp, models
+from benchmarks import corpus, llama_cpp, models
 from benchmarks.generation import WORKS, in_turn
 from benchmarks.report import Table, beside, spread
 from benchmarks.worker import Worker
 
 FORMATS = ("q4", "q8", "bf16", "float32")
 _PEER = "llama.cpp"
-_ROWS = 4  # of 512 tokens, for the divergence
 
 
 def speed(options: Namespace, scratch: Path) -> Iterator[Table]:
@@ -74,21 +73,26 @@ def _rows(format: str, workers: dict[str, Worker], works: dict, repeats: int) ->
     return rows
 
 
-def write_reference(folder: Path, text: Path, scratch: Path) -> Path:
-    with Worker("transformers", folder, "float32") as judge:
-        judge.call("write_reference", folder, text.resolve(), scratch / "logits", _ROWS)
-    return scratch / "logits"
+def write_reference(
+    folder: Path, scratch: Path, kinds: Sequence[str] = corpus.KINDS, rows: int = 2
+) -> Path:
+    """transformers' logits for so many rows of 512 tokens, of each kind of text."""
+    if not (file := scratch / f"{folder.name}.{'-'.join(kinds)}.logits").exists():
+        texts = [corpus.text("judged", kind, scratch) for kind in kinds]
+        with Worker("transformers", folder, "float32") as judge:
+            judge.call("write_reference", folder, texts, file, rows)
+    return file
 
 
 def divergence(options: Namespace, scratch: Path) -> Iterator[Table]:
     table = Table(
         "divergence",
-        f"Mean KL divergence from transformers' float32, on {options.text.name}.",
+        "Mean KL divergence from transformers' float32.",
         ["", "MB", "llama.cpp's MB", "Divergence", "llama.cpp's divergence"],
     )
     for name in options.models or models.QUANTIZED:
         folder = models.checkpoint(name, scratch / models.label(name))
-        reference = write_reference(folder, options.text, scratch)
+        reference = write_reference(folder, scratch)
         for format in (format for format in options.formats if format != "float32"):
             contestants = [(options.backends[0], folder, "float32", format)]
             if llama_cpp.can_run(keras_llm.inspect(folder).family):

@@ -32,6 +32,8 @@ class Table:
     page: Path = RESULTS
 
     def markdown(self) -> str:
+        if not self.header:  # a chart alone
+            return self.caption
         lines = [self.header, ["---"] * len(self.header), *self.rows]
         caption = f"{self.caption} On {THREADS} cores of `{llvm.get_host_cpu_name()}`."
         return "\n".join([caption, "", *(f"| {' | '.join(line)} |" for line in lines)])
@@ -56,7 +58,7 @@ def write(table: Table) -> None:
     if table.draw:
         with figure(image := DOCS / "images" / f"{table.name}.png", (7, 4)) as drawing:
             table.draw(drawing)
-        body += f"\n\n![The same, as bars]({image.relative_to(page.parent).as_posix()})"
+        body += f"\n\n![As a chart]({image.relative_to(page.parent).as_posix()})"
     start, end = f"<!-- {table.name} -->", "<!-- end -->"
     block = f"{start}\n{body}\n{end}"
     pattern = re.compile(f"{re.escape(start)}.*?{end}", re.DOTALL)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import models
+from benchmarks import corpus, models
 from benchmarks.generation import WORKS, in_turn
 from benchmarks.report import Table, spread
 from benchmarks.worker import Worker
@@ -80,10 +80,10 @@ def chat(options: Namespace, scratch: Path) -> Iterator[Table]:
 
 def quantize(options: Namespace, scratch: Path) -> Iterator[Table]:
     folder = models.checkpoint(models.SMOLLM2, scratch)
-    text = options.text
+    text = corpus.text("judged", "prose", scratch)
     table = Table(
         "quantize",
-        f"Perplexity is on {text.name}, in rows of 512 tokens.",
+        "Perplexity is on prose, in rows of 512 tokens.",
         ["", "MB", "Decode, tokens/s", "Perplexity", "Change"],
     )
     contestants = {f"{name} float32": (name, folder, "float32", None) for name in options.backends}

@@ -1,8 +1,10 @@
-"""When a compiled step calls our own kernels. Each method gives None where it declines."""
+"""When a compiled step or a plain call uses our kernels. A method gives None where it declines."""
 
+import contextlib
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -11,11 +13,12 @@ import keras
 from keras import ops
 
 from keras_llm.backends.cpu import calls
-from keras_llm.backends.cpu.layout import CACHE_DTYPES, PANEL
+from keras_llm.backends.cpu.layout import BF16_AMX, BF16_DOT, CACHE_DTYPES, PANEL
 from keras_llm.backends.devices import tries
 from keras_llm.backends.tiles import in_tiles
 from keras_llm.quantization import BF16, Q4, Q8, Format, Part
 from keras_llm.quantization.formats import groups_in
+from keras_llm.utils.reference import in_reference
 
 Tensor: TypeAlias = Any
 
@@ -24,9 +27,33 @@ _FLOAT_ROWS, _TRANSPOSED_ROWS = 64, 8  # with more, a backend's matrix product i
 _ROWS_PER_EXPERT = 16  # on average. Up to here our kernel is the faster; more is unmeasured
 # True while `compile` traces a step, which needs no gradient and has static shapes.
 in_step = ContextVar("in_step", default=False)
+# True in a model's plain call, `predict` or `evaluate`, and False where training makes such a call.
+in_plain_call: ContextVar[bool | None] = ContextVar("in_plain_call", default=None)
+# Whether the inputs of bfloat16 weights may be rounded to bfloat16 too.
+rounds_to_bfloat16 = ContextVar("rounds_to_bfloat16", default=False)
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[Any], value: bool) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _quickest(part: Part) -> Part:
+    if part.format != BF16 or not rounds_to_bfloat16.get():
+        return part
+    from keras_llm.backends.cpu.target import target
+
+    quickest = BF16_AMX if target().has_amx else BF16_DOT if target().has_bfloat16_dot else BF16
+    return part._replace(format=quickest)
 
 
 class KernelCalls(ABC):
+    kernels_under_jit = False  # whether Keras' `jit_compile` can trace a call of them
+
     @abstractmethod
     def device(self) -> str:
         """`"cpu"`, `"gpu"`, `"tpu"` or the backend's own name for another kind."""
@@ -34,6 +61,10 @@ class KernelCalls(ABC):
     @abstractmethod
     def call_kernels(self, call: calls.Call, *operands: Tensor) -> Tensor:
         """The first result of `call`, as one operation of the step."""
+
+    @abstractmethod
+    def is_traced(self, x: Tensor) -> bool:
+        """Whether it stands for values that come later, as under a user's `jit` or an export."""
 
     def has_kernels(self) -> bool:
         return self.device() == "cpu" and not keras.distribution.distribution()
@@ -47,16 +78,39 @@ class KernelCalls(ABC):
         """`QuantizedMatrix.multiply`. `arrays` are the codes and fields of each part in turn."""
         if not self.runs_kernels():
             return None
-        *lead, inputs = x.shape
-        call = calls.multiply((*parts,), (*lead,), groups_in(inputs), owners is not None)
-        wide = ops.cast(x, "float32")
-        chosen = [] if owners is None else [ops.cast(owners, "int32")]
-        y = ops.cast(self.call_kernels(call, wide, *arrays, *chosen), x.dtype)
+        chosen = [] if owners is None else [owners]
+        y = self._multiply_panels([*map(_quickest, parts)], bool(chosen), x, *arrays, *chosen)
         if not any(part.outputs % PANEL for part in parts):
             return y
         starts = accumulate((part.outputs + -part.outputs % PANEL for part in parts), initial=0)
         pieces = [y[..., at : at + part.outputs] for at, part in zip(starts, parts, strict=False)]
         return ops.concatenate(pieces, axis=-1)
+
+    def multiply_in_plain_call(
+        self, x: Tensor, format: Format, arrays: list[Tensor], owners: Tensor | None
+    ) -> Tensor | None:
+        """`layers.storage.dequantization.product`"""
+        if not in_plain_call.get() or in_reference() or not self.has_kernels():
+            return None
+        part = Part(format, PANEL * arrays[0].shape[-2])
+        multiply = functools.partial(self._multiply_panels, [part], owners is not None)
+        operands = x, *arrays, *[owners] * (owners is not None)
+        return self.with_known_shapes(multiply, operands, (*x.shape[:-1], part.outputs))
+
+    def with_known_shapes(
+        self, function: Callable[..., Tensor], operands: Sequence[Tensor], shape: tuple[Any, ...]
+    ) -> Tensor:
+        """`function(*operands)`, which has that shape and the first one's dtype."""
+        return function(*operands)
+
+    def _multiply_panels(
+        self, parts: Sequence[Part], stacked: bool, x: Tensor, *arrays: Tensor
+    ) -> Tensor:
+        """If `stacked`, the last of the arrays is the owners."""
+        *lead, inputs = x.shape
+        call = calls.multiply((*parts,), (*lead,), groups_in(inputs), stacked)
+        arrays = (*arrays[:-1], ops.cast(arrays[-1], "int32")) if stacked else arrays
+        return ops.cast(self.call_kernels(call, ops.cast(x, "float32"), *arrays), x.dtype)
 
     def gpu_product(self) -> Callable[..., Tensor] | None:
         """A kernel from (tiles, format, owners or None, codes, scales) to tiles, if one fits."""

@@ -13,6 +13,7 @@ from keras import ops
 
 from keras_llm.architecture import Architecture, Attention, Latent
 from keras_llm.backends import Step, Tensor, Tree, backend
+from keras_llm.backends.kernel_calls import rounds_to_bfloat16, setting
 from keras_llm.generation.blockwise import Blockwise
 from keras_llm.generation.cache.layout import BLOCK, LONGEST_CHUNK, CacheLayout
 from keras_llm.generation.cache.manager import CacheManager, KVCache
@@ -166,7 +167,10 @@ class Engine:
         rows = rows_of(caches, [*map(len, chunks)], self._listed)
         totals = rows.start + rows.count if lengths is None else np.array(lengths, "int32")
         more = [*self.hooks.tensors, *([] if inputs_embeds is None else [inputs_embeds])]
-        states = _run(self.chunk_step, caches, token_ids, rows, totals, *more)
+        # Whoever keeps the KV cache in float32 wants exact results.
+        is_rough = width >= SHORTEST_CHUNK and self.layout.dtype != "float32"
+        with setting(rounds_to_bfloat16, is_rough):
+            states = _run(self.chunk_step, caches, token_ids, rows, totals, *more)
         return Hidden(states, rows.start[:, None] + np.arange(width, dtype="int32"))
 
     def decode(self, caches: Caches, tokens: Tensor) -> Tensor:

@@ -4,18 +4,27 @@ import copy
 import os
 import weakref
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
 import keras
 
 from keras_llm.architecture.parameters import count_parameters
+from keras_llm.backends import backend
+from keras_llm.backends.kernel_calls import in_plain_call, setting
 from keras_llm.models import inputs as model_inputs
 from keras_llm.models.changes import lora, quantizing
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.io import keras_files, saving, serialization
 from keras_llm.models.recompiling import FollowsEdits
 from keras_llm.text.tokenizer import Tokenizer, codec_of, has_tokenizer
+
+
+def _on_kernels(wanted: bool) -> AbstractContextManager[None]:
+    """For quantized weights. The outermost caller decides."""
+    decided = in_plain_call.get()
+    return setting(in_plain_call, wanted if decided is None else decided)
 
 
 class DecoderModel(FollowsEdits):
@@ -134,7 +143,17 @@ class DecoderModel(FollowsEdits):
         **kwargs: Any,
     ) -> Any:
         inputs = self._checked_input(model_inputs.with_embeds(inputs, inputs_embeds), padding_mask)
-        return super().__call__(model_inputs.as_tensors(inputs), *args, **kwargs)
+        is_traced = any(map(backend.is_traced, keras.tree.flatten(inputs)))
+        with _on_kernels(not (is_traced or kwargs.get("training"))):
+            return super().__call__(model_inputs.as_tensors(inputs), *args, **kwargs)
+
+    def predict_step(self, *args: Any) -> Any:
+        with _on_kernels(backend.kernels_under_jit or not self.jit_compile):
+            return super().predict_step(*args)
+
+    def test_step(self, *args: Any) -> Any:
+        with _on_kernels(backend.kernels_under_jit or not self.jit_compile):
+            return super().test_step(*args)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         return super().predict(self._checked_input(x), *args, **kwargs)

@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_llm.backends import Tensor, backend
-from keras_llm.backends.kernel_calls import in_step
+from keras_llm.backends.kernel_calls import in_plain_call, in_step, setting
 from keras_llm.layers.context import ForwardContext, call_in
 from keras_llm.layers.experts import Router
 from keras_llm.layers.hooks import Hook, HookContext
@@ -138,7 +138,8 @@ class Step(FollowsEdits, keras.Model):
         places, scores, found = np.split(np.flatnonzero(real), starts[1:]), [], list[Tensor]()
         for own in places:
             tokens, targets = (ops.take(ops.ravel(batch[k]), own) for k in ("tokens", "targets"))
-            with adding(decoder_of(self.model), *self._noting(found)):
+            noting = adding(decoder_of(self.model), *self._noting(found))
+            with noting, setting(in_plain_call, False):
                 logits = self.model(tokens[None], training=training and self.objective.drops_out)
             scores.append(self._of_targets(logits[0], targets))
         each = len(found) // len(places)

@@ -6,9 +6,8 @@ import inspect
 import llvmlite.binding as llvm
 import numba
 
-from keras_llm.backends.cpu.layout import ENTRY
+from keras_llm.backends.cpu.layout import ENTRY, MULTIPLIED
 from keras_llm.backends.cpu.target import target
-from keras_llm.quantization import BY_NAME
 
 
 def compile_kernel(name: str) -> bytes:
@@ -17,7 +16,7 @@ def compile_kernel(name: str) -> bytes:
     kernels = importlib.import_module(f"{__package__}.kernels.{module_name}")
     function = getattr(kernels, function_name)
     if format:
-        function = function(format[0] if function_name == "attend" else BY_NAME[format[0]])
+        function = function(format[0] if function_name == "attend" else MULTIPLIED[format[0]])
     signature = inspect.signature(function, eval_str=True)
     result = numba.int64 if signature.return_annotation is int else numba.void
     arguments = [numba.int64] * len(signature.parameters)

@@ -1,8 +1,9 @@
 """What the kernels and their callers agree on: the shapes of panels, scratch and the pool."""
 
+from dataclasses import replace
 from enum import IntEnum
 
-from keras_llm.quantization import GROUP, MXFP4, Format
+from keras_llm.quantization import BF16, BY_NAME, GROUP, MXFP4, Format
 
 # A quantized matrix lies in panels of 16 outputs. A cache line of a panel holds the same four bytes
 # of each of those rows, so a product reads memory in order and never sums across a vector.
@@ -22,6 +23,10 @@ DIGIT_BITS = 11  # that one pass of a radix sort orders by
 MOST_ARGUMENTS, MOST_BUFFERS = 16, 64  # of a kernel, and of a call
 MOST_FIELDS = 4  # of a format
 
+# bfloat16 weights whose inputs are rounded to bfloat16 too, for each kind of instruction.
+BF16_DOT, BF16_AMX = (replace(BF16, name=name) for name in ("bf16_dot", "bf16_amx"))
+MULTIPLIED = BY_NAME | {format.name: format for format in (BF16_DOT, BF16_AMX)}
+
 
 class Pool(IntEnum):
     """The 64-bit words of the pool's state. Those that threads contend for have a line each."""
@@ -39,7 +44,7 @@ POOL_SYMBOL = "keras_llm_pool"
 
 def rounds_inputs(format: Format) -> bool:
     """Codes are multiplied as integers, but for MXFP4's: in gpt-oss, those are the original."""
-    return bool(format.scales) and format != MXFP4
+    return format != MXFP4 if format.scales else format in (BF16_DOT, BF16_AMX)
 
 
 def input_bytes(format: Format) -> int:
@@ -50,4 +55,6 @@ def input_bytes(format: Format) -> int:
     """
     if not rounds_inputs(format):
         return GROUP * 4
+    if not format.scales:
+        return GROUP * 2
     return GROUP * (2 if format.bits == 8 else 1) + WORD * (1 + GROUP // format.span)

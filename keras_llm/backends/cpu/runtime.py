@@ -11,13 +11,13 @@ from pathlib import Path
 
 import psutil
 
-from keras_llm.backends.cpu.layout import CACHE_DTYPES, POOL_SYMBOL, Pool, rounds_inputs
-from keras_llm.quantization import BY_NAME, ROUNDED
+from keras_llm.backends.cpu.layout import CACHE_DTYPES, MULTIPLIED, POOL_SYMBOL, Pool, rounds_inputs
+from keras_llm.quantization import ROUNDED
 
 # A plan names a kernel by its place here, so that it means the same in every process.
 KERNELS = (
-    *(f"products.multiply.{name}" for name in BY_NAME),
-    *(f"products.round_inputs.{name}" for name, one in BY_NAME.items() if rounds_inputs(one)),
+    *(f"products.multiply.{name}" for name in MULTIPLIED),
+    *(f"products.round_inputs.{name}" for name, one in MULTIPLIED.items() if rounds_inputs(one)),
     *(f"rounding.quantize.{format.name}" for format in ROUNDED),
     *("floats.by_inputs", "floats.add_bands", "floats.in_tiles"),
     *("floats.by_outputs", "floats.by_owners"),

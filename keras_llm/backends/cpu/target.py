@@ -1,7 +1,9 @@
 """The processor to compile for: this one, or the one that NUMBA_CPU_NAME names."""
 
+import ctypes
 import functools
 import os
+import sys
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
@@ -69,12 +71,27 @@ class Target:
         return {16: "+avx512vnni", 8: "+avxvnni"}.get(self.lanes) in self.features.split(",")
 
     @property
+    def has_bfloat16_dot(self) -> bool:
+        """Intel's have the instruction too, but it is no quicker there than float32's."""
+        return self.lanes == 16 and not self.is_intel and "+avx512bf16" in self.features.split(",")
+
+    @functools.cached_property
+    def has_amx(self) -> bool:
+        return "+amx-bf16" in self.features.split(",") and _allow_amx()
+
+    @property
     def has_sdot(self) -> bool:
         return self.is_arm and "sdot" in self._probed
 
     @property
     def converts_float16(self) -> bool:
         return self.is_arm or self.lanes > 4
+
+
+def _allow_amx() -> bool:
+    """Linux lets a process use the tiles once it has asked: arch_prctl(ARCH_REQ_XCOMP_PERM)."""
+    arguments = map(ctypes.c_long, (158, 0x1023, 18))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*arguments) == 0
 
 
 @functools.cache

@@ -63,6 +63,8 @@ class _Identity:
 
 
 class Jax(XlaBackend):
+    kernels_under_jit = True
+
     def device(self) -> str:
         return jax.default_backend() if jax.config.jax_default_device is None else _here().platform
 
@@ -114,7 +116,11 @@ class Jax(XlaBackend):
     def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
         _register_kernels()
         results = [jax.ShapeDtypeStruct(*result) for result in call.results]
-        return jax.ffi.ffi_call(XLA_TARGET, results)(call.plan, *operands)[0]
+        function = jax.ffi.ffi_call(XLA_TARGET, results, vmap_method="sequential")
+        return function(call.plan, *operands)[0]
+
+    def is_traced(self, x: Tensor) -> bool:
+        return isinstance(x, jax.core.Tracer)
 
     def revision(self, variables: Sequence[keras.Variable]) -> object:
         return [_Identity(variable.value) for variable in variables]

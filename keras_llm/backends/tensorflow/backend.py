@@ -56,9 +56,14 @@ def _outline(tree: Tree) -> object:
     return tree if tree is None else (type(tree), tree.dtype.name, *tree.shape)
 
 
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    """On a CPU they are read where they lie."""
+    return np.asarray(memoryview(tf.bitcast(tensor, "uint8"))).ravel()
+
+
 def _checksum(tensor: Tensor) -> bytes:
-    """It depends on the order of the values. On a CPU they are read where they lie."""
-    flat = np.asarray(memoryview(tf.bitcast(tensor, "uint8"))).ravel()
+    """It depends on the order of the values."""
+    flat = _bytes_of(tensor)
     whole = len(flat) // (8 * _SUMMED) * (8 * _SUMMED)
     sums = flat[:whole].view("uint64").reshape(-1, _SUMMED) @ _FACTORS
     return hashlib.sha1(sums.tobytes() + flat[whole:].tobytes()).digest()
@@ -132,7 +137,21 @@ class TensorFlow(XlaBackend):
         return super().has_kernels() and kernels.register()
 
     def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
-        return kernels.call_kernels(call, *operands)
+        if not tf.executing_eagerly():
+            return kernels.call_kernels(call, *operands)
+        buffers = [*map(_bytes_of, operands), *(aligned_zeros(*result) for result in call.results)]
+        call.runner(len(buffers))(*(array.ctypes.data for array in buffers))
+        return _adopt(buffers[len(operands)])
+
+    def is_traced(self, x: Tensor) -> bool:
+        return not tf.executing_eagerly()
+
+    def with_known_shapes(
+        self, function: Callable[..., Tensor], operands: Sequence[Tensor], shape: tuple[Any, ...]
+    ) -> Tensor:
+        if tf.executing_eagerly():
+            return function(*operands)
+        return tf.ensure_shape(tf.py_function(function, operands, operands[0].dtype), shape)
 
     def revision(self, variables: Sequence[keras.Variable]) -> object:
         """A variable keeps no count of its changes, so this reads them all, as a step does."""

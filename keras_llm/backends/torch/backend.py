@@ -108,6 +108,9 @@ class Torch(Backend):
     def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
         return kernels.as_operation(call, len(operands))(*operands)
 
+    def is_traced(self, x: Tensor) -> bool:
+        return torch.jit.is_tracing() or torch.compiler.is_compiling()
+
     def revision(self, variables: Sequence[keras.Variable]) -> object:
         return [(tensor.data_ptr(), tensor._version) for tensor in (v.value for v in variables)]
 

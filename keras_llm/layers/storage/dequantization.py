@@ -143,7 +143,8 @@ def differentiable(
 ) -> Tensor:
     """`product`. A gradient dequantizes the matrix again, so that its floats are not kept."""
     if backend.infers():
-        return product(format, arrays, x, owners, most)
+        y = backend.multiply_in_plain_call(x, format, arrays, owners)
+        return product(format, arrays, x, owners, most) if y is None else y
 
     @ops.custom_gradient
     def multiply(x: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
@@ -151,7 +152,8 @@ def differentiable(
             gradient = arguments[0] if upstream is None else upstream
             return run(pulled_back, ops.reshape(gradient, shape))  # which makes a sparse one dense
 
-        shape = ops.shape(y := run(product, x))
+        y = backend.multiply_in_plain_call(x, format, arrays, owners)
+        shape = ops.shape(y := run(product, x) if y is None else y)
         return y, backward
 
     def run(formula: Callable[..., Tensor], x: Tensor) -> Tensor:

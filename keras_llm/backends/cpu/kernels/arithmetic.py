@@ -15,6 +15,7 @@ from keras_llm.backends.cpu.kernels.vectors import (
     LANES,
     Value,
     constant,
+    emitting,
     in_order,
     instruction,
     maximum,
@@ -102,6 +103,20 @@ class NibbleSum(ByteSum):
             return self.total
         earlier = self._earlier[0] if self._earlier else constant(0, I32)
         return _add_pairs(earlier, self.total, self.total.like(1))
+
+
+def add_bfloat_pairs(total: Value, a: Value, b: Value) -> Value:
+    """Each lane of `total` gains the products of the two bfloat16 numbers that lie in it."""
+    kind = ir.FunctionType(total.ir.type, [total.ir.type, _WORDS, _WORDS])
+    operands = [total.ir, a.ir, b.ir]  # llvmlite has no type for the intrinsic's
+    return Value(emitting.get().asm(kind, "vdpbf16ps $3, $2, $0", "=v,0,v,v", operands, False))
+
+
+def to_bfloat16(x: Value) -> Value:
+    """The bits of the nearest one."""
+    bits = x.view(I32)
+    nearest = where(magnitude(x) > 0x7F800000, bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))
+    return (nearest >> 16).to(I16)
 
 
 def look_up(table: Sequence[int], nibbles: Value) -> Value:

@@ -16,7 +16,7 @@ from keras_llm.backends.cpu.kernels.vectors import (
     loop,
     multiply_add,
 )
-from keras_llm.backends.cpu.layout import LINE, WORD, rounds_inputs
+from keras_llm.backends.cpu.layout import BF16_DOT, LINE, WORD, rounds_inputs
 from keras_llm.quantization.formats import GROUP, Format
 
 Columns = Sequence[Column | UnpackedColumn]
@@ -31,7 +31,9 @@ def add_group(
     format: Format, totals: list[list[Cell]], rows: list[Value], columns: list[Column]
 ) -> None:
     """`totals[i][j]` gains the inputs at `rows[i]` times the weights of `columns[j]`."""
-    if rounds_inputs(format):
+    if format == BF16_DOT:
+        _add_bfloat_pairs(totals, rows, [column.address for column in columns])
+    elif rounds_inputs(format):
         add_integers(format, totals, rows, columns)
     elif format.values:
         _add_looked_up(format, totals, rows, columns)
@@ -62,6 +64,17 @@ def _add_bfloats(totals: list[list[Cell]], rows: list[Value], columns: list[Valu
                 x = load(row + 8 * word + 4 * half, F32, 1).spread()
                 for cell, weight in zip(cells, weights, strict=True):
                     cell.value = multiply_add(weight, x, cell.value)
+
+
+def _add_bfloat_pairs(totals: list[list[Cell]], rows: list[Value], columns: list[Value]) -> None:
+    rows = list(map(in_order, rows))
+    for words in loop(0, GROUP // 2, 4):
+        for word in (words + index for index in range(4)):
+            weights = [load(column + LINE * word, I32) for column in columns]
+            for row, cells in zip(rows, totals, strict=True):
+                x = load(row + WORD * word, I32, 1).spread()
+                for cell, own in zip(cells, weights, strict=True):
+                    cell.value = in_order(arithmetic.add_bfloat_pairs(cell.value, own, x))
 
 
 def _add_looked_up(

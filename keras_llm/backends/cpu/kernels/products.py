@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from keras_llm.backends.cpu.kernels import arithmetic
+from keras_llm.backends.cpu.kernels import amx, arithmetic
 from keras_llm.backends.cpu.kernels.columns import Column, UnpackedColumn
 from keras_llm.backends.cpu.kernels.groups import TALL, add_group, add_integers, integer_bytes, lift
 from keras_llm.backends.cpu.kernels.vectors import (
@@ -34,7 +34,15 @@ from keras_llm.backends.cpu.kernels.vectors import (
     when,
     where,
 )
-from keras_llm.backends.cpu.layout import LINE, PANEL, WIDEST_TILE, WORD, input_bytes, rounds_inputs
+from keras_llm.backends.cpu.layout import (
+    BF16_AMX,
+    LINE,
+    PANEL,
+    WIDEST_TILE,
+    WORD,
+    input_bytes,
+    rounds_inputs,
+)
 from keras_llm.backends.cpu.target import target
 from keras_llm.quantization.formats import GROUP, Format
 
@@ -47,7 +55,7 @@ _UNPACKED_BYTES = 20 * 2**10  # which stay in the nearest cache
 
 
 def round_inputs(format: Format) -> Kernel:
-    """Floats become integers, with a scale for each group.
+    """Floats become bfloat16, or integers with a scale for each group.
 
     A span's sum is in the form that is needed: a float for a bias, and else an integer to add.
     """
@@ -60,6 +68,8 @@ def round_inputs(format: Format) -> Kernel:
     @vectorised
     def round_group(source: Value, rounded: Value) -> None:
         x = load(source, F32, GROUP)
+        if not format.scales:
+            return store(rounded, arithmetic.to_bfloat16(x))
         peak = arithmetic.magnitude(x).fold(maximum).view(F32)
         whole = (x * (peak.like(largest) / peak) + arithmetic.ROUNDER).view(I32).to(element)
         store(rounded, whole.pick(order))
@@ -168,6 +178,17 @@ class _Work:
                         add_integers(format, totals, here, unpacked(index))
                     _store(outputs, totals)
 
+    def on_amx(self, rows: Value) -> None:
+        """In two tiles, which share a row if the number is odd."""
+        amx.configure(height := (rows + 1) // 2)
+        starts, first_group = (0, rows - height), rows.like(0)
+        xs = [self.rows(start, 1, first_group)[0] for start in starts]
+        for panels in self.panels(2):
+            weights = [self.columns([panel], first_group)[0].address for panel in panels]
+            ys = [[self.outputs(start, 1, [panel])[0][0] for panel in panels] for start in starts]
+            amx.multiply(xs, weights, ys, self.groups, self.y_step)
+        amx.release()
+
     def _prefetch(self, columns: list[Column], ahead: int) -> None:
         for column in columns[:: PANEL // LANES] if ahead else ():
             for line in range(0, PANEL * self.format.code_bytes, LINE):
@@ -201,8 +222,11 @@ def multiply(format: Format) -> Kernel:
     ) -> Value:
         """Multiply some of `count` rows, and say how many. `a` to `d` are the format's fields."""
         work = _Work(format, x, codes, (a, b, c, d), below, y, groups, y_step, first, last)
+        if format == BF16_AMX:
+            work.on_amx(rows := minimum(count, amx.ROWS))
+            return rows
         taken, tallest = Cell(count.like(0)), max(tiles)
-        if rounds_inputs(format):
+        if format.scales and rounds_inputs(format):
             with when(count >= _MANY):
                 taken.value = count // tallest * tallest
                 work.unpacked_tiles(taken.value, tallest, tiles[tallest])
