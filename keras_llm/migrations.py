@@ -1,6 +1,6 @@
 """Brings what earlier releases stored into today's form. Nothing else knows the older ones."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from keras_llm.architecture import Norm, Weight
 from keras_llm.architecture.base import decode, encode
 from keras_llm.architecture.block import in_turn
 from keras_llm.checkpoints.quantized.coded import Coded, Rows
-from keras_llm.quantization.formats import F32, GROUP
+from keras_llm.quantization.formats import BY_NAME, F32, GROUP, Q4, Q4_K, Q5_0, Q6_K, Q8, Part
 from keras_llm.quantization.stored import StoredPart
 
 Store = dict[str, np.ndarray]  # a layer's arrays in a weights file, by their number
@@ -84,7 +84,22 @@ def _in_floats(stack: np.ndarray) -> StoredPart:
     return StoredPart(F32, stack.shape[1], lambda matrix, start, stop: [padded[matrix, start:stop]])
 
 
+def parts_of_older_q4(store: Store, parts: Sequence[Part]) -> list[Part]:
+    """A weights file's, if it is of when `"q4"` meant Q4_0, and `parts` are of today's `"q4"`."""
+    names = sorted((name for name in store.keys() if "_codes_" in name), key=lambda n: n[-1])  # noqa: SIM118
+    saved = [Part(BY_NAME[name.partition("_codes")[0]], store[name].shape[-2]) for name in names]
+    formats, was = {part.format for part in parts}, {part.format for part in saved}
+    fits = sum(part.outputs for part in saved) == sum(part.outputs for part in parts)
+    is_q4 = (formats & {Q4_K, Q5_0} and Q4 in was) or (formats, was) == ({Q6_K}, {Q8})
+    return saved if fits and is_q4 and was <= {Q4, Q8} else []
+
+
 # Training checkpoints.
+
+
+def quantize_of_older_run(quantize: str | None, identity: dict[str, Any]) -> str | None:
+    """`"q4"` meant Q4_0 before a run noted its quantization."""
+    return "q4_0" if quantize == "q4" and identity and "quantization" not in identity else quantize
 
 
 def tokens_of_older_run(about: dict[str, Any], key: dict[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,8 @@ class Pass:
         stop: Where it waits, or None at its end.
     """
 
+    stop: Stop | None
+
     def __init__(self, forward: Callable[[], Any]) -> None:
         self._stops, self._products = queue.SimpleQueue[Any](), queue.SimpleQueue[Any]()
         self._thread = threading.Thread(target=self._run, args=(forward,), daemon=True)
@@ -44,7 +46,7 @@ class Pass:
     def _wait(self) -> None:
         if isinstance(found := self._stops.get(), BaseException):
             raise found
-        self.stop: Stop | None = found
+        self.stop = found
 
     def _run(self, forward: Callable[[], Any]) -> None:
         try:

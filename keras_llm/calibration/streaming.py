@@ -48,16 +48,16 @@ class StreamedModel:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, table = checkpoint, list(weights(checkpoint.config.architecture))
         self.matrices = {weight.path: weight for weight in table if weight.role}
-        absent = {path: (Part(_ABSENT, w.matrix_shape[-2]),) for path, w in self.matrices.items()}
-        with zero_weights(absent):
+        absent = {path: Part(_ABSENT, w.matrix_shape[-2]) for path, w in self.matrices.items()}
+        with zero_weights({path: (part,) for path, part in absent.items()}):
             self.decoder = Decoder(checkpoint.config, "float32")
         for weight in table:
             if (matrix := self.decoder.quantized(weight)) is None:
                 fill = functools.partial(checkpoint.read_into, weight)
                 backend.fill(self.decoder.weight(weight.path), fill)
             else:
-                vars(matrix)["multiply"] = functools.partial(self._multiply, weight)
-                vars(matrix)["rows"] = functools.partial(self._look_up, weight)
+                matrix.__dict__["multiply"] = functools.partial(self._multiply, weight)
+                matrix.__dict__["rows"] = functools.partial(self._look_up, weight)
 
     def _multiply(self, weight: Weight, x: Tensor, owners: Tensor = None, _: Any = None) -> Tensor:
         return _hooks.get()[0](weight, x, owners)

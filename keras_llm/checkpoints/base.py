@@ -15,6 +15,8 @@ from keras_llm.families import ModelConfig
 from keras_llm.quantization.stored import StoredPart
 
 ReadRows = Callable[[int, int], np.ndarray]
+# Gives a multi-token-prediction layer as a model of its own, and its `prediction.JOINING`.
+OpenMtp = Callable[[], tuple["Checkpoint", list[np.ndarray]]]
 
 
 class Floats(NamedTuple):
@@ -54,6 +56,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def parts(self, weight: Weight) -> list[StoredPart | Floats]:
         """Of a large matrix."""
+
+    @abstractmethod
+    def mtp(self) -> OpenMtp | None:
+        """None if it has no such layer. Nothing is checked or read before that is called."""
 
     def score(self) -> np.ndarray | None:
         """A classifier's head, [labels, width]."""

@@ -1,6 +1,7 @@
 """Checks a safetensors checkpoint against its config, then reads it weight by weight."""
 
 import bisect
+import copy
 import functools
 import itertools
 import math
@@ -12,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from keras_llm.architecture import Weight
-from keras_llm.checkpoints.base import Checkpoint, Floats, ReadRows
+from keras_llm.checkpoints import prediction
+from keras_llm.checkpoints.base import Checkpoint, Floats, OpenMtp, ReadRows
 from keras_llm.checkpoints.quantized.coded import Coded
 from keras_llm.checkpoints.quantized.methods import Method
 from keras_llm.checkpoints.quantized.mxfp4 import Mxfp4
@@ -154,6 +156,20 @@ class SafetensorsCheckpoint(Checkpoint):
             return np.concatenate(pieces, dtype="float32", casting="unsafe")
 
         return read
+
+    def mtp(self) -> OpenMtp | None:
+        norm = self._table.get("norm.weight", [Link("", ())])[0].name.removesuffix(".weight")
+        tensors = prediction.as_a_model(self._tensors, len(self.config.architecture.blocks), norm)
+        (own := copy.copy(self))._tensors, own._table = tensors, {}
+        return own._open_mtp if tensors else None
+
+    def _open_mtp(self) -> tuple[Checkpoint, list[np.ndarray]]:
+        (own := copy.copy(self)).config = config = prediction.config_of(self.config)
+        _, *table = weight_table(config.architecture, config.family.tensors, self._tensors)
+        own._table = {weight.path: links for weight, links in table}
+        for link in itertools.chain(*own._table.values()):
+            self._check_tensor(link)
+        return own, [*map(self._read_tensor, prediction.JOINING)]
 
     def score(self) -> np.ndarray | None:
         """A classifier's head, [labels, width]."""

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 Draft = Annotated[
     str | None,
-    typer.Option(help="ngram, or a small model with the same tokenizer, to guess ahead with."),
+    typer.Option(help="What guesses ahead: auto, mtp, ngram, or a model with the same tokenizer."),
 ]
 Steer = Annotated[
     list[str] | None,
@@ -98,7 +98,9 @@ def model_of(params: dict[str, Any]) -> CausalLM:
 
 
 def draft_of(params: dict[str, Any]) -> CausalLM | str | None:
-    if params["draft"] in (None, "ngram"):
+    from keras_llm.generation.speculative.drafters import DRAFTS
+
+    if params["draft"] in (None, *DRAFTS):
         return params["draft"]
     return model_of(params | {"source": params["draft"], "revision": None})
 

@@ -85,6 +85,7 @@ class Batch:
         requests, size = dict(self.requests()), len(self.slots)
         if self.ahead is not None:
             logits, self.ahead = self.ahead, None
+            self.draft_policy.settle(size, 1, [], gained=1)
             return self._choose(logits, requests, may_run_ahead)
         width, drafts = self._plan(requests)
         made, started = _tokens_made(requests), time.perf_counter()
@@ -169,12 +170,19 @@ class Batch:
     def _can_run_ahead(self, requests: dict[int, Request]) -> bool:
         def is_plain(request: Request) -> bool:
             steady = self.rope_regime(len(request.text)) == self.rope_regime(len(request.text) + 1)
-            has_more = self.pending(request) or request.params.drafter or request.error
-            return steady and not has_more
+            return steady and not (self.pending(request) or request.error)
 
         goes_on = any(len(request.events) + 1 < request.budget for request in requests.values())
         are_plain = all(map(is_plain, requests.values()))
-        return goes_on and are_plain and self._has_whole_step()
+        return goes_on and are_plain and self._has_whole_step() and not self._may_draft(requests)
+
+    def _may_draft(self, requests: dict[int, Request]) -> bool:
+        """In the next step, to judge by the text as it was before this one's token."""
+        if not any(request.params.drafter for request in requests.values()):
+            return False
+        offers = [offer for request in requests.values() if (offer := self._offer(request, 1))]
+        size, policy = len(self.slots), self.draft_policy
+        return not policy.knows(size) or policy.width(size, len(requests), offers) > 1
 
     def _wide_step(
         self, requests: dict[int, Request], width: int, drafts: dict[int, list[int]]
@@ -197,10 +205,13 @@ class Batch:
             logits_at = functools.partial(self.engine.logits_at, hidden)
             self.sampler.settle(logits_at, wanted, bucket(len(self.slots)))
 
-        for index, own in drafts.items():
-            valid = shared_length(chunks[index], requests[index].text[starts[index] :])
-            if drafter := requests[index].params.drafter:
-                drafter.note(len(own), valid - (len(chunks[index]) - len(own)))
+        for index, request in requests.items():
+            valid = shared_length(chunks[index], request.text[starts[index] :])
+            if drafter := request.params.drafter:
+                drafter.observe(hidden, index, valid)
+            if not (drafter and (own := drafts.get(index, []))):
+                continue
+            drafter.note(len(own), valid - (len(chunks[index]) - len(own)))
             cache, snapshot = self.caches[requests[index]], snapshots.get(index)
             if not snapshot:
                 cache.length = starts[index] + valid

@@ -158,7 +158,7 @@ class Engine:
         chunks: Sequence[Sequence[int]],
         width: int,
         lengths: Sequence[int] | None = None,
-        inputs_embeds: np.ndarray | None = None,
+        inputs_embeds: Tensor | None = None,
     ) -> Hidden:
         """Add up to `width` tokens to each row, whose whole sequences have these `lengths`."""
         token_ids = np.zeros((len(caches), width), "int32")

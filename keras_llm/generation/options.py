@@ -36,7 +36,8 @@ class GenerationOptions(TypedDict, total=False):
         json_schema: A dict or a Pydantic class, which the new text then satisfies.
         regex: Or a regular expression that it matches whole.
         choices: Or strings of which it is one.
-        draft: `"ngram"` or a small model, for speculative decoding. It changes no token.
+        draft: For speculative decoding, which changes no token: `"ngram"`, `"mtp"`, `"auto"` or a
+            small model.
         batch_size: The most prompts of this call that are in progress at once. Else 32.
         progress: Whether to show a bar. By default it does for more prompts than `batch_size`.
     """

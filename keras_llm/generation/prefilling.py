@@ -105,6 +105,8 @@ class Prefill:
         text, embeds = request.text[: self._end], request.params.inputs_embeds
         chunk, hidden = engine.prefill_chunk(cache, text, [*self._snapshots], embeds, widest)
         request.prefilled, self.gives_way = chunk.stop, self.remaining > 2 * LONGEST_CHUNK
+        if request.params.drafter:
+            request.params.drafter.observe(hidden, 0, len(chunk))
         positions = range(max(chunk.start, request.first_needed), chunk.stop)
         for at in range(0, len(positions), SCORED_AT_ONCE):
             some = positions[at : at + SCORED_AT_ONCE]

@@ -12,12 +12,14 @@ from keras_llm.backends import backend
 from keras_llm.generation.calls import Call, Prompt
 from keras_llm.generation.generator import Generator
 from keras_llm.generation.options import NAMES, TOP_K, Options, check_length, resolve
-from keras_llm.generation.speculative.drafters import Drafter, ModelDrafter, NgramDrafter
+from keras_llm.generation.speculative.drafters import DRAFTS, Drafter, ModelDrafter, NgramDrafter
+from keras_llm.generation.speculative.mtp import MtpDrafter
 from keras_llm.generation.structured import reply_grammar
 from keras_llm.generation.structured.grammar import Grammar
 from keras_llm.generation.tokens import check_ids, shared_length
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.inputs import check_embeds
+from keras_llm.models.io.prediction import prediction_layer_of
 from keras_llm.text.chat.dialogue import Dialogue
 from keras_llm.text.chat.schemas import Schema
 from keras_llm.text.codec import Codec
@@ -29,7 +31,7 @@ CONTINUATION_TOKENS, REPLY_TOKENS = 256, 1024
 
 @dataclass(frozen=True)
 class Caller:
-    """One model's. The option `draft` is `"ngram"` or another model's caller.
+    """One model's. The option `draft` is one of `DRAFTS`, or another model's caller.
 
     `as_openai` takes that API's defaults: no `top_k`, and a tool is strict only if it says so.
     """
@@ -193,10 +195,10 @@ class Caller:
     def _drafter(self, draft: Any) -> Callable[[], Drafter] | None:
         if draft is None:
             return None
-        if isinstance(draft, str) and draft == "ngram":
-            return NgramDrafter
+        if isinstance(draft, str) and draft in DRAFTS:
+            return self._own_drafter(draft)
         if not isinstance(draft, Caller):
-            raise ValueError(f'draft is {draft!r:.60}, but must be "ngram" or a model.')
+            raise ValueError(f"draft is {draft!r:.60}, but must be a model or one of {DRAFTS}.")
         if not (
             self.codec.vocabulary_digest == draft.codec.vocabulary_digest
             if self.decoder.tokenizer and draft.decoder.tokenizer
@@ -206,3 +208,12 @@ class Caller:
                 "The draft model has another tokenizer. Give one with the same tokens."
             )
         return functools.partial(ModelDrafter, draft.generator().as_draft)
+
+    def _own_drafter(self, kind: str) -> Callable[[], Drafter]:
+        if kind != "ngram" and (layer := prediction_layer_of(self.decoder)):
+            return functools.partial(MtpDrafter, layer)
+        if kind == "mtp":
+            raise ValueError(
+                'This model was not loaded from a checkpoint with MTP layers. Use draft="ngram".'
+            )
+        return NgramDrafter

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from keras_llm.backends import backend
+from keras_llm.checkpoints.base import OpenMtp
 from keras_llm.layers.storage.lora import SCOPE
 from keras_llm.models.transformer import Transformer
 
@@ -20,6 +21,7 @@ class Provenance:
         multimodal: The checkpoint holds it within a larger model.
         stored_dtypes: By weight, as the checkpoint had it.
         tuned_from: A digest of the weights that a stopped run began with.
+        mtp: Opens the checkpoint's multi-token-prediction layer, if it has one.
     """
 
     source: str | None = None
@@ -28,6 +30,7 @@ class Provenance:
     multimodal: bool = False
     stored_dtypes: dict[str, str] = field(default_factory=dict)
     tuned_from: str | None = None
+    mtp: OpenMtp | None = None
 
     def base_of_adapter(self, model: Transformer) -> dict[str, str | None]:
         """For an adapter's config. Empty, if the adapter would not fit that checkpoint."""

@@ -41,7 +41,7 @@ def search_for(format: Format, inputs: int, importance: np.ndarray | None = None
     return Search(_tries(format), FLOORS[1], groups.astype("float32").ravel())
 
 
-FLOORS = [1.0, 4.0]
+FLOORS = [float(x) for x in __import__("os").environ.get("FLOORS", "1 4").split()]
 
 
 def _tries(format: Format) -> np.ndarray:

@@ -29,6 +29,8 @@ def _parts(weight: Weight, format: Format, early: bool) -> tuple[Part, ...]:
     """
     (*_, outputs, inputs), values = weight.matrix_shape, weight.parts.get("v_proj", 0)
     usual, wider = (fitting(each, inputs) for each in (format, _WIDER.get(format, format)))
+    if weight.path.endswith(".out_proj.kernel"):  # GGUF reorders its inputs, and would split blocks
+        usual = _IN_GROUPS.get(usual, usual)
     if weight.role == "head":
         return (Part(wider, outputs),)
     if usual != wider and values and (early or 3 * values <= weight.parts["q_proj"]):

@@ -122,6 +122,9 @@ class RunFolder:
             return state.Progress(read_json(self.work / _UNFINISHED))
         return None
 
+    def saved_identity(self) -> Identity:
+        return progress.identity if (progress := self.saved()) else {}
+
     def other_run(self, difference: str) -> Exception:
         advice = "Resume with the same model, data and settings, or start anew with --overwrite."
         if self._resume:

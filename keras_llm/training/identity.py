@@ -12,6 +12,7 @@ from keras_llm.backends import backend
 from keras_llm.data.corpus import Layout
 from keras_llm.families import read_config
 from keras_llm.models import CausalLM
+from keras_llm.models.changes.quantizing import mode_of
 from keras_llm.models.decoder import decoder_of
 from keras_llm.training.batches import Batches
 from keras_llm.training.objectives import Objective
@@ -73,6 +74,7 @@ class Run:
         frozen = [index for index, weight in enumerate(model.weights) if not weight.trainable]
         identity["choice of frozen weights"] = json.dumps(frozen)
         if self.lora:
+            identity["quantization"] = mode_of(decoder)
             identity["base model"] = _digest(decoder.layers[-1].weights)
         else:
             identity["frozen part"] = _digest(model.weights[index] for index in frozen)

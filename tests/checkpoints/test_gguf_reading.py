@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import gguf
 import keras
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from keras_llm.export.runtime import Session
 from keras_llm.families.tiny import LLAMA3
 from keras_llm.models.decoder import decoder_of
 from llama_cpp import TEXTS, drawn, in_floats, judged, llama_cpp, rewrite, run, tensors_in
-from tiny import judged_logits
+from tiny import FIXTURES, judged_logits
 
 pytestmark = pytest.mark.only_on("torch")
 IDS = np.random.default_rng(0).integers(3, 259, (1, 12))
@@ -111,8 +112,11 @@ def test_a_quantized_file_is_exported_with_its_values(tmp_path, traced_here):
 @pytest.mark.parametrize(
     ("name", "kind", "changes"),
     [
-        *(("llama", kind, {}) for kind in "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K_M".split()),
-        *(thorough("llama", kind, {}) for kind in ("Q5_K_M", "Q6_K")),
+        *(
+            ("llama", kind, {})
+            for kind in "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K_M Q3_K_M Q2_K IQ4_XS".split()
+        ),
+        *(thorough("llama", kind, {}) for kind in ("Q5_K_M", "Q6_K", "IQ4_NL", "IQ3_S")),
         ("mixtral", "Q4_K_M", {}),
         ("qwen3_moe", "MXFP4_MOE", {}),
         ("qwen3_5_text", "Q4_K_M", {"linear_value_head_dim": 64, "linear_key_head_dim": 64}),
@@ -144,14 +148,47 @@ def test_a_quantized_file_stays_quantized_and_exact(name, kind, changes, tmp_pat
 
 @judged
 def test_other_types_are_dequantized_with_a_word_on_memory(tmp_path):
-    file = quantized(tmp_path, "llama", "Q3_K_M", "--tensor-type", "ffn_gate=iq4_xs")
-    with pytest.warns(UserWarning, match=r"IQ4_XS, Q3_K.*dequantized to float32.*GiB.*q8"):
+    file = quantized(tmp_path, "llama", "Q3_K_M", "--tensor-type", "ffn_gate=tq2_0")
+    with pytest.warns(UserWarning, match=r"TQ2_0.*dequantized to float32.*GiB.*q8"):
         model = check_as_its_floats(file, tmp_path)
     assert {"q5_k", "f32"} <= {format.name for format in formats_of(model)}
     with pytest.warns(UserWarning, match="rounded again, to q8"):
         smaller = keras_llm.from_pretrained(file, quantize="q8")
     assert "f32" not in {format.name for format in formats_of(smaller)}
     assert_close(logits_of(smaller, IDS), logits_of(model, IDS), 0.1)
+
+
+@pytest.mark.parametrize("count", [1, 4], ids=["for the tensor", "for each expert"])
+def test_nvfp4_with_its_second_scale(count, tmp_path):
+    """The `gguf` package has no way to round to it, so the blocks are drawn."""
+    drawn("mixtral", tmp_path, BLOCKS | {"num_local_experts": 4}).save_gguf(tmp_path / "a.gguf")
+    name, kind = "blk.1.ffn_down_exps", gguf.GGMLQuantizationType.NVFP4
+    *stack, inputs = tensors_in(tmp_path / "a.gguf")[f"{name}.weight"][1].shape
+    random = np.random.default_rng(0)
+    raw = random.integers(256, size=(*stack, inputs // 64, 36), dtype="uint8")
+    raw[..., :4] = random.integers(20, 40, raw[..., :4].shape)
+    raw, scales = raw.reshape(*stack, -1), random.uniform(0.2, 0.5, count).astype("float32")
+    own = {f"{name}.weight": (kind, raw), f"{name}.scale": (None, scales)}
+    own[f"{name}.input_scale"] = None, scales
+    floats = {f"{name}.weight": (None, gguf.dequantize(raw, kind) * scales[:, None, None])}
+    model, expected = (
+        keras_llm.from_pretrained(
+            rewrite(tmp_path / "a.gguf", tmp_path / f"{len(new)}.gguf", (), lambda t, n=new: t | n)
+        )
+        for new in (own, floats)
+    )
+    model.save_gguf(tmp_path / "again.gguf")
+    for each in (model, keras_llm.from_pretrained(tmp_path / "again.gguf")):
+        assert "nvfp4" in {format.name for format in formats_of(each)}
+        assert_close(logits_of(each, IDS), logits_of(expected, IDS))
+
+
+@pytest.mark.further
+def test_version_6_files_still_open():
+    """llama.cpp rounded it to those types, and the logits are transformers'."""
+    model = keras.saving.load_model(FIXTURES / "saved/v6/low-bits.keras")
+    assert model.get_config()["format_version"] == 6
+    assert_close(logits_of(model, IDS)[0, -4:], np.load(FIXTURES / "saved/v6/low-bits.npy"))
 
 
 @pytest.fixture(scope="module")

@@ -81,8 +81,8 @@ def _layout(format: Format) -> list[_Run]:
             return [_moved(scales=scales, biases=biases), _codes(runs(pairs, 2)), both]
         case "q3_k":
             low, high = runs(8 * (j % 8) + j // 8 * 4, 4), runs(64 + 8 * (j % 4) + j // 4 * 2, 2)
-            codes = _codes(runs(256 + pairs, 2), runs(ones, 1))
-            return [codes, _moved(scales=_bytes(low, high)), block_scale]
+            planes = runs(256 + pairs, 2), runs(ones, 1)
+            return [_codes(*planes), _moved(scales=_bytes(low, high)), block_scale]
         case "q4_k" | "q5_k":
             low = 256 * (format.bits - 4) + 8 * (i // 64 * 32 + i % 32) + 4 * (i // 32 % 2)
             return [both, _six_bit_factors(), _codes(runs(low, 4), runs(ones, format.bits - 4))]
@@ -100,8 +100,8 @@ def _layout(format: Format) -> list[_Run]:
             codes = _grid_codes(starts + 8 * (k % 4), runs(starts + 32 + 7 * (k % 4), 7))
             return [block_scale, _moved(codes=codes, scales=_bytes(runs(64 * g + 60, 4), shift=1))]
         case "iq2_xs":
-            codes, high = _grid_codes(16 * k, runs(16 * k + 9, 7)), (16 * k + 8, 2 * k)
-            return [block_scale, _moved(codes=codes, high_bits=high), _Run(8, ("scales",))]
+            codes, ninth = _grid_codes(16 * k, runs(16 * k + 9, 7)), (16 * k + 8, 2 * k)
+            return [block_scale, _moved(codes=codes, high_bits=ninth), _Run(8, ("scales",))]
         case "iq2_s":
             codes = _grid_codes(8 * k, runs(256 + 8 * k, 8))
             return [block_scale, _moved(codes=codes), _Run(16, ("high_bits", "scales"))]
@@ -110,8 +110,8 @@ def _layout(format: Format) -> list[_Run]:
             return [block_scale, _moved(codes=codes, scales=_bytes(runs(540 + 32 * g, 4), shift=1))]
         case "iq3_s":
             codes, high = _grid_codes(8 * i[:64], runs(576 + 8 * k, 8)), runs(512 + 8 * g, 8)
-            scales = _moved(scales=_bytes(runs(4 * g, 4), shift=1))
-            return [block_scale, _moved(codes=codes, high_bits=_bytes(high)), scales]
+            scales = _bytes(runs(4 * g, 4), shift=1)
+            return [block_scale, _moved(codes=codes, high_bits=_bytes(high)), _moved(scales=scales)]
     fields = [_Run(field.itemsize, (field.name,)) for field in format.fields]
     if format.bits == 5:
         return [*fields, _codes(runs(32 + 8 * (k % 16) + 4 * (k // 16), 4), runs(k, 1))]

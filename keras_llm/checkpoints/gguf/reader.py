@@ -1,6 +1,8 @@
 """Checks a GGUF file's tensors against its settings, then reads it weight by weight."""
 
+import copy
 import functools
+import itertools
 import math
 import re
 from pathlib import Path
@@ -9,7 +11,8 @@ import numpy as np
 
 from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import count_parameters
-from keras_llm.checkpoints.base import Checkpoint, Floats, ReadRows
+from keras_llm.checkpoints import prediction
+from keras_llm.checkpoints.base import Checkpoint, Floats, OpenMtp, ReadRows
 from keras_llm.checkpoints.gguf import blocks, rope
 from keras_llm.checkpoints.gguf.header import FLOATS, Tensor
 from keras_llm.checkpoints.gguf.kinds import Kind
@@ -28,7 +31,7 @@ class GgufCheckpoint(Checkpoint):
     def __init__(
         self, name: str, kind: Kind, config: ModelConfig, tensors: dict[str, Tensor]
     ) -> None:
-        self.name, self.config, self._tensors = name, config, tensors
+        self.name, self.config, self._kind, self._tensors = name, config, kind, tensors
         held = sum(math.prod(tensor.shape) for tensor in tensors.values())
         if (needed := count_parameters(config.architecture)) > 2 * held:  # before any table is made
             raise ValueError(
@@ -80,6 +83,21 @@ class GgufCheckpoint(Checkpoint):
 
     def _guesses(self, layer: int) -> bool:
         return f"blk.{layer}.nextn.eh_proj.weight" in self._tensors
+
+    def mtp(self) -> OpenMtp | None:
+        depth = len(self.config.architecture.blocks)
+        tensors = prediction.as_a_model(self._tensors, depth, "output_norm")
+        (own := copy.copy(self))._tensors, own._pieces = tensors, {}
+        return own._open_mtp if tensors else None
+
+    def _open_mtp(self) -> tuple[Checkpoint, list[np.ndarray]]:
+        (own := copy.copy(self)).config = config = prediction.config_of(self.config)
+        _, *table = gguf_table(config.architecture, self._kind, self._tensors)
+        own._pieces = {weight.path: pieces for weight, pieces in table}
+        for piece in itertools.chain(*own._pieces.values()):
+            self._checked(piece)
+        *norms, matrix = (self._tensors[name].read() for name in prediction.JOINING)
+        return own, [*(norm - own._pieces["norm.weight"][0].added for norm in norms), matrix]
 
     def files(self) -> set[Path]:
         return {tensor.file for tensor in self._tensors.values()}

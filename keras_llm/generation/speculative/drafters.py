@@ -5,12 +5,28 @@ from keras import ops
 
 from keras_llm.backends import Tensor, Tree, backend
 from keras_llm.generation.cache.manager import CacheFullError, CacheManager, KVCache
-from keras_llm.generation.engine import Engine
+from keras_llm.generation.engine import Engine, Hidden
 from keras_llm.generation.tokens import shared_length
 
+DRAFTS = ("auto", "mtp", "ngram")  # beside a model
 MOST_DRAFTS = 7
-_SHORTEST_MATCH = 2
+# How often a match of each length goes on, in open text.
+_BY_MATCH = {2: 0.25, 3: 0.35, 4: 0.45, 5: 0.55, 6: 0.6, 7: 0.7}
 _FADING = 0.92  # of the earlier verdicts, at each new one
+
+
+class _Record:
+    """How often guesses were right, of late."""
+
+    def __init__(self, expected: float) -> None:
+        self._right, self._tried = 2 * expected, 2.0
+
+    @property
+    def share(self) -> float:
+        return self._right / self._tried
+
+    def add(self, is_right: bool) -> None:
+        self._right, self._tried = _FADING * self._right + is_right, _FADING * self._tried + 1
 
 
 class Drafter:
@@ -20,15 +36,18 @@ class Drafter:
     has_cache = False
 
     def __init__(self) -> None:
-        self._right, self._tried = 1.4, 2.0
+        self._record = _Record(0.7)
 
     @property
     def acceptance(self) -> float:
-        return self._right / self._tried
+        return self._record.share
 
     def note(self, proposed: int, kept: int) -> None:
         for verdict in [True] * kept + [False] * (kept < proposed):
-            self._right, self._tried = _FADING * self._right + verdict, _FADING * self._tried + 1
+            self._record.add(verdict)
+
+    def observe(self, hidden: Hidden, row: int, count: int) -> None:
+        """The model's hidden states for so many tokens of the text, from that row of a step."""
 
     def available(self, text: list[int]) -> int:
         """How many tokens it could propose now."""
@@ -42,25 +61,40 @@ class Drafter:
 
 
 class NgramDrafter(Drafter):
-    """Finds the text's end earlier in the text, and proposes what followed there."""
+    """Finds the text's end earlier in the text, and proposes what followed there.
+
+    The text itself shows whether a guess was right, so it learns that without any being checked.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._tokens, self._found = np.zeros(0, "int64"), list[int]()
+        self._records = {length: _Record(share) for length, share in _BY_MATCH.items()}
+        self._tokens, self._found, self._length = np.zeros(0, "int64"), list[int](), 0
+
+    def note(self, proposed: int, kept: int) -> None:
+        pass
 
     def available(self, text: list[int]) -> int:
-        tokens = self._tokens = np.append(self._tokens, text[len(self._tokens) :]).astype("int64")
+        if new := text[len(self._tokens) :]:
+            for ahead, (token, guess) in enumerate(zip(new, self._found, strict=False)):
+                self._records[min(self._length + ahead, MOST_DRAFTS)].add(token == guess)
+                if token != guess:
+                    break
+            self._tokens = np.append(self._tokens, new)
+            self._look_up(self._tokens)
+        return len(self._found)
+
+    def _look_up(self, tokens: np.ndarray) -> None:
         ends, length = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
         while length < min(MOST_DRAFTS, len(tokens)):
             longer = ends[(ends >= length) & (tokens[ends - length] == tokens[-1 - length])]
             if not len(longer):
                 break
             ends, length = longer, length + 1
-        self._found = []
-        if length >= _SHORTEST_MATCH:  # a short match earns a short draft, which fails cheaply
-            count = MOST_DRAFTS if length > 3 else 3
+        self._found, self._length = [], length
+        if length in self._records:  # a short match earns a short draft, which fails cheaply
+            count, self._record = MOST_DRAFTS if length > 3 else 3, self._records[length]
             self._found = np.resize(tokens[ends[-1] + 1 :][:count], count).tolist()
-        return len(self._found)
 
     def propose(self, text: list[int], count: int) -> list[int]:
         return self._found[:count]

@@ -10,7 +10,8 @@ from keras_llm.generation.speculative.drafters import Drafter
 WIDTHS = (2, 4, 8)  # the tokens of a request in a step with drafts
 _MOST_TOKENS = 64  # with more in a step, each costs what it does alone
 _TOKEN_COST = 0.13  # a first guess, in steps of one token
-_ALLOWANCE, _OPENING = 0.03, 1.5  # what failed drafts may cost: a share of all, and so many steps
+_ALLOWANCE, _OPENING = 0.01, 1.0  # what failed drafts may cost: a share of all, and so many steps
+_WORTHWHILE = 1.1  # times the plain rate. A plain step can also be queued ahead
 _SAVED_AT_MOST = 4.0  # steps. An easy passage does not pay for a long hard one
 
 Offer = tuple[Drafter, int]  # and how many tokens it has
@@ -41,10 +42,14 @@ class DraftLengthPolicy:
     def start(self) -> None:
         self._credit = _OPENING
 
+    def knows(self, batch: int) -> bool:
+        """Whether a plain step has been timed."""
+        return bool(self._plain[batch].value)
+
     def width(self, batch: int, requests: int, offers: Sequence[Offer]) -> int:
         """For `requests` texts in a batch of that size."""
         widths = [width for width in WIDTHS if batch * width <= _MOST_TOKENS]
-        if not (widths and offers and self._plain[batch].value and self._credit > 0):
+        if not (widths and offers and self.knows(batch) and self._credit > 0):
             return 1
 
         def rate(width: int) -> float:
@@ -53,9 +58,11 @@ class DraftLengthPolicy:
             return (1 + kept / requests) / self._cost(batch, width, counts)
 
         best = max(widths, key=rate)
-        if rate(best) > 1:
+        if rate(best) > _WORTHWHILE:
             return best
-        return widths[0] if self._credit > _OPENING else 1  # to see if the text has become easier
+        # Only by trying does a model learn that the text has become easier.
+        tries = self._credit > _OPENING and any(drafter.source for drafter, _ in offers)
+        return widths[0] if tries else 1
 
     def note_step(self, batch: int, width: int, seconds: float) -> None:
         if width == 1:
@@ -69,7 +76,7 @@ class DraftLengthPolicy:
 
     def settle(self, batch: int, width: int, drafted: Sequence[Offer], gained: float) -> None:
         """A step has given each request `gained` tokens, on average."""
-        cost = self._cost(batch, width, drafted) if width > 1 and self._plain[batch].value else 1
+        cost = self._cost(batch, width, drafted) if width > 1 and self.knows(batch) else 1
         self._credit = min(self._credit + gained * (1 + _ALLOWANCE) - cost, _SAVED_AT_MOST)
 
     def _guess(self, batch: int, width: int) -> float:

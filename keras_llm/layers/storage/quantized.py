@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_llm import quantization
+from keras_llm import migrations, quantization
 from keras_llm.backends import Tensor, backend
 from keras_llm.backends.base import aligned_zeros
 from keras_llm.backends.cpu import panels
@@ -66,12 +66,15 @@ class QuantizedMatrix(keras.layers.Layer):
 
     def adopt(self, stored: StoredPart) -> None:
         """While a file loads: become this matrix, which it holds in an older form."""
+        self._reallocate([stored.part])
+        self.take([stored])
+        self._is_loaded = True
+
+    def _reallocate(self, parts: Sequence[Part]) -> None:
         with quick_collections():
             for variable in self.weights:
                 delattr(self, variable.name)
-        self.allocate([stored.part], self.inputs, self.stack)
-        self.take([stored])
-        self._is_loaded = True
+        self.allocate(parts, self.inputs, self.stack)
 
     def _variables_by_part(self) -> Iterator[tuple[Part, list[keras.Variable], Any]]:
         """With the codes and fields, and the input that each column meets if it is reordered."""
@@ -212,6 +215,8 @@ class QuantizedMatrix(keras.layers.Layer):
     def load_own_variables(self, store: Any) -> None:
         if self.__dict__.pop("_is_loaded", False):
             return
+        if older := migrations.parts_of_older_q4(store, self.parts):
+            self._reallocate(older)
         if set(store.keys()) != {variable.name for variable in self.weights}:
             raise ValueError(OTHER_QUANTIZATION)
         for part, variables, order in self._variables_by_part():

@@ -11,7 +11,7 @@ from keras_llm.backends import backend
 from keras_llm.layers.storage.quantized import DAMAGED
 from keras_llm.models.building import make_quantized
 from keras_llm.models.decoder import Decoder
-from keras_llm.quantization import MXFP4, Format
+from keras_llm.quantization import MXFP4, Q4, Format
 from keras_llm.quantization.search import largest_weight
 from keras_llm.sizing.quantized import MODES, choose_quantization
 from keras_llm.utils.progress import if_slow
@@ -72,11 +72,22 @@ def is_rounded(weight: Weight, format: Format) -> bool:
 
 
 def mode_of(decoder: Decoder) -> str | None:
-    """What the decoder was quantized as, if anything. Some matrices may be wider than that."""
-    quantization, table = decoder.quantization(), decoder.table()
-    every = [
-        (weight, part.format) for weight in table for part in quantization.get(weight.path, ())
-    ]
-    if formats := [format for weight, format in every if is_rounded(weight, format)]:
-        return min(formats, key=lambda format: format.bits).name
-    return None
+    """What the decoder was quantized as, if anything. Of a checkpoint's own mix, the narrowest."""
+    quantization = decoder.quantization()
+    own = {
+        weight.path: parts
+        for weight in decoder.table()
+        if (parts := quantization.get(weight.path)) and is_rounded(weight, parts[0].format)
+    }
+    formats = (part.format for parts in own.values() for part in parts)
+    if not (narrowest := min(formats, key=lambda format: format.bits, default=None)):
+        return None
+    usual = choose_quantization(decoder.architecture, "q4") if narrowest.bits < 8 else {}
+    if own.items() <= usual.items():
+        return "q4"
+    return "q4_0" if narrowest == Q4 else narrowest.name
+
+
+def is_quantized_as(decoder: Decoder, mode: str) -> bool:
+    """Q4_0 passes for `"q4"`, which once meant it."""
+    return mode_of(decoder) in (mode, "q4_0" if mode == "q4" else mode)

@@ -1,5 +1,6 @@
 """Makes a decoder for a checkpoint, with each matrix in its format, and reads the weights in."""
 
+import math
 import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +47,7 @@ def from_checkpoint(
 ) -> Decoder:
     """If it is `cached`, it goes through the weight cache."""
     config, table = checkpoint.config, list(weights(checkpoint.config.architecture))
-    kept = _kept(checkpoint, table, quantize)
+    kept = kept_parts(checkpoint, table, quantize)
     others = (checkpoint.parts(w) for w in table if w.role and w.path not in kept)
     floats = [part for parts in others for part in parts if isinstance(part, Floats)]
     if quantize is IF_LOSSLESS and not all(part.is_bfloat16 for part in floats):
@@ -66,21 +67,20 @@ def from_checkpoint(
         with zero_weights(quantization), collector_paused():
             decoder = Decoder(config, chosen)
     if not mapping.take(decoder, found.result()):
-        _read_weights(decoder, checkpoint, kept)
+        read_weights(decoder, checkpoint, kept, table)
         # A source that changed while it was read has another key by now.
         if entry and entry == mapping.entry_for(checkpoint, quantization, chosen):
             mapping.keep(decoder, entry)
     heap.give_back()  # what parsing the tokenizer and rounding have left
+    decoder.provenance.mtp = checkpoint.mtp()
     if dtype in ("auto", AS_STORED, main):
         decoder.provenance.stored_dtypes = stored
     return decoder
 
 
-def _read_weights(
-    decoder: Decoder, checkpoint: Checkpoint, kept: dict[str, list[StoredPart]]
+def read_weights(
+    decoder: Decoder, checkpoint: Checkpoint, kept: dict[str, list[StoredPart]], table: list[Weight]
 ) -> None:
-    table = decoder.table()
-
     def fill(weight: Weight) -> None:
         if not (matrix := decoder.quantized(weight)):
             backend.fill(decoder.weight(weight.path), partial(checkpoint.read_into, weight))
@@ -94,20 +94,20 @@ def _read_weights(
         list(if_slow(readers.map(fill, table), "Loading", "weight", len(table)))
 
 
-def _kept(
+def kept_parts(
     checkpoint: Checkpoint, table: list[Weight], quantize: Any
 ) -> dict[str, list[StoredPart]]:
     """What stays as the checkpoint holds it. `quantize` is for the rest."""
-    kept, formats = {}, []
+    kept, spare, rest = {}, dict[float, Format](), MODES.get(quantize)
     for weight in (weight for weight in table if weight.role):
         own = [part.format for part in checkpoint.parts(weight) if isinstance(part, StoredPart)]
         rounded = [format for format in own if quantizing.is_rounded(weight, format)]
         if own and not (rounded and quantize is DEQUANTIZED):
-            kept[weight.path] = _stored_parts(checkpoint, weight, MODES.get(quantize))
-            formats += rounded
-    narrowest = min(formats, key=lambda format: format.bits, default=None)
-    if narrowest and quantize in MODES and MODES[quantize].bits < narrowest.bits:
-        raise ValueError(quantizing.TWICE.format(narrowest.name, quantize))
+            kept[weight.path] = _stored_parts(checkpoint, weight, rest)
+            asked = fitting(rest, weight.matrix_shape[-1]).bits if rest else math.inf
+            spare |= {format.bits - asked: format for format in rounded}
+    if spare and min(spare) > 0:  # all of it is wider than was asked for
+        raise ValueError(quantizing.TWICE.format(spare[min(spare)].name, quantize))
     return kept
 
 

@@ -46,7 +46,7 @@ def save_gguf(
     if quantize not in (None, *MODES):
         raise ValueError(f"quantize is {quantize!r}, but must be one of {', '.join(MODES)}.")
     refuse_replaced(decoder, "GGUF")
-    if quantize and quantize != quantizing.mode_of(decoder):
+    if quantize and not quantizing.is_quantized_as(decoder, quantize):
         quantizing.refuse_twice(decoder, quantize)
     file, planner = GgufFile(decoder, path, strict, recipe), Planner(decoder, quantize)
     file.write([each for w, pieces in file.table for p in pieces for each in planner.tensors(w, p)])

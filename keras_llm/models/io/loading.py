@@ -83,7 +83,8 @@ def load(
             loaded = _from_source(prepare, source, dtype, load_weights, quantize)
     if quantize is IF_LOSSLESS:
         quantize = "bf16" if loaded.saved is not None and _is_bfloat16(loaded.decoder) else None
-    if quantize not in (None, DEQUANTIZED, loaded.quantized_as, quantizing.mode_of(loaded.decoder)):
+    is_done = quantize in (None, DEQUANTIZED, loaded.quantized_as)
+    if not (is_done or quantizing.is_quantized_as(loaded.decoder, quantize)):
         quantizing.quantize(loaded.decoder, quantize)
     return loaded
 

@@ -18,8 +18,11 @@ from keras_llm.quantization import Part
 from keras_llm.sizing.quantized import Quantization
 
 # A file has the lowest version that can hold it, so that an older release opens all that it can.
-PLAIN, QUANTIZED, ADAPTED, BROUGHT, REPLACED = 1, 2, 3, 4, 5
-_OF_VERSION_2 = {"bf16", "q8", "q4", "mxfp4"}  # the other formats came with BROUGHT
+PLAIN, QUANTIZED, ADAPTED, BROUGHT, REPLACED, LOW_BITS = range(1, 7)
+# The version that each format needs, if that is not BROUGHT.
+_VERSIONS = dict.fromkeys(("bf16", "q8", "q4", "mxfp4"), QUANTIZED) | dict.fromkeys(
+    "q2_k q3_k iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_nl iq4_xs nvfp4".split(), LOW_BITS
+)
 
 
 def describe(decoder: Decoder, head: bool) -> dict[str, Any]:
@@ -46,9 +49,9 @@ def describe(decoder: Decoder, head: bool) -> dict[str, Any]:
         frozen = list(kept(dict.fromkeys(decoder.frozen_for_lora, True)))
         config |= {"format_version": ADAPTED, "frozen_for_lora": frozen}
     every_part = (part for parts in quantized.values() for part in parts)
-    if any(part[0] not in _OF_VERSION_2 or part[2:] for part in every_part):
-        config["format_version"] = BROUGHT
-    return config | {"format_version": REPLACED} if replaced else config
+    needed = [BROUGHT if part[2:] else _VERSIONS.get(part[0], BROUGHT) for part in every_part]
+    needed += [config["format_version"], REPLACED if replaced else PLAIN]
+    return config | {"format_version": max(needed)}
 
 
 def _describe_layer(layer: keras.Layer) -> alterations.Alterations:
@@ -58,7 +61,7 @@ def _describe_layer(layer: keras.Layer) -> alterations.Alterations:
 
 
 def decoder_from(config: dict[str, Any], head: bool) -> Decoder:
-    if config["format_version"] > REPLACED:
+    if config["format_version"] > LOW_BITS:
         raise ValueError("This model was saved by a later keras_llm. Upgrade keras_llm.")
     parsed = read_config(json.loads(config["config_json"]))
     quantization = _read_quantization(

@@ -6,13 +6,14 @@ from typing import Any
 
 import keras
 
+from keras_llm import migrations
 from keras_llm.data.corpus import Layout
 from keras_llm.data.datafiles import Data
 from keras_llm.data.layouts import checked_columns
 from keras_llm.models.causal_lm import CausalLM
 from keras_llm.models.changes import vocabulary
 from keras_llm.models.changes.lora import checked_targets
-from keras_llm.models.changes.quantizing import mode_of
+from keras_llm.models.changes.quantizing import is_quantized_as
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.io.filling import DEQUANTIZED
 from keras_llm.models.pretrained import load, refresh_graph
@@ -63,6 +64,7 @@ def tune(
     flags = {"resume": resume, "overwrite": overwrite, "dry_run": dry_run, "verbose": verbose}
     with jobs.opened(model, data, validation, output, [], **flags) as (data, held, folder):
         if folder:
+            quantize = migrations.quantize_of_older_run(quantize, folder.saved_identity())
             model = _trainable(model, dtype, quantize, bool(lora))
             ids = vocabulary.add_tokens(decoder_of(model), tokens)
             refresh_graph(model)
@@ -115,7 +117,7 @@ def _trainable(
         )
     else:
         jobs.check_own_dtype(model, dtype)
-        if quantize not in (None, mode_of(decoder_of(model))):
+        if quantize and not is_quantized_as(decoder_of(model), quantize):
             model.quantize(quantize)
     assert isinstance(model, CausalLM)
     jobs.check_trainable(model, lora)

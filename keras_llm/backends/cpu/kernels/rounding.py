@@ -242,10 +242,10 @@ def _store_codes(format: Format, weights: Value, found: list[Value], codes: Valu
             store(plain + LINE * i, _code(format, (_line(weights, i) - bias) * factor))
     for group in loop(0, format.block // GROUP):
         words = [constant(0, I32, PANEL)] * format.bits
-        for (lowest, width), i in itertools.product(bits.planes(format.bits), range(GROUP)):
-            word, shift = bits.quad_place(width, i // 4)
-            own = _line(plain, group * GROUP + i).view(I32) >> lowest & 2**width - 1
-            words[lowest + word] |= own << 8 * (i % 4) + shift
+        for (lowest, width), k in itertools.product(bits.planes(format.bits), range(GROUP)):
+            word, shift = bits.quad_place(width, k // 4)
+            own = _line(plain, group * GROUP + k).view(I32) >> lowest & 2**width - 1
+            words[lowest + word] |= own << 8 * (k % 4) + shift
         for word, value in enumerate(words):
             store(codes + LINE * (group * format.bits + word), value)
 
