@@ -4,37 +4,48 @@ import math
 
 from keras_llm.architecture import Architecture, Weight
 from keras_llm.architecture.parameters import weights
-from keras_llm.quantization.formats import BF16, Q4, Q4_K, Q5_0, Q5_K, Q6_K, Q8, Format, Part
+from keras_llm.quantization.formats import BF16, Q4, Q4_K, Q5_0, Q6_K, Q8, Format, Part
 from keras_llm.utils.units import size_of
 
 Quantization = dict[str, tuple[Part, ...]]  # by the weight's path
 # What `quantize` takes, and the format that most matrices then get.
 MODES = {"bf16": BF16, "q8": Q8, "q4": Q4_K, "q4_0": Q4}
 SCALED = ("q8", "q4", "q4_0")  # to `inspect`, bf16 is short for bfloat16
-_WIDER = {Q4: Q8, Q4_K: Q6_K}
-_IN_GROUPS = {Q4_K: Q5_0, Q5_K: Q5_0, Q6_K: Q8}  # for rows that are not whole blocks of 256
+_IN_GROUPS = {Q4_K: Q5_0, Q6_K: Q8}  # for rows that are not whole blocks of 256
 
 
 def choose_quantization(architecture: Architecture, mode: str) -> Quantization:
-    matrices = (weight for weight in weights(architecture) if weight.role)
-    early = tuple(f"layers.{index}." for index in range(len(architecture.blocks) // 3))
-    return {w.path: _parts(w, MODES[mode], w.path.startswith(early)) for w in matrices}
+    """In 4 bits, what does the most harm for its size gets a wider format."""
+    depth, matrices = len(architecture.blocks), (w for w in weights(architecture) if w.role)
+    early = tuple(f"layers.{index}." for index in range(depth // 3))
+    late = tuple(f"layers.{index}." for index in range(depth - depth // 8, depth))
+    if mode == "q4":
+        return {w.path: _in_q4_k(w, w.path.startswith(early + late)) for w in matrices}
+    if mode == "q4_0":
+        return {w.path: _in_q4_0(w, w.path.startswith(early)) for w in matrices}
+    return {w.path: (Part(MODES[mode], w.matrix_shape[-2]),) for w in matrices}
 
 
-def _parts(weight: Weight, format: Format, early: bool) -> tuple[Part, ...]:
-    """In 4 bits, what does the most harm for its size gets a wider format.
+def _in_q4_k(weight: Weight, is_outer: bool) -> tuple[Part, ...]:
+    """The head, the values, and the MLPs' outputs in outer blocks, where huge activations arise."""
+    usual, wider = (fitting(each, weight.matrix_shape[-1]) for each in (Q4_K, Q6_K))
+    if weight.role == "head" or (is_outer and ".down_proj" in weight.path):
+        usual = wider
+    elif ".out_proj" in weight.path:  # GGUF may reorder its inputs, which would split a block
+        usual = Q5_0
+    return _parts(weight, usual, wider)
 
-    That is the head, and values that are in the first third of the blocks or that three or more
-    query heads share.
-    """
-    (*_, outputs, inputs), values = weight.matrix_shape, weight.parts.get("v_proj", 0)
-    usual, wider = (fitting(each, inputs) for each in (format, _WIDER.get(format, format)))
-    if weight.path.endswith(".out_proj.kernel"):  # GGUF reorders its inputs, and would split blocks
-        usual = _IN_GROUPS.get(usual, usual)
-    if weight.role == "head":
-        return (Part(wider, outputs),)
-    if usual != wider and values and (early or 3 * values <= weight.parts["q_proj"]):
-        return Part(usual, outputs - values), Part(wider, values)
+
+def _in_q4_0(weight: Weight, is_early: bool) -> tuple[Part, ...]:
+    """The head, and values that are early or that three or more query heads share."""
+    is_shared = 3 * weight.parts.get("v_proj", 0) <= weight.parts.get("q_proj", 0)
+    return _parts(weight, Q8 if weight.role == "head" else Q4, Q8 if is_early or is_shared else Q4)
+
+
+def _parts(weight: Weight, usual: Format, of_values: Format) -> tuple[Part, ...]:
+    outputs, values = weight.matrix_shape[-2], weight.parts.get("v_proj", 0)
+    if values and of_values != usual:
+        return Part(usual, outputs - values), Part(of_values, values)
     return (Part(usual, outputs),)
 
 
