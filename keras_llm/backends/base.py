@@ -1,9 +1,6 @@
 """The few things that `keras.ops` cannot say, or cannot say fast."""
 
-import contextlib
 import functools
-import math
-import mmap
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -17,26 +14,13 @@ from keras_llm.backends import heap
 from keras_llm.backends.devices import Device
 from keras_llm.backends.in_order import InOrder
 from keras_llm.backends.kernel_calls import KernelCalls, Tensor, in_step
+from keras_llm.backends.memory import aligned_zeros
 from keras_llm.backends.tiles import in_tiles
 
 Tree: TypeAlias = Any  # tensors nested in lists, tuples and dicts
 # (state, *inputs) -> (new state, output)
 Step: TypeAlias = Callable[..., tuple[Tree, Tensor]]
-_OWN_PAGES = 2**17  # bytes
 _CHEAP_ROWS = 512  # an accelerator multiplies so many in about the time that a kernel takes to read
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """XLA takes over an array that starts at a multiple of 64 bytes, and copies any other."""
-    if (size := math.prod(shape) * np.dtype(dtype).itemsize) >= _OWN_PAGES:
-        # From the heap, zeros may take memory before they are written, and keep it when freed.
-        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        with contextlib.suppress(AttributeError, OSError):  # as NumPy does, where Linux has them
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        return np.frombuffer(pages, dtype).reshape(shape)
-    memory = np.zeros(size + 64, "uint8")
-    start = -memory.ctypes.data % 64
-    return memory[start : start - 64].view(dtype).reshape(shape)
 
 
 class Backend(KernelCalls):

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import keras
 from keras import ops
 
-from keras_llm.backends.cpu import calls
-from keras_llm.backends.cpu.layout import BF16_AMX, BF16_DOT, CACHE_DTYPES, PANEL
+from keras_llm.backends.cpu import calls, panels
+from keras_llm.backends.cpu.layout import CACHE_DTYPES, PANEL
 from keras_llm.backends.devices import tries
 from keras_llm.backends.tiles import in_tiles
 from keras_llm.quantization import BF16, Q4, Q8, Format, Part
@@ -43,12 +43,8 @@ def setting(variable: ContextVar[Any], value: bool) -> Iterator[None]:
 
 
 def _quickest(part: Part) -> Part:
-    if part.format != BF16 or not rounds_to_bfloat16.get():
-        return part
-    from keras_llm.backends.cpu.target import target
-
-    quickest = BF16_AMX if target().has_amx else BF16_DOT if target().has_bfloat16_dot else BF16
-    return part._replace(format=quickest)
+    is_rough = part.format == BF16 and rounds_to_bfloat16.get()
+    return part._replace(format=panels.bfloat16_kernel()) if is_rough else part
 
 
 class KernelCalls(ABC):

@@ -16,7 +16,6 @@ from keras import ops
 
 from keras_llm.architecture import Weight
 from keras_llm.backends import Tensor, backend
-from keras_llm.calibration.statistics import token_weights
 from keras_llm.calibration.streaming import StreamedModel, as_rows, hooked
 from keras_llm.layers.base import maybe
 from keras_llm.layers.context import ForwardContext, call_in
@@ -114,8 +113,8 @@ class Survey:
 
     def _noted(self, stage: _Stage, weight: Weight, x: Tensor, owners: Tensor | None) -> Tensor:
         squares, y = np.square(as_rows(x)), self._model.exactly(weight, x, owners)
-        stage.uses.append(_Use(weight, energies := squares.sum(-1), tuple(y.shape)))
-        self._inputs[weight.path] += token_weights(energies) @ squares
+        stage.uses.append(_Use(weight, squares.sum(-1), tuple(y.shape)))
+        self._inputs[weight.path] += squares.sum(0)
         return y
 
     def _backward(self, stage: _Stage, gradients: dict[int, Tensor]) -> None:

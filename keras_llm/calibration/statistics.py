@@ -1,32 +1,37 @@
-"""What rounding needs to know of one matrix's inputs."""
+"""What rounding needs to know of one matrix's inputs.
+
+Sums over so many tokens lose nothing in bfloat16, which our kernels multiply fastest.
+"""
 
 from collections.abc import Sequence
 
+import ml_dtypes
 import numpy as np
-from scipy.linalg import blas
 
+from keras_llm.backends.cpu import panels
 from keras_llm.quantization.feedback import Feedback
 
-
-def token_weights(energies: np.ndarray) -> np.ndarray:
-    """A few tokens, such as a text's first, have huge activations, which would drown the rest."""
-    return np.minimum(1, 4 * np.median(energies) / np.maximum(energies, 1e-30))
+_BAND = 1024  # of a symmetric matrix, of which only half is computed
 
 
-def weighted(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each times the root of its token's weight, and those factors [rows, 1]."""
-    factors = np.sqrt(token_weights(np.einsum("ti,ti->t", rows, rows)))[:, None]
-    return rows * factors, factors
+def _by_input(rows: np.ndarray) -> np.ndarray:
+    """[tokens, n] -> [n, tokens] in bfloat16. In strips, because that stays in the cache."""
+    columns = np.empty(rows.shape[::-1], ml_dtypes.bfloat16)
+    for start in range(0, len(rows), 64):
+        columns[:, start : start + 64] = rows[start : start + 64].astype(columns.dtype).T
+    return columns
 
 
 def feedback_for(ours: Sequence[np.ndarray], plain: float = 0.0) -> tuple[Feedback, np.ndarray]:
     """From batches of inputs. The inputs are sorted by their energy, in the order that it gives."""
-    order = np.argsort(sum(np.square(weighted(rows)[0]).sum(0) for rows in ours))
-    gram = np.zeros((len(order), len(order)), "float32", order="F")
+    order = np.argsort(sum(np.einsum("ti,ti->i", rows, rows) for rows in ours))
+    gram = np.zeros((len(order), len(order)), "float32")
     for rows in ours:
-        own = weighted(rows)[0].take(order, axis=1)
-        blas.ssyrk(1.0, own.T, 1.0, gram, lower=True, overwrite_c=True)
-    return Feedback(gram, sum(map(len, ours)), plain), order
+        columns = _by_input(rows)[order]
+        for start in range(0, len(order), _BAND):
+            band = slice(start, start + _BAND)
+            gram[: band.stop, band] += panels.matmul(columns[: band.stop], columns[band], True)
+    return Feedback(gram.T, sum(map(len, ours)), plain), order
 
 
 def drift(
@@ -36,7 +41,8 @@ def drift(
     width = ours[0].shape[1]
     total = np.zeros((width, width if matrix is None else len(matrix)), "float32")
     for rows, original in zip(ours, exact, strict=True):
-        scaled, factors = weighted(rows)
-        missing = (original - rows) * factors
-        total += scaled.T @ (missing if matrix is None else missing @ matrix.T)
+        missing = original - rows
+        if matrix is not None:
+            missing = panels.matmul(missing, matrix.astype(ml_dtypes.bfloat16), True)
+        total += panels.matmul(_by_input(rows), _by_input(missing), True)
     return total

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -12,7 +13,8 @@ from keras import ops
 from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import Tensor, backend
-from keras_llm.backends.base import aligned_zeros
+from keras_llm.backends.cpu import panels
+from keras_llm.backends.kernel_calls import in_step, setting
 from keras_llm.checkpoints.base import Checkpoint
 from keras_llm.layers.context import ForwardContext
 from keras_llm.models.building import zero_weights
@@ -24,7 +26,7 @@ Hook = Callable[[Weight, Tensor, Tensor | None], Tensor]
 TableHook = Callable[[Weight, Tensor], Tensor]  # (a table, the rows that were looked up) -> rows
 Product = Callable[[int, np.ndarray], np.ndarray]  # (which of a stack, rows) -> rows
 _ABSENT = Format("absent", 0, "uint8")
-_BAND = 2**24  # weights that are read at a time
+_BAND = 2**25  # weights that are read at a time
 _hooks: ContextVar[tuple[Hook, TableHook]] = ContextVar("hooks")
 
 
@@ -79,18 +81,17 @@ class StreamedModel:
         (*_, outputs, inputs), read = weight.matrix_shape, self.checkpoint.row_reader(weight)
 
         def product(index: int, rows: np.ndarray) -> np.ndarray:
-            y, step = aligned_zeros((len(rows), outputs), "float32"), max(_BAND // inputs, 1)
-            for start in range(0, outputs, step):
-                band = read(index * outputs + start, index * outputs + min(start + step, outputs))
-                np.matmul(rows, band.astype("float32").T, out=y[:, start : start + step])
-            return y
+            first, step = index * outputs, max(_BAND // inputs, 1)
+            edges = itertools.pairwise([*range(first, first + outputs, step), first + outputs])
+            ys = [panels.matmul(rows, read(start, stop)) for start, stop in edges]
+            return np.hstack(ys) if ys[1:] else ys[0]
 
         return multiplied(product, x, owners)
 
     def hidden(self, ids: np.ndarray, *run: Any) -> Tensor:
         """[B, T] -> [B, T, width], before the last norm. `run` is `Transformer.forward`'s."""
         context = ForwardContext()
-        with backend.no_gradients():
+        with backend.no_gradients(), setting(in_step, True):  # which has kernels for attention
             x = self.decoder.embed(ops.convert_to_tensor(ids), context)
             return self.decoder.forward(x, context, *run)
 

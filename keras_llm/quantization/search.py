@@ -27,6 +27,7 @@ class Search(NamedTuple):
 
 # A stopped QLoRA run knows its base model by its codes, so these must not change.
 _PINNED = {Q8: (127, 126, 125), Q4: (-8, -7, -7.5, -8.5)}
+_FLOOR = 30.0
 
 
 def search_for(format: Format, inputs: int, importance: np.ndarray | None = None) -> Search:
@@ -34,14 +35,11 @@ def search_for(format: Format, inputs: int, importance: np.ndarray | None = None
         ones = np.ones(inputs + -inputs % GROUP, "float32")
         if format in _PINNED:
             return Search(np.array([(level, 0) for level in _PINNED[format]], "float32"), 0, ones)
-        return Search(_tries(format), FLOORS[0], ones)
+        return Search(_tries(format), _FLOOR, ones)
     # Least squares in float32 would lose sight of the others beside one that is far more important.
     groups = importance.reshape(-1, GROUP)
     groups = np.maximum(groups / np.maximum(groups.max(-1, keepdims=True), 1e-30), 1e-3)
-    return Search(_tries(format), FLOORS[1], groups.astype("float32").ravel())
-
-
-FLOORS = [float(x) for x in __import__("os").environ.get("FLOORS", "1 4").split()]
+    return Search(_tries(format), _FLOOR, groups.astype("float32").ravel())
 
 
 def _tries(format: Format) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What was stored while `quantize="q4"` meant Q4_0. That release wrote the files, and the numbers."""
+"""What was stored while `quantize="q4"` meant Q4_0. That release wrote these files."""
 
 import shutil
 

@@ -6,14 +6,16 @@ import ml_dtypes
 import numpy as np
 
 from keras_llm.backends.cpu import calls
-from keras_llm.backends.cpu.layout import PANEL, WORD
-from keras_llm.quantization import F32, GROUP, Format, Part, QuantizedRows
+from keras_llm.backends.cpu.layout import BF16_AMX, BF16_DOT, PANEL, WORD
+from keras_llm.backends.memory import aligned_zeros
+from keras_llm.quantization import BF16, F32, GROUP, Format, Part, QuantizedRows
 from keras_llm.quantization.formats import groups_in
 from keras_llm.quantization.search import search_for
 
 ReadRows = Callable[[int, int], np.ndarray]  # (start, stop) -> [stop - start, inputs]
 _BAND = 2**20  # weights read at a time
 _COPIED_BYTES = 2**21
+_ROWS = 256  # of a product at a time, which stay in the cache
 
 
 def panel_arrays(part: Part, inputs: int) -> dict[str, tuple[tuple[int, int], str]]:
@@ -88,10 +90,29 @@ def quantize(
 def multiply(x: np.ndarray, format: Format, arrays: list[np.ndarray]) -> np.ndarray:
     """[rows, inputs] -> [rows, 16 panels], for a matrix in panels."""
     part = Part(format, PANEL * len(arrays[0]))
-    call = calls.multiply((part,), x.shape[:1], groups_in(x.shape[1]), False)
-    buffers = [np.ascontiguousarray(x, "float32"), *arrays, *(np.empty(*r) for r in call.results)]
-    call.runner(len(buffers))(*(array.ctypes.data for array in buffers))
-    return buffers[1 + len(arrays)]
+    y = aligned_zeros((len(x), part.outputs), "float32")
+    for start in range(0, len(x), _ROWS):
+        rows = np.ascontiguousarray(x[start : start + _ROWS], "float32")
+        call = calls.multiply((part,), rows.shape[:1], groups_in(x.shape[1]), False)
+        buffers = [rows, *arrays, y[start:], *(np.empty(*each) for each in call.results[1:])]
+        call.runner(len(buffers))(*(array.ctypes.data for array in buffers))
+    return y
+
+
+def matmul(x: np.ndarray, matrix: np.ndarray, rough: bool = False) -> np.ndarray:
+    """`x @ matrix.T`, quicker than NumPy's. If `rough`, `x` may be rounded as `matrix` is."""
+    format = F32 if matrix.dtype != ml_dtypes.bfloat16 else bfloat16_kernel() if rough else BF16
+    if short := -x.shape[1] % GROUP:
+        x, matrix = (np.pad(each, [(0, 0), (0, short)]) for each in (x, matrix))
+    arrays = to_panels([matrix.astype(format.code_dtype, copy=False)])
+    return multiply(x, format, arrays)[:, : len(matrix)]
+
+
+def bfloat16_kernel() -> Format:
+    """The quickest on this processor, where the inputs may be rounded too."""
+    from keras_llm.backends.cpu.target import target  # LLVM is slow to import
+
+    return BF16_AMX if target().has_amx else BF16_DOT if target().has_bfloat16_dot else BF16
 
 
 def quantize_rows(

@@ -15,11 +15,12 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
-from keras_llm.backends.base import Step, Tensor, Tree, aligned_zeros
+from keras_llm.backends.base import Step, Tensor, Tree
 from keras_llm.backends.cpu.calls import XLA_TARGET, Call
 from keras_llm.backends.cpu.runtime import runtime
 from keras_llm.backends.devices import Device
 from keras_llm.backends.kernel_calls import in_step
+from keras_llm.backends.memory import aligned_zeros
 from keras_llm.backends.xla.backend import UNROLLED_ROWS, XlaBackend
 from keras_llm.utils.files import cache_folder
 

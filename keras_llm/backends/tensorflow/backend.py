@@ -14,10 +14,11 @@ from keras.backend import is_float_dtype
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.client import device_lib
 
-from keras_llm.backends.base import Step, Tensor, Tree, aligned_zeros
+from keras_llm.backends.base import Step, Tensor, Tree
 from keras_llm.backends.cpu.calls import Call
 from keras_llm.backends.devices import Device
 from keras_llm.backends.kernel_calls import in_step
+from keras_llm.backends.memory import aligned_zeros
 from keras_llm.backends.tensorflow import kernels
 from keras_llm.backends.xla.backend import UNROLLED_ROWS, XlaBackend
 

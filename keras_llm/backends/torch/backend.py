@@ -13,9 +13,10 @@ import torch
 from keras import ops
 from torch.nn import functional
 
-from keras_llm.backends.base import Backend, Step, Tensor, aligned_zeros
+from keras_llm.backends.base import Backend, Step, Tensor
 from keras_llm.backends.cpu.calls import Call
 from keras_llm.backends.devices import Device, tries
+from keras_llm.backends.memory import aligned_zeros
 from keras_llm.backends.torch import arrays, experts, kernels
 from keras_llm.backends.torch.graphs import capture_on_gpu
 from keras_llm.backends.torch.pinning import pin

@@ -13,9 +13,9 @@ from keras import ops
 
 from keras_llm import migrations, quantization
 from keras_llm.backends import Tensor, backend
-from keras_llm.backends.base import aligned_zeros
 from keras_llm.backends.cpu import panels
 from keras_llm.backends.cpu.layout import PANEL
+from keras_llm.backends.memory import aligned_zeros
 from keras_llm.layers.storage import dequantization
 from keras_llm.quantization import GROUP, Part, QuantizedRows
 from keras_llm.quantization.stored import StoredPart
