@@ -106,8 +106,8 @@ def main() -> None:
     caption = "One block and the head of Qwen3-8B: scratch memory in MB, and kernels launched."
     table = Table("deviceless", caption, ["", "One token", "256 tokens"])
     cases = [("h100", "bfloat16", None, ""), ("t4", "float16", None, "")]
-    cases += [("h100", "bfloat16", "q4", ""), ("t4", "float16", "q4", "")]
-    for gpu, dtype, format, routes in [*cases, ("h100", "bfloat16", "q4", "kernels")]:
+    cases += [("h100", "bfloat16", "q4_0", ""), ("t4", "float16", "q4_0", "")]
+    for gpu, dtype, format, routes in [*cases, ("h100", "bfloat16", "q4_0", "kernels")]:
         os.environ[SWITCH] = routes
         with zero_weights(format and choose_quantization(read_config(fields).architecture, format)):
             model = Qwen3(**fields, dtype=dtype)

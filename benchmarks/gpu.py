@@ -40,7 +40,7 @@ def targets(options: Namespace, scratch: Path) -> Iterator[Table]:
         if is_installed("transformers") and is_installed("torch"):
             entries |= {k: ("transformers", dtype, k == _COMPILED) for k in (_COMPILED, _PLAIN)}
         for backend in backends:
-            for format in (None, "q4"):
+            for format in (None, "q4_0"):
                 for routes in ("", "all") if format or backend == "torch" else ("",):
                     label = f"{backend}, {format or dtype}{', trial routes' * bool(routes)}"
                     entries[label] = backend, dtype, format, routes
@@ -106,7 +106,7 @@ def _table(title: str, dtype: str, speeds: dict[str, list[float]], limit: float 
     )
     for label, samples in speeds.items():
         backend, cells = label.partition(",")[0], ["", "", ""]
-        if samples and "q4" in label:
+        if samples and "q4_0" in label:
             wide = [v for k, v in medians.items() if k.startswith(f"{backend}, {dtype}")]
             cells[2] = against(medians[label], max(wide, default=None), Q4_OVER_16_BITS)
         elif samples and backend != "transformers":

@@ -149,6 +149,7 @@ def _load_judge(transformers: Any, source: str | os.PathLike[str], given: dict[s
 def compare(model: CausalLM, reference: Reference, tolerance: float = TOLERANCE) -> list[Stage]:
     """Logits may differ by `tolerance`; a residual stream by a tenth of it times its size."""
     from keras_llm.backends import backend
+    from keras_llm.backends.kernel_calls import in_plain_call, setting
     from keras_llm.generation.tokens import check_ids
     from keras_llm.models.decoder import decoder_of
 
@@ -160,7 +161,7 @@ def compare(model: CausalLM, reference: Reference, tolerance: float = TOLERANCE)
             f"{len(decoder.layers)}: it was recorded from another model."
         )
     check_ids(reference.token_ids[0], decoder.architecture.vocab_size, "The reference")
-    with backend.exact_products():
+    with backend.exact_products(), setting(in_plain_call, False):
         trace = model.trace(reference.token_ids, ["layers.0.input", "layers.*.output", "logits"])
     stages = []
     for name, output in zip(names, trace.values(), strict=True):

@@ -247,6 +247,7 @@ def _choose_types(
         with progress_bar(verbose, len(rows), "row", desc="Measuring harm") as bar:
             for row in rows:
                 survey.add(row[None])
+                heap.give_back()
                 bar.update()
         plan.choose(survey.result(), budget)
         names = {name: format.name for name, format in plan.formats.items()}

@@ -12,7 +12,7 @@ import numpy as np
 from keras import ops
 
 from keras_llm.architecture import Weight
-from keras_llm.backends import Tensor, backend
+from keras_llm.backends import Tensor, backend, heap
 from keras_llm.backends.cpu import panels
 from keras_llm.calibration import statistics
 from keras_llm.calibration.lockstep import Pass, Stop
@@ -72,13 +72,16 @@ class Rounder:
             originals = _stops(exact)
             self._round(weight, self._by_feedback(weight, originals, _stops(ours)), originals)
             del originals
+            heap.give_back()
         if weight.role == "head":
             return False
         for each in exact:
             each.resume(self.model.exactly(*_stops([each])[0]))
+        heap.give_back()  # each pass's thread has freed memory of its own
         product = self._product(weight)
         for each in ours:
             each.resume(multiplied(product, *_stops([each])[0][1:]))
+        heap.give_back()
         return True
 
     def by_importance(self, importance: Mapping[str, np.ndarray]) -> None:

@@ -120,6 +120,6 @@ def warn_if_slow(variables: list[keras.Variable]) -> None:
     if dequantizes and keras.config.backend() == "torch" and "kernels" in backend.trial_routes():
         warnings.warn(
             "On a GPU, Torch dequantizes the weights in every step, which is slow. If `keras-llm "
-            f"doctor` passes the kernels here, set {SWITCH}=kernels.",
+            f"doctor` passes the kernels here, set {SWITCH}=kernels. They take bf16, q8 and q4_0.",
             stacklevel=2,
         )

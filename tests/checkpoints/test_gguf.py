@@ -50,16 +50,20 @@ def test_llama_cpp_gives_transformers_numbers(name, tmp_path, monkeypatch):
         assert_close(their_logprobs(post, IDS), expected, 5e-3 if "gemma" in name else 1e-3)
 
 
-@pytest.mark.parametrize(("format", "kind"), [("bf16", "BF16"), ("q8", "Q8_0"), ("q4", "Q4_0")])
+@pytest.mark.parametrize(
+    ("format", "kind"), [("bf16", "BF16"), ("q8", "Q8_0"), ("q4_0", "Q4_0"), ("q4", "Q4_K")]
+)
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_moe_text"])
 def test_a_quantized_file_holds_the_quantized_models_weights(name, format, kind, tmp_path):
     """Whether it is quantized as it is written, or was before."""
-    drawn(name, tmp_path).save_gguf(tmp_path / "now.gguf", quantize=format)
-    (quantized := drawn(name, tmp_path, quantize=format)).save_gguf(tmp_path / "before.gguf")
+    sizes = {"hidden_size": 256, "linear_value_head_dim": 64} if format == "q4" else {}
+    drawn(name, tmp_path, sizes).save_gguf(tmp_path / "now.gguf", quantize=format)
+    (quantized := drawn(name, tmp_path, sizes, quantize=format)).save_gguf(tmp_path / "before.gguf")
     quantized.save_pretrained(tmp_path / "dequantized")
     keras_llm.from_pretrained(tmp_path / "dequantized").save_gguf(tmp_path / "floats.gguf")
     now, before, floats = (tensors_in(tmp_path / f"{n}.gguf") for n in ("now", "before", "floats"))
-    assert now["blk.0.ffn_up.weight" if name == "llama" else "blk.0.ssm_out.weight"][0] == kind
+    assert now["blk.0.ffn_up.weight" if name == "llama" else "blk.0.attn_qkv.weight"][0] == kind
+    assert name == "llama" or before["blk.0.ssm_out.weight"][0] == kind.replace("Q4_K", "Q5_0")
     for tensor, (_, expected) in floats.items():
         assert now[tensor][0] == before[tensor][0]
         assert_close(np.stack([now[tensor][1], before[tensor][1]]), np.stack([expected] * 2), 0)

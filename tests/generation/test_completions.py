@@ -140,7 +140,7 @@ def test_a_score_never_holds_the_logits_of_a_whole_text(model):
         (lambda m: m.stream("a", presence_penalty="x"), "presence_penalty is"),
         (lambda m: m.stream("a", min_new_tokens=-1), "min_new_tokens is -1"),
         (lambda m: m.stream("a", batch_size=0), "batch_size is 0"),
-        (lambda m: m.stream("a", draft="small"), '"ngram" or a model'),
+        (lambda m: m.stream("a", draft="small"), "a model or one of"),
     ],
 )
 def test_bad_input(model, call, message):

@@ -47,7 +47,15 @@ def quantized(name, mode):
 
 
 def stored(model):
-    return {variable.path: backend.to_numpy(variable).tobytes() for variable in model.weights}
+    """The panels' padding is left out."""
+    decoder, found = model._decoder, {}
+    for weight in decoder.table():
+        matrix = decoder.quantized(weight)
+        arrays = (
+            [a for rows, _ in matrix.plain() for a in rows] if matrix else [decoder.value(weight)]
+        )
+        found[weight.path] = [array.tobytes() for array in arrays]
+    return found
 
 
 def weight_bytes(model):
@@ -142,7 +150,8 @@ def test_quantize_takes_effect_on_a_model_that_has_run(mode):
     model, ids = fresh_model("qwen3"), random_ids(1, 9)
     model.generate_ids(ids, max_new_tokens=3), model.predict(ids, verbose=0)
     model.quantize(mode)
-    assert_close(model.predict(ids, verbose=0), logits_of(quantized("qwen3", mode), ids), 1e-6)
+    expected = fresh_model("qwen3", quantize=mode).predict(ids, verbose=0)
+    assert_close(model.predict(ids, verbose=0), expected, 1e-6)
     assert np.array_equal(
         stepped_logits(model, ids, 6), stepped_logits(quantized("qwen3", mode), ids, 6)
     )

@@ -82,8 +82,11 @@ def _terms(format: Format, fields: Sequence[Tensor], spans: int) -> dict[str, Te
             numbers = ops.swapaxes(_entries(ENCODINGS[field.encoding], array), -1, -2)
             count = array.shape[-2] * field.span // field.reach
             array = ops.reshape(numbers, (*ops.shape(array)[:-2], count, array.shape[-1]))
-        array, times = ops.cast(array, "float32"), spans // array.shape[-2]
-        return ops.repeat(array, times, -2) if times > 1 else array
+        array, (*lead, entries, n) = ops.cast(array, "float32"), ops.shape(array)
+        if entries == spans:
+            return array
+        repeated = ops.broadcast_to(array[..., None, :], (*lead, entries, spans // entries, n))
+        return ops.reshape(repeated, (*lead, spans, n))
 
     roles = {"scale": format.scales, "bias": format.biases, "zero": format.zeros}
     return {k: functools.reduce(ops.multiply, map(factor, own)) for k, own in roles.items() if own}
