@@ -191,6 +191,30 @@ class OnnxRuntime:
         return perplexity(logits_of, Tokenizer.from_folder(self.folder).encode(text))
 
 
+class OpenVino:
+    """OpenVINO GenAI, with its defaults but for the prefix cache, which would skip the prefill."""
+
+    def load(self, file: str) -> None:
+        import openvino_genai
+
+        scheduler = openvino_genai.SchedulerConfig()
+        scheduler.enable_prefix_caching, scheduler.max_num_batched_tokens = False, 2048
+        try:
+            self.pipeline = openvino_genai.LLMPipeline(file, "CPU", scheduler_config=scheduler)
+        except RuntimeError as refusal:
+            print(refusal, file=sys.stderr)
+            self.pipeline = None
+
+    def generate(self, prompts: list[list[int]], new: int, sample: bool) -> Any:
+        import openvino
+
+        if not self.pipeline:
+            return None
+        ids = openvino.Tensor(np.array(prompts, "int64"))
+        times = self.pipeline.generate(ids, max_new_tokens=new, ignore_eos=True).perf_metrics
+        return times.get_ttft().mean / 1e3, times.get_tpot().mean / 1e3
+
+
 class KerasHub(Contestant):
     """On JAX. It cannot stream, so decoding is the difference of two runs of one total length."""
 
@@ -229,6 +253,7 @@ PEERS: dict[str, Any] = {
     "transformers": Transformers,
     "bandwidth": Bandwidth,
     "llama.cpp": LlamaCpp,
+    "OpenVINO": OpenVino,
     "KerasHub": KerasHub,
     "onnxruntime": OnnxRuntime,
 }

@@ -17,7 +17,7 @@ from benchmarks.generation import WORKS, in_turn
 from benchmarks.report import Table, beside, spread
 from benchmarks.worker import Worker
 
-FORMATS = ("q4", "q8", "bf16", "float32")
+FORMATS = ("q4", "q4_0", "q8", "bf16", "float32")
 _PEER = "llama.cpp"
 
 

@@ -90,8 +90,8 @@ def parts_of_older_q4(store: Store, parts: Sequence[Part]) -> list[Part]:
     saved = [Part(BY_NAME[name.partition("_codes")[0]], store[name].shape[-2]) for name in names]
     formats, was = {part.format for part in parts}, {part.format for part in saved}
     fits = sum(part.outputs for part in saved) == sum(part.outputs for part in parts)
-    is_q4 = (formats & {Q4_K, Q5_0} and Q4 in was) or (formats, was) == ({Q6_K}, {Q8})
-    return saved if fits and is_q4 and was <= {Q4, Q8} else []
+    is_older = was <= {Q4, Q8} and (Q4 in was or formats == {Q6_K})  # a head was Q8
+    return saved if fits and is_older and formats <= {Q4_K, Q5_0, Q6_K, Q8} else []
 
 
 # Training checkpoints.

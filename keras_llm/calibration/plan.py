@@ -22,6 +22,8 @@ from keras_llm.models.io.gguf_tensors import Planned, in_floats
 from keras_llm.quantization import MXFP4, Format
 from keras_llm.quantization.stored import StoredPart, joined
 
+_BITS = 4.5  # by default, or the fewest that the model can have
+
 
 @dataclass
 class Plan:
@@ -90,7 +92,9 @@ class Plan:
         }
         least, header = sum(sizes.values()), self.file.overhead(tensors)
         parameters = count_parameters(self.model.decoder.architecture)
-        allowed = gigabytes * 1e9 - header if gigabytes else (bits or 0) * parameters / 8
+        allowed = gigabytes * 1e9 - header if gigabytes else (bits or _BITS) * parameters / 8
+        if not (bits or gigabytes):
+            allowed = max(allowed, least)
         if allowed < least:
             narrow = any(weight.matrix_shape[-1] % 256 for weight, _ in self._each())
             why = " Types below 4.5 bits need rows of a multiple of 256 weights." * narrow

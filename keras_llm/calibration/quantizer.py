@@ -42,7 +42,7 @@ from keras_llm.utils.progress import progress_bar
 
 PathLike = str | os.PathLike[str]
 TYPES = {blocks.TYPE_OF[format]: format for format in ROUNDED if format.scales}
-_BITS, _TOKENS, _SURVEYED = 4.5, 16_384, 2048
+_TOKENS, _SURVEYED = 16_384, 2048
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def quantize(
         data = None if data is None else stack.enter_context(gathered(data, verbose=verbose))
         model = stack.enter_context(_streamed(source, revision, token, path))
         plan = Plan(model, GgufFile(model.decoder, path, strict), allowed)
-        budget = plan.budget(bits or _BITS, gigabytes)
+        budget = plan.budget(bits, gigabytes)
         importance = plan.importance_from(sums, str(imatrix)) if imatrix else {}
         tokenizer, context = model.decoder.required_tokenizer(), model.decoder.architecture.context
         rows = None

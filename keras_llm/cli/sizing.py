@@ -26,7 +26,7 @@ def inspect(
     batch_size: BatchSize = 1,
     dtype: Annotated[str, typer.Option(help=f"Of the weights: q8, q4, {DTYPES}.")] = "bfloat16",
     kv_dtype: Annotated[
-        str | None, typer.Option(help="Of the cache. Else --dtype, or float32 for q8 and q4.")
+        str | None, typer.Option(help="Of the cache. Else --dtype, or float16 for q8 and q4.")
     ] = None,
     family: Annotated[str | None, typer.Option(help="For a config with no model_type.")] = None,
     explain: Annotated[bool, typer.Option("--explain", help="Say what each field means.")] = False,

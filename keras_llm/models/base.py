@@ -106,7 +106,7 @@ class DecoderModel(FollowsEdits):
         """Store the large matrices in fewer bits, in place. They are then not trained.
 
         Args:
-            mode: `"bf16"`, `"q8"` or `"q4"`. `"int8"` and `"int4"` mean the last two.
+            mode: `"bf16"`, `"q8"`, `"q4"` or `"q4_0"`. `"int8"` and `"int4"` mean q8 and q4.
 
         Example:
             >>> model.quantize("q8")

@@ -101,7 +101,7 @@ scoring_func|topk_method            How the router scores and chooses experts.
 router_aux_loss_coef                The weight of the loss that spreads tokens over the experts.
 router_jitter_noise                 Noise on the router's input in training.
 .*_per_layer_input                  A size of the further embedding that each block gets.
-num_nextn_predict_layers|.*mtp.*    Layers that predict further tokens. They are not counted or run.
+num_nextn_predict_layers|.*mtp.*    Layers that predict further tokens. Only draft="mtp" runs them.
 .*(dropout|pdrop)                   A dropout rate. It acts in training only.
 initializer_range                   The standard deviation of fresh weights.
 (bos|eos|pad)_token_id              The token that begins, ends or pads a sequence.

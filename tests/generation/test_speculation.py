@@ -113,7 +113,7 @@ def test_nothing_follows_a_stop_among_the_drafts(eager):
 
 
 @torch_only
-@pytest.mark.parametrize(("is_right", "most"), [(True, 0.5), (False, 1.1)])
+@pytest.mark.parametrize(("is_right", "most"), [(True, 0.5), (False, 1.03)])
 def test_good_drafts_pay_and_bad_ones_cost_little(is_right, most):
     """By a clock on which a step takes 1, and 0.15 more for each further token."""
     model, options = fresh_model("llama"), ENDLESS | {"max_new_tokens": 150}
@@ -144,6 +144,34 @@ def test_ngrams_continue_the_longest_and_latest_match():
     assert draft([2, 3, 4, 5, 6, 2, 3, 7, 8, 9, 2, 3]) == [7, 8, 9]
     assert draft([1, 2, 1, 2, 1, 2]) == [1, 2, 1, 2, 1, 2, 1]
     assert draft([1, 2, 3]) == draft([1]) == []
+
+
+@torch_only
+@pytest.mark.parametrize(("repeats", "width"), [(True, 8), (False, 1)])
+def test_ngrams_learn_from_the_text_alone_whether_to_draft(repeats, width):
+    """Random tokens of a few kinds match all the time, and seldom go on alike."""
+    random, drafter, policy = np.random.default_rng(0), NgramDrafter(), DraftLengthPolicy()
+    text = random.integers(12, size=400).tolist()
+    text += text[:100] if repeats else random.integers(12, size=100).tolist()
+    for _ in range(3):
+        policy.note_step(1, 1, 1.0)
+    counts = (drafter.available(text[:end]) for end in range(1, len(text)))
+    widths = [policy.width(1, 1, [(drafter, count)] * bool(count)) for count in counts]
+    assert np.mean(np.equal(widths[-80:], width)) > 0.9
+
+
+@pytest.mark.only_on("jax")
+def test_steps_are_queued_ahead_while_there_is_nothing_to_draft():
+    model, queued, step = shared_model("llama"), [], batch.Batch.step
+
+    def noted(self, may_run_ahead):
+        queued.append(self.ahead is not None)
+        step(self, may_run_ahead)
+
+    with mock.patch.object(batch.Batch, "step", noted):
+        with mock.patch.object(NgramDrafter, "available", return_value=0):
+            model.generate_ids(PROMPTS[1:], draft="ngram", **ENDLESS)
+    assert all(queued[5:]) and len(queued) > 20
 
 
 @torch_only

@@ -7,6 +7,7 @@ import pytest
 
 import keras_llm
 from helpers import PROSE, assert_close, checkpoint, fresh_model, logits_of, random_ids, tensors_of
+from keras_llm.families.tiny import CONFIGS
 from tiny import FIXTURES
 
 FOLDER = FIXTURES / "saved" / "v5"
@@ -20,6 +21,17 @@ def test_its_weights_file_loads_into_todays_q4():
     model.load_weights(FOLDER / "llama-q4.weights.h5")
     for each in (model, fresh_model("llama", quantize="q4_0")):
         assert_close(logits_of(each, random_ids(1, 4)), np.load(FOLDER / "llama-q4.npy"))
+
+
+@pytest.mark.only_on("torch")
+@pytest.mark.parametrize("width", [64, 256])
+def test_whatever_format_each_matrix_has_today(width, tmp_path):
+    sizes = {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 3}
+    older, newer = (keras_llm.Llama(**CONFIGS["llama"] | sizes) for _ in range(2))
+    older.quantize("q4_0"), newer.quantize("q4")
+    older.save_weights(tmp_path / "m.weights.h5")
+    newer.load_weights(tmp_path / "m.weights.h5")
+    assert np.array_equal(*(logits_of(model, random_ids(1, 4)) for model in (older, newer)))
 
 
 @pytest.mark.only_on("torch")
