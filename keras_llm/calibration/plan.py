@@ -126,7 +126,7 @@ class Plan:
             for weight, piece in self._each()
         }
         self.formats = widths.choose(choices, budget)
-        for path, (outputs, inputs, entries) in sensitivities.items():
+        for path, (outputs, inputs, entries, _) in sensitivities.items():
             if entries and outputs.any():
                 self.plain[path] = entries * len(inputs) / outputs.sum()
 

@@ -250,6 +250,7 @@ def _choose_types(
                 heap.give_back()
                 bar.update()
         plan.choose(survey.result(), budget)
+        gc.collect()  # the gradients' graphs
         names = {name: format.name for name, format in plan.formats.items()}
         workspace.write("types", **(saved := {"json": np.array(json.dumps([names, plan.plain]))}))
     names, plan.plain = json.loads(str(saved["json"]))

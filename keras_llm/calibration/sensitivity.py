@@ -26,11 +26,14 @@ class Sensitivity(NamedTuple):
     """Errors `e` in a matrix add about `outputs @ e² @ inputs` to the KL divergence of a token.
 
     A stack of experts has the sum over them. `entries` is for a table that is looked up.
+    llama.cpp rounds the inputs of a type with blocks of 256 coarsely: `noise` is the share of their
+    energy that it adds, above what other types' rounding does.
     """
 
     outputs: np.ndarray
     inputs: np.ndarray
     entries: float = 0.0
+    noise: float = 0.0
 
 
 class _Use(NamedTuple):
@@ -59,7 +62,7 @@ class Survey:
         shapes = {path: weight.matrix_shape for path, weight in model.matrices.items()}
         self._outputs = {path: np.zeros(shape[-2]) for path, shape in shapes.items()}
         self._inputs = {path: np.zeros(shape[-1]) for path, shape in shapes.items()}
-        self._entries = dict.fromkeys(shapes, 0.0)
+        self._entries, self._noise = dict.fromkeys(shapes, 0.0), dict.fromkeys(shapes, 0.0)
 
     def result(self) -> dict[str, Sensitivity]:
         return {
@@ -67,6 +70,7 @@ class Survey:
                 self._outputs[path] / (2 * self._tokens),
                 inputs / max(inputs.sum(), 1e-30),
                 self._entries[path] / (2 * self._tokens),
+                self._noise[path] / max(inputs.sum(), 1e-30),
             )
             for path, inputs in self._inputs.items()
         }
@@ -112,9 +116,11 @@ class Survey:
         return stages
 
     def _noted(self, stage: _Stage, weight: Weight, x: Tensor, owners: Tensor | None) -> Tensor:
-        squares, y = np.square(as_rows(x)), self._model.exactly(weight, x, owners)
+        squares, y = np.square(rows := as_rows(x)), self._model.exactly(weight, x, owners)
         stage.uses.append(_Use(weight, squares.sum(-1), tuple(y.shape)))
         self._inputs[weight.path] += squares.sum(0)
+        if not rows.shape[1] % 256:
+            self._noise[weight.path] += _error_in_8_bits(rows, 256) - _error_in_8_bits(rows, 32)
         return y
 
     def _backward(self, stage: _Stage, gradients: dict[int, Tensor]) -> None:
@@ -151,6 +157,13 @@ class Survey:
         for index in range(len(stack)):
             stack[index] = self._model.read(weight, index)
         return grouped_matmul(x, ops.convert_to_tensor(stack), owners, None)
+
+
+def _error_in_8_bits(rows: np.ndarray, block: int) -> float:
+    """The sum of its squares, with a scale for each block."""
+    blocks = rows.reshape(-1, block)
+    steps = np.abs(blocks).max(-1, keepdims=True) / 127 + 1e-30
+    return float(np.square(np.rint(blocks / steps) * steps - blocks).sum())
 
 
 def _through(block: keras.Layer, context: ForwardContext, x: Tensor, *extras: Any) -> list[Tensor]:

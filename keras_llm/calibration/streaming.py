@@ -16,7 +16,7 @@ from keras_llm.backends import Tensor, backend
 from keras_llm.backends.cpu import panels
 from keras_llm.backends.kernel_calls import in_step, setting
 from keras_llm.checkpoints.base import Checkpoint
-from keras_llm.layers.context import ForwardContext
+from keras_llm.layers.context import ForwardContext, call_in
 from keras_llm.models.building import zero_weights
 from keras_llm.models.decoder import Decoder
 from keras_llm.quantization import Format, Part
@@ -88,12 +88,12 @@ class StreamedModel:
 
         return multiplied(product, x, owners)
 
-    def hidden(self, ids: np.ndarray, *run: Any) -> Tensor:
+    def hidden(self, ids: np.ndarray, run: Any = call_in) -> Tensor:
         """[B, T] -> [B, T, width], before the last norm. `run` is `Transformer.forward`'s."""
-        context = ForwardContext()
+        decoder, context = self.decoder, ForwardContext()
         with backend.no_gradients(), setting(in_step, True):  # which has kernels for attention
-            x = self.decoder.embed(ops.convert_to_tensor(ids), context)
-            return self.decoder.forward(x, context, *run)
+            # With no name of their own, the embeddings are freed after the first block.
+            return decoder.forward(decoder.embed(ops.convert_to_tensor(ids), context), context, run)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.decoder.logits(hidden, ForwardContext())

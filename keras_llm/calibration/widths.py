@@ -47,7 +47,8 @@ def measure(
 
     def harm(format: Format) -> float:
         rounded = dequantize(panels.quantize(rows, format, counts), format, inputs)
-        return float(np.square(rounded - rows).mean(0) @ counts)
+        of_inputs = own.sum() * np.square(rows).mean() * sensitivity.noise * (format.block == 256)
+        return float(np.square(rounded - rows).mean(0) @ counts + of_inputs)
 
     return [Choice(format, tensor_bytes(piece.shape, format), harm(format)) for format in formats]
 
