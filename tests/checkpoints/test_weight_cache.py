@@ -37,7 +37,7 @@ def weights_of(model):
 
 def is_mapped(source, quantize="q8", **options):
     """Whether a start reads no weights. Either way it has those of a start with no cache."""
-    with mock.patch.object(filling, "read_weights", wraps=filling._read_weights) as read:
+    with mock.patch.object(filling, "read_weights", wraps=filling.read_weights) as read:
         found = weights_of(keras_llm.from_pretrained(source, quantize=quantize, **options))
     with mock.patch.dict(os.environ, {weight_cache.LIMIT: "0"}):
         assert found == weights_of(keras_llm.from_pretrained(source, quantize=quantize, **options))
