@@ -96,7 +96,7 @@ class Column:
         run, part = divmod(4 * quad, grids.run_length(format))
         index = self.word(run // 4).view(I32) >> 8 * (run % 4) & 255
         if format.high_bits:
-            high = load(self._place(format.high_bits[0], 0), I8).to(I32)
+            high = load(self.place(format.high_bits[0], 0), I8).to(I32)
             index |= (high >> run * grids.run_length(format) // 4 << 8) & len(grid) - 256
         quads = np.ascontiguousarray(grid[:, part : part + 4]).view("int32").ravel()
         return gather(quads, index).view(I8) | self._plane(format.bits - 1, 1, quad, 3)
@@ -111,12 +111,12 @@ class Column:
         return multiply_add(scale, -offset, bias) if offset else bias
 
     def zero(self, span: int) -> Value:
-        return load(self._place(self.format.zeros[0], span), I16).to(I32)
+        return load(self.place(self.format.zeros[0], span), I16).to(I32)
 
     def _product(self, fields: Sequence[Field], span: int) -> Value:
         return functools.reduce(operator.mul, (self._number(field, span) for field in fields))
 
-    def _place(self, field: Field, span: int) -> Value:
+    def place(self, field: Field, span: int) -> Value:
         entry = self.panel * self.groups + self.group
         if field.span == ROW:
             entry = self.panel
@@ -127,7 +127,7 @@ class Column:
         return self.arrays[field] + (entry * PANEL + self.first) * field.itemsize
 
     def _number(self, field: Field, span: int) -> Value:
-        place = self._place(field, span)
+        place = self.place(field, span)
         if field.dtype == "float16":
             return arithmetic.from_float16(load(place, I16))
         if field.dtype == "float32":

@@ -48,8 +48,11 @@ from keras_llm.quantization.formats import GROUP, Format
 
 Kernel = Callable[..., None]
 # A tall tile has one stream of weights and much arithmetic, so it asks for them early. A short one
-# is bound by memory: asking gains up to a tenth on Intel's processors, and slows AMD's down.
-_AHEAD, _JUST_AHEAD = 4096, 1024
+# is bound by memory. Asking gains a tenth on Intel's processors, and slows Zen 3 down. Zen 5 gains
+# as much, if it reads only two panels at once and asks for their fields too.
+_AHEAD, _FIELDS_AHEAD = 4096, 256
+_IS_WIDE_ZEN = LANES == 16 and not target().is_intel
+_JUST_AHEAD = 2048 if _IS_WIDE_ZEN else 1024 * target().is_intel
 _MANY = 16  # rows, from which it pays to unpack the weights into scratch
 _UNPACKED_BYTES = 20 * 2**10  # which stay in the nearest cache
 
@@ -94,7 +97,8 @@ def _tiles(format: Format) -> dict[int, int]:
     sums = target().registers * 3 // 4 if not format.scales else target().registers // 2
     per_panel = PANEL // LANES
     heights = {1, 2, 4, min(sums // per_panel, 8)}
-    widths = [width for width in range(1, WIDEST_TILE + 1) if WIDEST_TILE % width == 0]
+    widest = 2 if _IS_WIDE_ZEN and format.scales else WIDEST_TILE
+    widths = [width for width in range(1, widest + 1) if WIDEST_TILE % width == 0]
     return {
         rows: max(width for width in widths if width * rows * per_panel <= sums)
         for rows in sorted(heights, reverse=True)
@@ -143,7 +147,7 @@ class _Work:
             yield [minimum(start + span * i, self.last - 1) for i in range(width)]
 
     def one_tile(self, height: int, width: int) -> None:
-        ahead = _AHEAD if height >= TALL else _JUST_AHEAD * target().is_intel
+        ahead = _AHEAD if height >= TALL else _JUST_AHEAD
         for panels in self.panels(width):
             outputs = self.outputs(0, height, panels)
             totals = [[Cell(constant(0)) for _ in row] for row in outputs]
@@ -193,6 +197,8 @@ class _Work:
         for column in columns[:: PANEL // LANES] if ahead else ():
             for line in range(0, PANEL * self.format.code_bytes, LINE):
                 prefetch(column.address + (line + ahead))
+            for field in self.format.fields if _IS_WIDE_ZEN else ():
+                prefetch(column.place(field, 0) + _FIELDS_AHEAD)
 
 
 def _store(outputs: list[list[Value]], totals: list[list[Cell]]) -> None:
