@@ -103,7 +103,7 @@ class Pretrained(DecoderGraph):
             revision: A branch, tag or commit on the Hub.
             load_weights: False gives random weights and downloads none.
             token: A Hub access token. The default is that of `hf auth login` or HF_TOKEN.
-            quantize: As for `quantize`, such as `"q4"`. Each tensor is rounded as it is read, so the model
+            quantize: A format, such as `"q4"`. Each tensor is rounded as it is read, so the model
                 never exists in floats. What a checkpoint holds quantized stays so.
             kv_cache_memory: The KV cache's budget, such as `"4GB"`. The default is half of the
                 memory that is free.

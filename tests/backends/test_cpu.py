@@ -53,7 +53,8 @@ COMPILE = """
 import re
 from keras_llm.backends.cpu import compiler, runtime, target
 runtime.runtime()
-alike = r"q4_1|q5_[01]|q4_k|iq2_s|iq4_nl|bf16_(dot|amx)|[zb][0-9]_(64|128)|b[456]|z8"  # others have the same instructions
+# Others have the same instructions, or these processors lack them.
+alike = r"q4_1|q5_[01]|q4_k|iq2_s|iq4_nl|bf16_(dot|amx)|[zb][0-9]_(64|128)|b[456]|z8"
 kernels = [name for name in runtime.KERNELS if not re.match(alike, name.split(".")[-1])]
 print(target.target().lanes, all(map(compiler.compile_kernel, kernels)))
 """

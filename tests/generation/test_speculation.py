@@ -168,9 +168,9 @@ def test_steps_are_queued_ahead_while_there_is_nothing_to_draft():
         queued.append(self.ahead is not None)
         step(self, may_run_ahead)
 
-    with mock.patch.object(batch.Batch, "step", noted):
-        with mock.patch.object(NgramDrafter, "available", return_value=0):
-            model.generate_ids(PROMPTS[1:], draft="ngram", **ENDLESS)
+    nothing = mock.patch.object(NgramDrafter, "available", return_value=0)
+    with mock.patch.object(batch.Batch, "step", noted), nothing:
+        model.generate_ids(PROMPTS[1:], draft="ngram", **ENDLESS)
     assert all(queued[5:]) and len(queued) > 20
 
 
