@@ -134,14 +134,14 @@ def test_inspect_counts_the_bytes_that_a_file_holds(name, mode, tmp_path):
 
 @pytest.mark.once
 @pytest.mark.parametrize(("value_heads", "wide_blocks"), [(4, 2), (1, 6)])
-def test_q4_keeps_the_head_and_early_or_shared_values_in_8_bits(value_heads, wide_blocks, tmp_path):
+def test_q4_0_keeps_the_head_and_early_or_shared_values_wide(value_heads, wide_blocks, tmp_path):
     sizes = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 6}
     heads = {"num_attention_heads": 4, "num_key_value_heads": value_heads}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | sizes | heads))
     values = 128 * 32 * value_heads
     matrices, wide = 6 * (5 * 128**2 + 2 * values) + 2 * 64 * 128, wide_blocks * values + 64 * 128
     expected = ((matrices - wide) * 4.5 + wide * 8.5) / 8 + 13 * 128 * 4
-    assert keras_llm.inspect(tmp_path, dtype="q4").weight_bytes == expected
+    assert keras_llm.inspect(tmp_path, dtype="q4_0").weight_bytes == expected
 
 
 @a_format
@@ -256,7 +256,7 @@ def test_damaged_weights_are_refused_and_leave_the_model_whole(value, tmp_path):
     tensor = tensors_of(copy_of("llama", tmp_path))[name]
     tensor[3, 5] = value
     edit_tensors(tmp_path, {name: tensor})
-    with pytest.raises(ValueError, match=r"down_proj.* NaN, infinite or too large for q4"):
+    with pytest.raises(ValueError, match=r"down_proj.* NaN, infinite or too large for q5_0"):
         keras_llm.from_pretrained(tmp_path, quantize="q4")
     model = keras_llm.from_pretrained(tmp_path)
     before = stored(model)
@@ -278,5 +278,5 @@ def test_a_model_that_fits_only_when_quantized_loads_so(tmp_path, monkeypatch):
 
 @pytest.mark.once
 def test_an_unknown_mode_is_refused_before_any_file_is_read():
-    with pytest.raises(ValueError, match="one of bf16, q8, q4, int8, int4"):
+    with pytest.raises(ValueError, match="one of bf16, q8, q4, q4_0, int8, int4"):
         keras_llm.from_pretrained("/no/such/folder", quantize="Q4_K_M")
