@@ -10,7 +10,7 @@ from keras_llm.data.datafiles import Data
 from keras_llm.data.records import read_records
 from keras_llm.data.targets import Encoder
 from keras_llm.models.io.filling import from_checkpoint
-from keras_llm.models.registry import family_class
+from keras_llm.models.registry import model_around
 from keras_llm.text.tokenizer import Tokenizer
 
 LENGTH, _SHORTEST = 512, 32  # of a row
@@ -72,7 +72,7 @@ def written_by(
 ) -> Rows:
     """The model, in 4 bits, goes on from a random word; or writes both sides of a chat."""
     decoder = from_checkpoint(checkpoint, "float32", "q4", cached=False)
-    model, random = family_class(decoder.config.family)._around(decoder), np.random.default_rng(0)
+    model, random = model_around(decoder), np.random.default_rng(0)
     length = min(LENGTH, context, tokens)
     count = tokens // length + min(_JUDGED_ROWS, max(tokens // length // _JUDGED_SHARE, 1))
     # A vocabulary's early tokens are its common ones.

@@ -12,6 +12,7 @@ from keras_llm.layers.base import DialledLayer, register
 from keras_llm.layers.patches import OUR_KINDS
 from keras_llm.models.building import LAYER_FOR
 from keras_llm.models.causal_lm import CausalLM
+from keras_llm.models.decoder import Decoder
 
 _OWN_TYPES = {name for f in FAMILIES.values() for name in (f.model_type, f.wrapper)}
 _OWN_DIALS = set(LAYER_FOR)
@@ -61,3 +62,7 @@ def family_class(family: Family) -> type[CausalLM]:
         return known
     about = {"__module__": __package__, "__doc__": inspect.getdoc(CausalLM)}
     return register(type(family.name, (CausalLM,), about))
+
+
+def model_around(decoder: Decoder) -> CausalLM:
+    return family_class(decoder.config.family)._around(decoder)
