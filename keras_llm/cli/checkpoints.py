@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from keras_llm.cli.common import Backend, Revision, SourceName, note, use_backend
+from keras_llm.cli.common import Backend, Mode, Revision, SourceName, note, use_backend
 from keras_llm.cli.models import load_model
 
 
@@ -22,9 +22,7 @@ def convert(
         Literal["float32", "bfloat16", "float16"] | None,
         typer.Option(help="The default keeps every value as it is stored."),
     ] = None,
-    quantize: Annotated[
-        Literal["bf16", "q8", "q4", "q4_0"] | None, typer.Option(help="The weights of a GGUF file.")
-    ] = None,
+    quantize: Annotated[Mode | None, typer.Option(help="The weights of a GGUF file.")] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an existing OUTPUT.")
     ] = False,

@@ -26,6 +26,7 @@ Backend = Annotated[
 ]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
 Output = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
+Mode = Literal["bf16", "q8", "q4", "q4_0"]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output in DIR.")]
 Sanitize = Annotated[
     bool, typer.Option(help="Read special tokens that a message holds as plain characters.")

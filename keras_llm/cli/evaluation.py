@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -11,6 +11,7 @@ from keras_llm.cli.common import (
     Backend,
     Columns,
     Data,
+    Mode,
     Reference,
     Revision,
     SourceName,
@@ -36,9 +37,7 @@ def evaluate(
     against: Annotated[
         str | None, typer.Option(metavar="OTHER", help="A model to compare with.")
     ] = None,
-    quantize: Annotated[
-        Literal["bf16", "q8", "q4", "q4_0"] | None, typer.Option(help="For SOURCE, and not OTHER.")
-    ] = None,
+    quantize: Annotated[Mode | None, typer.Option(help="For SOURCE, and not OTHER.")] = None,
     context: Annotated[
         int | None, typer.Option(help="Tokens that are read at once, or 1,024.")
     ] = None,

@@ -13,6 +13,7 @@ from keras_llm.cli.common import (
     Backend,
     Columns,
     Data,
+    Mode,
     Output,
     Overwrite,
     Reference,
@@ -111,9 +112,7 @@ def _of_tuning(
     lora_targets: Annotated[
         list[str] | None, _of_lora("Such as q_proj,v_proj. The default is all.")
     ] = None,
-    quantize: Annotated[
-        Literal["bf16", "q8", "q4", "q4_0"] | None, _of_lora("The frozen weights: QLoRA.")
-    ] = None,
+    quantize: Annotated[Mode | None, _of_lora("The frozen weights: QLoRA.")] = None,
     new_tokens: Annotated[
         list[str] | None, _of_data("A token to add and learn. Can be repeated.")
     ] = None,

@@ -35,7 +35,7 @@ class Decoder(Transformer):
     Attributes:
         frozen_for_lora: The paths of the weights that are trained again once LoRA is merged.
         known_sites: Its sites, after the `Edits` for which they were found.
-        prediction_layer: The one for `draft="mtp"` or None, once that has been looked for.
+        prediction_layer: The one for `draft="mtp"`, once a call has used it.
     """
 
     def __init__(self, config: ModelConfig, dtype: Any) -> None:
@@ -51,7 +51,7 @@ class Decoder(Transformer):
         self.backbone: Any = None
         self.views: list[weakref.ref[keras.Model]] = []
         self.known_sites: tuple[object, dict[str, Site]] = None, {}
-        self.prediction_layer: list[Any] = []
+        self.prediction_layer: Any = None
 
     def context(self, **fields: Any) -> ForwardContext:
         """For a forward pass, with the hooks that this thread has on it."""
@@ -66,7 +66,7 @@ class Decoder(Transformer):
 
     def changed(self) -> None:
         """For when its layers have gained or lost variables."""
-        self.prediction_layer = []  # it shares some
+        self.prediction_layer = None  # it shares some
         for model in self.models():
             model.forget_compiled()
         for layer in self.models() or self.top_layers().values():

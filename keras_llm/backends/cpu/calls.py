@@ -78,6 +78,9 @@ class Call:
 
         return run
 
+    def run(self, *buffers: np.ndarray) -> None:
+        self.runner(len(buffers))(*(array.ctypes.data for array in buffers))
+
 
 def _bits(*numbers: float) -> list[int]:
     return np.array(numbers, "float32").view("int32").tolist()

@@ -73,7 +73,7 @@ def quantize_band(
     settings = np.append(search.floor, search.tries).astype("float32")
     buffers = np.ascontiguousarray(band), search.importance, settings, *arrays
     call = calls.quantize(format, outputs // PANEL, inputs, band.itemsize, len(search.tries))
-    call.runner(len(buffers))(*(array.ctypes.data for array in buffers))
+    call.run(*buffers)
 
 
 def quantize(
@@ -94,8 +94,7 @@ def multiply(x: np.ndarray, format: Format, arrays: list[np.ndarray]) -> np.ndar
     for start in range(0, len(x), _ROWS):
         rows = np.ascontiguousarray(x[start : start + _ROWS], "float32")
         call = calls.multiply((part,), rows.shape[:1], groups_in(x.shape[1]), False)
-        buffers = [rows, *arrays, y[start:], *(np.empty(*each) for each in call.results[1:])]
-        call.runner(len(buffers))(*(array.ctypes.data for array in buffers))
+        call.run(rows, *arrays, y[start:], *(np.empty(*each) for each in call.results[1:]))
     return y
 
 

@@ -140,9 +140,9 @@ class TensorFlow(XlaBackend):
     def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
         if not tf.executing_eagerly():
             return kernels.call_kernels(call, *operands)
-        buffers = [*map(_bytes_of, operands), *(aligned_zeros(*result) for result in call.results)]
-        call.runner(len(buffers))(*(array.ctypes.data for array in buffers))
-        return _adopt(buffers[len(operands)])
+        results = [aligned_zeros(*result) for result in call.results]
+        call.run(*map(_bytes_of, operands), *results)
+        return _adopt(results[0])
 
     def is_traced(self, x: Tensor) -> bool:
         return not tf.executing_eagerly()

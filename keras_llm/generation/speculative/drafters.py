@@ -10,7 +10,7 @@ from keras_llm.generation.tokens import shared_length
 
 DRAFTS = ("auto", "mtp", "ngram")  # beside a model
 MOST_DRAFTS = 7
-# How often a match of each length goes on, in open text.
+# First guesses at how often a match of each length goes on. Each text corrects them.
 _BY_MATCH = {2: 0.25, 3: 0.35, 4: 0.45, 5: 0.55, 6: 0.6, 7: 0.7}
 _FADING = 0.92  # of the earlier verdicts, at each new one
 

@@ -212,12 +212,15 @@ class QuantizedMatrix(keras.layers.Layer):
         for variable, array in zip(self.weights, arrays, strict=True):
             store[variable.name] = array
 
+    def _is_like(self, store: Any) -> bool:
+        return set(store.keys()) == {variable.name for variable in self.weights}
+
     def load_own_variables(self, store: Any) -> None:
         if self.__dict__.pop("_is_loaded", False):
             return
-        if older := migrations.parts_of_older_q4(store, self.parts):
+        if not self._is_like(store) and (older := migrations.parts_of_older_q4(store, self.parts)):
             self._reallocate(older)
-        if set(store.keys()) != {variable.name for variable in self.weights}:
+        if not self._is_like(store):
             raise ValueError(OTHER_QUANTIZATION)
         for part, variables, order in self._variables_by_part():
             arrays = panels.to_panels([store[variable.name] for variable in variables])

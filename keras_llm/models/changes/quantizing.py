@@ -13,7 +13,7 @@ from keras_llm.models.building import make_quantized
 from keras_llm.models.decoder import Decoder
 from keras_llm.quantization import MXFP4, Q4, Format
 from keras_llm.quantization.search import largest_weight
-from keras_llm.sizing.quantized import MODES, choose_quantization
+from keras_llm.sizing.quantized import MODES, Quantization, choose_quantization
 from keras_llm.utils.progress import if_slow
 
 _KERAS_MODES = {"int8": "q8", "int4": "q4"}
@@ -71,14 +71,18 @@ def is_rounded(weight: Weight, format: Format) -> bool:
     return (weight.role, format) != ("experts", MXFP4)
 
 
-def mode_of(decoder: Decoder) -> str | None:
-    """What the decoder was quantized as, if anything. Of a checkpoint's own mix, the narrowest."""
+def rounded_parts(decoder: Decoder) -> Quantization:
     quantization = decoder.quantization()
-    own = {
+    return {
         weight.path: parts
         for weight in decoder.table()
         if (parts := quantization.get(weight.path)) and is_rounded(weight, parts[0].format)
     }
+
+
+def mode_of(decoder: Decoder) -> str | None:
+    """What the decoder was quantized as, if anything. Of a checkpoint's own mix, the narrowest."""
+    own = rounded_parts(decoder)
     formats = (part.format for parts in own.values() for part in parts)
     if not (narrowest := min(formats, key=lambda format: format.bits, default=None)):
         return None

@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import Tensor, backend
+from keras_llm.checkpoints.base import Checkpoint
 from keras_llm.generation.engine import Engine
 from keras_llm.generation.speculative.mtp import PredictionLayer
 from keras_llm.layers.base import built
@@ -20,16 +21,13 @@ from keras_llm.models.io.filling import kept_parts, quantization_for, read_weigh
 
 
 def prediction_layer_of(model: Decoder) -> PredictionLayer | None:
-    if not model.prediction_layer:
+    if model.provenance.mtp and not model.prediction_layer:
         with model.beside():
-            model.prediction_layer = [_load(model)]
-    return model.prediction_layer[0]
+            model.prediction_layer = _load(model, *model.provenance.mtp())
+    return model.prediction_layer
 
 
-def _load(model: Decoder) -> PredictionLayer | None:
-    if not model.provenance.mtp:
-        return None
-    checkpoint, joining = model.provenance.mtp()
+def _load(model: Decoder, checkpoint: Checkpoint, joining: list[np.ndarray]) -> PredictionLayer:
     config, a = checkpoint.config, model.architecture
     table = [w for w in weights(config.architecture) if not w.path.startswith("embed_tokens")]
     kept = kept_parts(checkpoint, table, None)
