@@ -69,6 +69,16 @@ def test_a_quantized_file_holds_the_quantized_models_weights(name, format, kind,
         assert_close(np.stack([now[tensor][1], before[tensor][1]]), np.stack([expected] * 2), 0)
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e12])
+def test_a_damaged_weight_is_not_rounded_into_a_file(value, tmp_path):
+    model = drawn("llama", tmp_path, {"hidden_size": 256})
+    kernel = model._decoder.weight("layers.0.mlp.gate_up_proj.kernel")
+    kernel.assign(np.pad(np.float32([[value]]), [(0, size - 1) for size in kernel.shape]))
+    with pytest.raises(ValueError, match="too large for q4_k"):
+        model.save_gguf(tmp_path / "m.gguf", quantize="q4")
+    assert not (tmp_path / "m.gguf").exists()
+
+
 @judged
 def test_an_adapter_is_merged(tmp_path):
     (model := drawn("qwen3", tmp_path)).enable_lora(2, seed=0)

@@ -108,6 +108,6 @@ def _rounded(matrix: np.ndarray, format: Format, name: str) -> np.ndarray:
     part, inputs = Part(format, len(rows)), rows.shape[1]
     arrays = [np.empty(*each) for each in panels.panel_arrays(part, inputs).values()]
     panels.quantize_rows(lambda start, stop: rows[start:stop], 0, part, inputs, arrays)
-    if not np.isfinite(arrays[-1]).all():
+    if not all(np.isfinite(array).all() for array in arrays[1:] or arrays):
         raise ValueError(DAMAGED.format(name, format.name))
     return blocks.to_blocks(panels.from_panels(arrays, len(rows)), format)
