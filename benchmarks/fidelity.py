@@ -18,6 +18,7 @@ from benchmarks.worker import Worker
 
 _PLAIN, _IMATRIX = "llama.cpp", "llama.cpp with an importance matrix"
 _CALIBRATED, _UNCALIBRATED = "keras-llm quantize", 'quantize="q4"'
+_OWN_TEXT, _FROM_IMATRIX = "The same, on text of its own", "The same, from that matrix"
 
 
 @dataclass
@@ -71,27 +72,33 @@ def _points(folder: Path, backend: str, scratch: Path) -> Iterator[_Point]:
     yield point(_UNCALIBRATED, "Q4_K_M", scratch / f"{folder.name}.ours.gguf", "convert", "q4")
     for type in llama_cpp.POPULAR:
         yield (theirs := point(_IMATRIX, type, llama_cpp.quantized(folder, type, scratch, True)))
-        making = "calibrate", corpus.calibration(scratch), theirs.bytes / 1e9
-        yield point(_CALIBRATED, type, scratch / f"{folder.name}.ours.{type}.gguf", *making)
+        ways = [(_CALIBRATED, "ours", corpus.calibration(scratch))]
+        if type == "Q4_K_M":
+            ways.append((_OWN_TEXT, "own-text", None))
+            ways.append((_FROM_IMATRIX, "from-imatrix", llama_cpp.imatrix(folder, scratch)))
+        for maker, label, calibration in ways:
+            file = scratch / f"{folder.name}.{label}.{type}.gguf"
+            yield point(maker, type, file, "calibrate", calibration, theirs.bytes / 1e9)
 
 
 def _table(name: str, points: list[_Point]) -> Table:
     table = Table(
         f"fidelity-{name}",
-        f"{name}: KL divergence from transformers' float32, and the ratio to the row above. The "
-        "first four are by `llama-perplexity`.",
+        f"{name}: KL divergence from transformers' float32, and the ratio to llama.cpp's file "
+        "above. The first four are by `llama-perplexity`.",
         ["", "MB", "Prose", "Code", "Chats", "Mean", "Mean on our kernels", "Made in"],
     )
-    for theirs, ours in zip(points[::2], points[1::2], strict=True):
-        for one in (theirs, ours):
-            label = f"`{one.maker}`" if one is ours else f"{one.type}, {one.maker}"
-            means = [f"{one.mean:.4f}", f"{one.on_kernels:.4f}"]
-            if one is ours:
-                means[0] += f" (**{ours.mean / theirs.mean:.2f}x**)"
-                means[1] += f" (**{ours.on_kernels / theirs.on_kernels:.2f}x**)"
-            made = f"{one.seconds / 60:.1f} min, {one.peak / 1e9:.1f} GB" * bool(one.peak)
-            kinds = (f"{kl:.4f}" for kl in one.kl)
-            table.rows.append([label, f"{one.bytes / 1e6:,.1f}", *kinds, *means, made])
+    for one in points:
+        means = [f"{one.mean:.4f}", f"{one.on_kernels:.4f}"]
+        if one.maker in (_PLAIN, _IMATRIX):
+            theirs, label = one, f"{one.type}, {one.maker}"
+        else:
+            label = f"`{one.maker}`" if one.maker in (_CALIBRATED, _UNCALIBRATED) else one.maker
+            means[0] += f" (**{one.mean / theirs.mean:.2f}x**)"
+            means[1] += f" (**{one.on_kernels / theirs.on_kernels:.2f}x**)"
+        made = f"{one.seconds / 60:.1f} min, {one.peak / 1e9:.1f} GB" * bool(one.peak)
+        kinds = (f"{kl:.4f}" for kl in one.kl)
+        table.rows.append([label, f"{one.bytes / 1e6:,.1f}", *kinds, *means, made])
     return table
 
 

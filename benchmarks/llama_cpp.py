@@ -42,17 +42,25 @@ def _run(*command: Any) -> str:
     return result.stdout + result.stderr
 
 
+def _unquantized(folder: Path, scratch: Path) -> Path:
+    if not (file := scratch / f"{folder.name}.gguf").exists():
+        _run(sys.executable, "-m", "benchmarks.llama_cpp", folder, file)
+    return file
+
+
+def imatrix(folder: Path, scratch: Path) -> Path:
+    if not (file := scratch / f"{folder.name}.imatrix.gguf").exists():
+        text = "-f", corpus.calibration(scratch), "--parse-special", "-c", 512
+        model = "-m", _unquantized(folder, scratch), "-t", THREADS
+        _run("llama-imatrix", *model, *text, "--no-ppl", "-o", file)
+    return file
+
+
 def quantized(folder: Path, type: str, scratch: Path, calibrated: bool = False) -> Path:
     """`calibrated` is with an importance matrix."""
-    plain, imatrix = (scratch / f"{folder.name}{kind}.gguf" for kind in ("", ".imatrix"))
-    file = (imatrix if calibrated else plain).with_suffix(f".{type}.gguf")
-    if not plain.exists():
-        _run(sys.executable, "-m", "benchmarks.llama_cpp", folder, plain)
-    if calibrated and not imatrix.exists():
-        text = "-f", corpus.calibration(scratch), "--parse-special", "-c", 512
-        _run("llama-imatrix", "-m", plain, "-t", THREADS, *text, "--no-ppl", "-o", imatrix)
-    if not file.exists():
-        _run("llama-quantize", *["--imatrix", imatrix] * calibrated, plain, file, type)
+    if not (file := scratch / f"{folder.name}{'.imatrix' * calibrated}.{type}.gguf").exists():
+        options = ["--imatrix", imatrix(folder, scratch)] if calibrated else []
+        _run("llama-quantize", *options, _unquantized(folder, scratch), file, type)
     return file
 
 

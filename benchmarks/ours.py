@@ -78,10 +78,12 @@ class Ours(Contestant):
         keras_llm.from_pretrained(folder, quantize=quantize).save_gguf(file)
         return []
 
-    def calibrate(self, text: str, gigabytes: float, folder: str, file: str) -> tuple[float, int]:
+    def calibrate(
+        self, data: str | None, gigabytes: float, folder: str, file: str
+    ) -> tuple[float, int]:
         """The seconds, and the peak memory."""
         started = time.perf_counter()
-        keras_llm.quantize(folder, file, calibration=text, gigabytes=gigabytes, overwrite=True)
+        keras_llm.quantize(folder, file, calibration=data, gigabytes=gigabytes, overwrite=True)
         return time.perf_counter() - started, self.peak_bytes()
 
     def device(self) -> dict[str, Any]:

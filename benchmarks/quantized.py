@@ -93,7 +93,8 @@ def divergence(options: Namespace, scratch: Path) -> Iterator[Table]:
     for name in options.models or models.QUANTIZED:
         folder = models.checkpoint(name, scratch / models.label(name))
         reference = write_reference(folder, scratch)
-        for format in (format for format in options.formats if format != "float32"):
+        # `fidelity.py` has q4.
+        for format in (format for format in options.formats if format not in ("float32", "q4")):
             contestants = [(options.backends[0], folder, "float32", format)]
             if llama_cpp.can_run(keras_llm.inspect(folder).family):
                 contestants.append((_PEER, folder, format, scratch, 0))

@@ -44,16 +44,26 @@ def test_any_bytes_are_the_weights_that_gguf_says_and_come_back(name, format):
     assert blocks.to_blocks(quantized, format).tobytes() == rows.tobytes()
 
 
-@pytest.mark.parametrize("format", [Q8, Q4, Q4_1, Q5_0, Q5_1], ids=lambda format: format.name)
+def errors(weights, format):
+    """Ours, and those of GGUF's own rounding."""
+    theirs = gguf.dequantize(gguf.quantize(weights, GGUF[format]), GGUF[format])
+    return np.stack([dequantize(quantize(weights, format), format, 1024), theirs]) - weights
+
+
+NORMAL, HEAVY = np.random.default_rng(0).standard_normal((64, 1024), "f4"), matrix(64, 1024)
+
+
+@pytest.mark.parametrize("format", [Q4_1, Q5_0, Q5_1], ids=lambda format: format.name)
 def test_our_scales_lose_less_than_ggufs(format):
-    """The search counts an error by its weight. With heavy tails, q4's plain error only ties."""
+    for ours, theirs in (errors(NORMAL, format), errors(HEAVY, format)):
+        assert np.mean(ours**2) < np.mean(theirs**2)
 
-    def errors(weights):
-        theirs = gguf.dequantize(gguf.quantize(weights, GGUF[format]), GGUF[format])
-        return np.stack([dequantize(quantize(weights, format), format, 1024), theirs]) - weights
 
-    normal, heavy = np.random.default_rng(0).standard_normal((64, 1024), "f4"), matrix(64, 1024)
-    for ours, theirs in (errors(normal), errors(normal) * normal, errors(heavy) * heavy):
+@pytest.mark.parametrize("format", [Q8, Q4], ids=lambda format: format.name)
+def test_q8_and_q4_0_lose_less_of_the_large_weights(format):
+    """Their search counts an error by its weight. With heavy tails, Q4_0's plain error ties."""
+    plain = errors(NORMAL, format)
+    for ours, theirs in (plain, plain * NORMAL, errors(HEAVY, format) * HEAVY):
         assert np.mean(ours**2) < np.mean(theirs**2)
 
 
