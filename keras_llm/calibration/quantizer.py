@@ -231,6 +231,8 @@ def _identity(model: StreamedModel, settings: list[Any], arrays: list[np.ndarray
 
 def _own_rows(model: StreamedModel, workspace: Workspace, tokens: int, verbose: bool) -> texts.Rows:
     if not (saved := workspace.read("rows")):
+        if verbose:
+            print("The model writes some text to calibrate on.", file=sys.stderr)
         tokenizer, context = model.decoder.required_tokenizer(), model.decoder.architecture.context
         saved = texts.written_by(model.checkpoint, tokenizer, tokens, context, verbose)._asdict()
         workspace.write("rows", **saved)
