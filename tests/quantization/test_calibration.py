@@ -107,9 +107,12 @@ def test_each_family_gains_and_runs_in_llama_cpp(name, tmp_path):
         nearest = quantize(folder, tmp_path / "nearest.gguf", 32, types=["Q4_0"])
     assert made.kl_divergence < nearest.kl_divergence
     with llama_cpp(made.path) as post:
+        assert np.exp(their_logprobs(post, ids)).sum() == pytest.approx(1, abs=1e-3)
+    # With codes it rounds activations, which can turn a random router. With floats it does not.
+    with llama_cpp(rewrite(made.path, tmp_path / "floats.gguf", {}, in_floats)) as post:
         theirs = their_logprobs(post, ids)
-    ours = log_softmax(logits_of(model, [ids])[0, -1])
-    assert np.exp(ours) @ (ours - theirs) < made.kl_divergence / 4  # it rounds activations
+    with keras_llm.reference():
+        assert_close(log_softmax(logits_of(model, [ids])[0, -1]), theirs, 5e-3)
 
 
 @pytest.mark.further("jax", "tensorflow")
