@@ -30,6 +30,7 @@ from .models import Llama as Llama
 from .models import Llama4 as Llama4
 from .models import Ministral3 as Ministral3
 from .models import Mistral as Mistral
+from .models import Mistral4 as Mistral4
 from .models import Mixtral as Mixtral
 from .models import NemotronH as NemotronH
 from .models import Olmo2 as Olmo2
@@ -41,6 +42,7 @@ from .models import Qwen3 as Qwen3
 from .models import Qwen3_5 as Qwen3_5
 from .models import Qwen3MoE as Qwen3MoE
 from .models import Qwen3Next as Qwen3Next
+from .models import Qwen4 as Qwen4
 from .models import SmolLM3 as SmolLM3
 from .models import from_pretrained as from_pretrained
 from .models import register_family as register_family

@@ -17,9 +17,10 @@ from keras_llm.utils.collector import collector_paused
 
 LAYERS = (
     "Backbone DecoderBlock DenseAndSparseMLP GatedConvolution GatedDeltaNet GatedMLP "
-    "GroupedQueryAttention LatentAttention LayerNorm LearnedPositions LowRankBypass MLP Mamba2 "
-    "MixtureOfExperts OutputHead PerLayerEmbedding RMSNorm RotaryEmbedding StreamProjections "
-    "TokenEmbedding TokensBack TokensFirst"
+    "GroupedQueryAttention HyperConnection LatentAttention LayerNorm LearnedPositions "
+    "LowRankBypass MLP Mamba2 MixtureOfExperts NGramEmbedding OutputHead PerLayerEmbedding RMSNorm "
+    "RepeatedStreams RotaryEmbedding SparseAttention StreamProjections TokenEmbedding "
+    "TokenIdsPerBlock TokensBack TokensFirst"
 ).split()
 
 

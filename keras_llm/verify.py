@@ -130,7 +130,7 @@ def record(
 
 def _load_judge(transformers: Any, source: str | os.PathLike[str], given: dict[str, Any]) -> Any:
     config = transformers.AutoConfig.from_pretrained(source, **given)
-    multimodal = hasattr(config, "text_config")
+    multimodal = hasattr(config, "text_config") or config.model_type == "mistral4"  # listed so
     auto = (
         transformers.AutoModelForImageTextToText
         if multimodal

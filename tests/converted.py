@@ -25,6 +25,10 @@ _CHANGES = {
         "rope_parameters": CONFIGS["ministral3"]["rope_parameters"]
         | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 2.0, "beta_slow": 0.5}
     },
+    "mistral4": {  # the converter leaves the queries' growth out
+        "rope_parameters": YARN
+        | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.0}
+    },
     "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": []},
     "qwen3_next": {"mlp_only_layers": []},
     "gemma2": {"query_pre_attn_scalar": 8},
@@ -47,7 +51,8 @@ _CHANGES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": False, "n_ctx": 384},
     "gpt_neox": {"rotary_emb_base": 10_000},
 }
-MODELS = {n: config | _CHANGES.get(n, {}) for n, config in CONFIGS.items() if n != "hyperclovax"}
+_NO_GGUF = ("hyperclovax", "qwen4", "qwen4_moe")
+MODELS = {n: config | _CHANGES.get(n, {}) for n, config in CONFIGS.items() if n not in _NO_GGUF}
 MODELS["granite_without_experts"] = MODELS["granitemoehybrid"] | {"num_local_experts": 0}
 MODELS["granite_without_mamba"] = MODELS["granitemoehybrid"] | {
     "layer_types": ["attention"] * 2,
@@ -65,6 +70,7 @@ def convert(folder, file):
     name = config["architectures"][0].replace(
         "UnifiedForCausalLM", "UnifiedForConditionalGeneration"
     )
+    name = name.replace("Mistral4ForCausalLM", "Mistral3ForConditionalGeneration")
     kind = conversion.get_model_class(name)
     kind.no_mtp = True
     vocabulary = {"model": {"vocab": {str(i): i for i in range(config["vocab_size"])}}}

@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -45,7 +46,7 @@ TPU = Device("tpu", "TPU v5e")
 
 # Between them they have every kind of layer, which is enough for a backend that compiles.
 KINDS = ("deepseek_v3", "qwen3_5_moe", "gpt_oss", "nemotron_h", "gemma3n")
-MORE_KINDS = (*KINDS, "gpt2", "gemma4", "lfm2")
+MORE_KINDS = (*KINDS, "gpt2", "gemma4", "lfm2", "qwen4_moe")
 # TensorFlow compiles slowest, and shares all but its `Backend` with JAX.
 KINDS = KINDS[:3] if os.environ.get("KERAS_BACKEND") == "tensorflow" else KINDS
 
@@ -72,6 +73,11 @@ def every_kind(*compiled):
     """For what depends on the layers alone. Every backend takes `compiled`, and Torch the rest."""
     cases = {name: on_torch if name in (*MORE_KINDS, "llama") else thorough for name in CONFIGS}
     return pytest.mark.parametrize("name", [n if n in compiled else cases[n](n) for n in CONFIGS])
+
+
+def parameters_of(model):
+    """An indexer's count, as in transformers, though no gradient reaches them."""
+    return sum(math.prod(v.shape) for v in model.weights if v.trainable or "/indexer/" in v.path)
 
 
 def checkpoint(name):

@@ -77,6 +77,7 @@ MODELS = {
         "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
         "max_position_embeddings": 256,
     },
+    "mistral4": LATENT | GROUPED | {"rope_parameters": MINISTRAL, "head_dim": 64},
     "glm4": {},
     "glm4_moe": GROUPED | {"use_qk_norm": True, "attention_bias": True},
     "olmo2": {},

@@ -50,6 +50,18 @@ CHOICES = {
     "position_embedding_type": [None, "nope", "rope"],
     "block_multiple_of": [1, 8],
     "block_ffn_dim_multiplier": [0.8, 1.0, 1.7],
+    "hc_count|ngram_size|ple_conv_kernel_size": [2, 3, 4],
+    "hc_lowrank|ngram_vocab_size_base": [5, 12],
+    "indexer_n_heads": [24],  # so that no scores tie at 0
+    "indexer_kv_heads": [1],
+    "indexer_head_dim": [16, 20],
+    "indexer_budget": [12, 24, 48],
+    "indexer_compress_ratio": [1, 2, 3, 4],
+    "output_gate_type": ["silu", "sigmoid"],
+    "ple_embed_dim": [12, 36],
+    "heads_per_ngram|split_ngram_parts": [1, 2],
+    "make_ngram_vocab_size_divisible_by": [1, 16],
+    "seed": [0, 1234],
     "altup_active_idx": [0, 1],
     "hidden_size_per_layer_input": [4, 6],
     "vocab_size_per_layer_input": [101],
@@ -58,9 +70,10 @@ CHOICES = {
 FITTED = (
     "num_key_value_heads|topk_group|rope_parameters|original_max_position_embeddings|layer_types"
     "|layers_block_type|mlp_layer_types|mlp_only_layers|moe_layers|full_attn_idxs|no_rope_layers"
-    "|num_kv_shared_layers|activation_sparsity_pattern|per_layer_config|mamba_d_head"
+    "|num_kv_shared_layers|activation_sparsity_pattern|per_layer_config|mamba_d_head|ple_layer_ids"
 )
 PARTIAL_ROPE = ("phi3", "glm4", "glm4_moe", "gpt_neox", "qwen3_5", "qwen3_5_moe", "qwen3_next")
+PARTIAL_ROPE += ("qwen4", "qwen4_moe")
 ROPES = [
     {"rope_type": "default"},
     {"rope_type": "linear", "factor": 3.0},
@@ -144,6 +157,9 @@ def _draw_layers(name, config, known, rng):
         config["full_attention_interval"] = rng.choice([2, 3])
     elif SLIDING in usual and rng.random() < 0.5:
         config["layer_types"] = each(SLIDING, FULL)
+    if name == "qwen4_moe":
+        kinds = config["layer_types"] = each(LINEAR, LINEAR, FULL)
+        config["ple_layer_ids"] = [index + 1 for index in some() if kinds[index] == LINEAR]
     if name == "gemma3":
         config["sliding_window_pattern"] = config.pop("_sliding_window_pattern", 2)
     if name == "gemma3n":
@@ -172,7 +188,9 @@ def _draw_rope(name, config, known, rng):
         config["original_max_position_embeddings"] = rope.pop(
             "original_max_position_embeddings", 16
         )
-    if name == "ministral3":
+    if name == "mistral4" and rope["rope_type"] == "default":  # on which transformers fails
+        rope = dict(YARN)
+    if name in ("ministral3", "mistral4"):
         rope = {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.4} | rope
     width = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     width = config.get("global_head_dim") or config.get("qk_rope_head_dim") or width
@@ -188,7 +206,7 @@ def _draw_rope(name, config, known, rng):
     by_type = FULL in (known["rope_parameters"] or {})
     if name.startswith("gemma4") and rng.random() < 0.5:
         rope = {"rope_type": "proportional", "partial_rotary_factor": 0.5}
-    if name.startswith(("gemma4", "ministral3")) or rng.random() < 0.5:
+    if name.startswith(("gemma4", "ministral3", "mistral4")) or rng.random() < 0.5:
         rope["rope_theta"] = theta
         local = {"rope_type": "default", "rope_theta": 300.0}
         config["rope_parameters"] = {FULL: rope, SLIDING: local} if by_type else rope

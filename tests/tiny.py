@@ -24,6 +24,9 @@ MULTIMODAL = {
         ("gemma3", "gemma3", _TOWER | {"image_size": 28, "patch_size": 14}),
         ("mistral3", "ministral3", _TOWER | {"model_type": "pixtral"}),
         ("mistral3", "mistral", _TOWER | {"model_type": "pixtral"}),
+        ("mistral3", "mistral4", _TOWER | {"model_type": "pixtral"}),
+        ("qwen4", "qwen4", _QWEN_TOWER),
+        ("qwen4_moe", "qwen4_moe", _QWEN_TOWER),
         ("qwen3_5", "qwen3_5", _QWEN_TOWER),
         ("qwen3_5_moe", "qwen3_5_moe", _QWEN_TOWER),
         ("llama4", "llama4", _TOWER | _LLAMA4_TOWER),
@@ -31,6 +34,14 @@ MULTIMODAL = {
         ("gemma4", "gemma4", _TOWER | {"num_key_value_heads": 2, "position_embedding_size": 8}),
     ]
 }
+
+
+def auto_for(config):
+    """transformers lists Mistral 4 only among the models that take images."""
+    import transformers
+
+    is_mistral4 = config["model_type"] == "mistral4"
+    return getattr(transformers, f"AutoModelFor{'ImageTextToText' if is_mistral4 else 'CausalLM'}")
 
 
 def write_checkpoint(folder, config, dtype="float32", seed=0, std=0.25, **save_options):
@@ -43,11 +54,13 @@ def write_checkpoint(folder, config, dtype="float32", seed=0, std=0.25, **save_o
     parsed = transformers.AutoConfig.from_pretrained(folder)
     if parsed.model_type == "gemma" and parsed.hidden_act == "gelu":  # as recent versions read it
         parsed.hidden_act = "gelu_pytorch_tanh"
-    auto = "AutoModelForImageTextToText" if "text_config" in config else "AutoModelForCausalLM"
+    auto = transformers.AutoModelForImageTextToText if "text_config" in config else auto_for(config)
     torch.manual_seed(seed)
-    model = getattr(transformers, auto).from_config(parsed)
+    model = auto.from_config(parsed)
     with torch.no_grad():
         for tensor in model.state_dict().values():
+            if not tensor.is_floating_point():
+                continue
             if tensor.ndim == 1:
                 tensor.add_(0.25 * torch.randn_like(tensor))
             else:
@@ -63,7 +76,7 @@ def judge(folder, dtype="float32"):
     config, _ = transformers.PreTrainedConfig.get_config_dict(folder)
     if config["model_type"] == "gemma" and config.get("hidden_act") == "gelu":
         options["hidden_act"] = "gelu_pytorch_tanh"  # which older versions do not take "gelu" for
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options).eval()
+    return auto_for(config).from_pretrained(folder, dtype=dtype, **options).eval()
 
 
 def judged_logits(folder, token_ids, dtype="float32"):

@@ -5,6 +5,8 @@ from typing import ClassVar, TypeVar
 
 from keras_llm.architecture.base import BY_INPUT, Body, Dials
 from keras_llm.architecture.block import Block
+from keras_llm.architecture.hyper_connections import HyperConnections
+from keras_llm.architecture.ngrams import NGrams
 from keras_llm.architecture.norm import Norm
 from keras_llm.architecture.per_layer import PerLayerInputs
 from keras_llm.architecture.rope import Rope
@@ -50,7 +52,7 @@ class Architecture(Dials):
     initializer_range: float = 0.02
     headless: bool = False
     logit_scale: float = 1.0
-    streams: Streams | None = None
+    streams: Streams | HyperConnections | None = None
 
     splits: ClassVar = {  # by width: a vocabulary's size need not divide evenly
         "table/embeddings": (False, True),
@@ -63,6 +65,10 @@ class Architecture(Dials):
 
     def first(self, kind: type[Kind]) -> Kind:
         return next(body for body in self.bodies if isinstance(body, kind))
+
+    @property
+    def blocks_read_token_ids(self) -> bool:
+        return bool(self.per_layer_inputs) or any(isinstance(b, NGrams) for b in self.bodies)
 
     @property
     def ropes_that_follow_length(self) -> list[Rope]:

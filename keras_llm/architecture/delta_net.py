@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from keras_llm.architecture.base import BY_INPUT, BY_OUTPUT, Activation, Body, Kept
 from keras_llm.architecture.convolution import CHUNK, recent_tokens, taps
@@ -22,6 +22,7 @@ class DeltaNet(Body):
         conv_width: Tokens seen by the causal convolution over queries, keys and values.
         activation: Follows the convolution.
         norm: Normalises each head's output.
+        gate_activation: That of the gate on it.
     """
 
     num_key_heads: int
@@ -31,6 +32,7 @@ class DeltaNet(Body):
     conv_width: int = 4
     activation: Activation = "silu"
     norm: Norm = Norm()
+    gate_activation: Literal["silu", "sigmoid"] = "silu"
 
     mixes_tokens: ClassVar = True
     splits: ClassVar = {"in_proj/kernel": BY_OUTPUT, "out_proj/kernel": BY_INPUT}

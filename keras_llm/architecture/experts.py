@@ -24,7 +24,7 @@ class Experts(Body):
         scale: Then they are multiplied by this.
         learned_scales: And by a learned number for each expert.
         groups: `(kept, total)`: the experts form `total` groups, and a token chooses within its
-            best `kept`. An untrained bias steers that choice. None chooses among all.
+            best `kept`. None chooses among all.
         shared_width: The width of an MLP that every token also passes through, or 0.
         shared_gate: A sigmoid of the input scales that MLP's output.
         gated: Without a gate, an expert is `down(activation(up(x)))`, and so is the shared MLP.
@@ -35,6 +35,7 @@ class Experts(Body):
         epsilon: Added to the sum that `normalize` divides by.
         latent: The experts work in so many channels, between two projections. None is all.
         dense_bias: Those projections and the shared MLP have biases.
+        selection_bias: With `groups`, an untrained bias steers the choice.
     """
 
     num_experts: int
@@ -55,6 +56,7 @@ class Experts(Body):
     epsilon: float = 1e-20
     latent: int | None = None
     dense_bias: bool = False
+    selection_bias: bool = True
 
     splits: ClassVar = {  # by their inner width
         "experts/(gate_)?up_proj$": (False, True, False),
@@ -92,7 +94,7 @@ class Experts(Body):
     def weights(self, width: int) -> Iterator[Weight]:
         each = (self.num_experts,)
         router = [Weight("kernel", (width, *each))]
-        if self.groups:
+        if self.groups and self.selection_bias:
             router.append(Weight("e_score_correction_bias", each, float32=True, learned=False))
         if self.learned_scales:
             router.append(Weight("per_expert_scale", each))

@@ -25,6 +25,7 @@ class Latent(Body):
         scale: Multiplies the scores. None means `(content_dim + rope_dim) ** -0.5`.
         bias: The two down-projections and the output projection have a bias.
         dropout: The rate on the attention weights, in training.
+        query_growth: Queries grow by `1 + query_growth * ln(1 + position // original_context)`.
     """
 
     num_heads: int
@@ -37,6 +38,7 @@ class Latent(Body):
     scale: float | None = None
     bias: bool = False
     dropout: float = 0.0
+    query_growth: float = 0.0
 
     mixes_tokens: ClassVar = True
     splits: ClassVar = {

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 
 from keras_llm.architecture.decoder import Architecture
+from keras_llm.architecture.hyper_connections import CONNECTED, HyperConnections
+from keras_llm.architecture.streams import Streams
 from keras_llm.architecture.weights import Weight, under
 
 _PER_LAYER, _STREAMS = "per-layer embeddings", "streams"
@@ -25,13 +27,19 @@ def weights(a: Architecture) -> Iterator[Weight]:
         yield Weight("embed_positions.embeddings", (a.context, width), component="embeddings")
     if side:
         yield from under("per_layer", side.embedding_weights(width, len(a.blocks)), _PER_LAYER)
-    if a.streams:
+    if isinstance(a.streams, Streams):
         for end in ("spread", "merge"):
             yield from under(end, a.streams.projection_weights(width), _STREAMS)
     for index, block in enumerate(a.blocks):
         yield from under(f"layers.{index}", block.weights(width))
         if side:
             yield from under(f"layers.{index}.per_layer", side.gate_weights(width), _PER_LAYER)
-        if a.streams:
+        if isinstance(a.streams, Streams):
             yield from under(f"layers.{index}.altup", a.streams.mixing_weights(width), _STREAMS)
-    yield from a.norm.weights("norm", width)
+        elif a.streams:
+            for name in filter(None, (CONNECTED.get(branch.name) for branch in block.branches)):
+                yield from under(f"layers.{index}.{name}", a.streams.weights(width, True), _STREAMS)
+    if isinstance(a.streams, HyperConnections):
+        yield from under("norm", a.streams.weights(width, False), _STREAMS)
+    else:
+        yield from a.norm.weights("norm", width)

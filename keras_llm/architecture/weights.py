@@ -19,6 +19,7 @@ class Weight:
         component: The heading under which `inspect` counts it.
         adapted: LoRA adds to it.
         chosen: Of a stack, how many matrices a token uses.
+        shards: Checkpoints cut its rows into so many tensors.
     """
 
     path: str
@@ -30,6 +31,7 @@ class Weight:
     component: str = ""
     adapted: bool = False
     chosen: int | None = None
+    shards: int | None = None
 
     @property
     def transposed(self) -> bool:

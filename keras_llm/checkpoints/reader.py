@@ -202,6 +202,12 @@ class SafetensorsCheckpoint(Checkpoint):
                 self._check_tensor(link)
                 used |= {link.name, link.name + SCALE_SUFFIX}
             table[weight.path] = links
+        for name, expected in names.constants(architecture).items():
+            if (found := self._tensors.get(name)) and not np.array_equal(found.read(), expected):
+                raise ValueError(
+                    f"{found.name} in {found.file} differs from what config.json gives."
+                )
+            used.add(name)
         patterns = [
             _ALWAYS_SPARE,
             OTHER_MODALITY.pattern,

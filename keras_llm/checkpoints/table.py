@@ -71,6 +71,11 @@ def weight_table(
             yield Link(HEAD, weight.shape[::-1], transposed=True)
         elif weight.role == "experts":
             yield from of_experts(weight)
+        elif weight.shards and rename(weight.path) not in (present or ()):
+            (rows, width), stem = weight.shape, rename(weight.path).removesuffix(".weight")
+            for index, start in enumerate(range(0, rows, height := -(-rows // weight.shards))):
+                shape = min(height, rows - start), width
+                yield Link(f"{stem}.shard_{index}.weight", shape, slice(start, start + height))
         elif names.conv1d or not (weight.parts or leaf == "kernel"):
             yield Link(rename(weight.path), weight.shape, axis=-1)
         else:

@@ -59,6 +59,7 @@ def write_tensors(
     names = config.family.tensors
     shards: list[list[str]] = []
     held: dict[str, np.ndarray] = {} if score is None else {SCORE: score}
+    held |= {names.prefix + k: v for k, v in names.constants(config.architecture).items()}
     size = total = sum(tensor.nbytes for tensor in held.values())
 
     def flush() -> None:

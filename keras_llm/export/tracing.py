@@ -61,6 +61,7 @@ class OnnxCache(LayerCache):
 
 _RESPELLINGS: dict[Any, Callable[..., Tensor]] = {
     torch.argsort: lambda x, **_: x.long().topk(x.shape[-1], largest=False)[1],
+    torch.bitwise_xor: lambda a, b: a + b - 2 * torch.bitwise_and(a, b),
     torch.sort: lambda x, descending=False, **_: x.topk(x.shape[-1], largest=descending),
     torch.take_along_dim: lambda x, indices, dim: x.gather(dim, indices),
     torch.Tensor.ravel: lambda x: x.reshape(-1),

@@ -25,7 +25,7 @@ FAMILIES = {
 
 # Fields that describe the file, the tokens, the training run or another head: not the logits.
 _NOT_ARCHITECTURE = re.compile(
-    r"_.*|.*_token_id|.*_version|summary_.*|unsloth_.*|mtp_.*|output_.*|model_type|architectures"
+    r"_.*|.*_token_id|.*_version|summary_.*|unsloth_.*|mtp(_.*)?|output_.*|model_type|architectures"
     r"|auto_map|(torch_)?dtype|quantization(_config)?|transformers\.js_config|is_llama_config"
     r"|use_cache|cache_implementation|return_dict|pretraining_tp|gradient_checkpointing"
     r"|tokenizer_class|task_specific_params|id2label|label2id|num_labels|problem_type|chunk_size_feed_forward"
@@ -110,6 +110,10 @@ def _text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     if not text:
         raise ValueError(f"text_config is missing, and model_type {model_type!r} needs it.")
     outer = {k: v for k, v in fields.items() if _OUTER_FIELDS.fullmatch(k) and v is not None}
+    ends = [text.get("eos_token_id"), outer.get("eos_token_id")]
+    if None not in ends and ends[0] != ends[1]:  # the text's first, which Qwen4's n-grams read
+        listed = [end for own in ends for end in (own if isinstance(own, list) else [own])]
+        outer["eos_token_id"] = [end for i, end in enumerate(listed) if end not in listed[:i]]
     return {"model_type": inner[0].model_type, **inner[0].wrapper_defaults, **text, **outer}
 
 

@@ -37,10 +37,11 @@ DEFAULTS = common.DEFAULTS | {
 }
 
 
-def attention(config: Config) -> Latent:
+def attention(config: Config, settings: Config | None = None, **dials: Any) -> Latent:
+    """`settings` are RoPE's."""
     heads = config.count("num_attention_heads")
     config.choice("num_key_value_heads", [heads, None])
-    settings = rope_settings(config)
+    settings = settings or rope_settings(config)
     rope = replace(read_rope(settings), interleaved=config.flag("rope_interleave"))
     content, turned = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
     strength = settings.optional_number("mscale_all_dim", zero=True) or 0.0
@@ -55,11 +56,12 @@ def attention(config: Config) -> Latent:
         scale=(content + turned) ** -0.5 * yarn_magnitude(rope.factor, strength) ** 2,
         bias=config.flag("attention_bias"),
         dropout=config.rate("attention_dropout"),
+        **dials,
     )
 
 
 def experts(config: Config, **dials: Any) -> Experts:
-    config.choice("scoring_func", ["sigmoid", None])
+    config.choice("scoring_func", [dials.setdefault("scoring", "sigmoid"), None])
     config.choice("topk_method", ["noaux_tc", None])
     config.choice("moe_layer_freq", [1, None])
     if "shared_width" not in dials:
@@ -69,7 +71,6 @@ def experts(config: Config, **dials: Any) -> Experts:
         config,
         config.spelling("num_local_experts", "n_routed_experts"),
         "moe_intermediate_size",
-        scoring="sigmoid",
         normalize=config.flag("norm_topk_prob"),
         scale=config.number("routed_scaling_factor"),
         groups=(config.count("topk_group"), config.count("n_group")),
@@ -77,10 +78,12 @@ def experts(config: Config, **dials: Any) -> Experts:
     )
 
 
-def decoder(config: Config, attention: Body, sparse: Iterable[bool] | None = None) -> Architecture:
+def decoder(
+    config: Config, attention: Body, sparse: Iterable[bool] | None = None, **of_experts: Any
+) -> Architecture:
     if sparse is None:
         sparse = [i >= config.count("first_k_dense_replace", least=0) for i in config.layers]
-    routed = experts(config)
+    routed = experts(config, **of_experts)
     mlps = [routed if is_sparse else common.mlp(config) for is_sparse in sparse]
     return common.decoder(config, [common.block(config, attention, mlp) for mlp in mlps])
 

@@ -29,6 +29,7 @@ class TensorNames:
         head: The name of the output head.
         module_prefix: What an adapter has for `prefix`, if transformers renames that on loading.
         wrapped_prefix: What it has for that within a multimodal model.
+        constants: Gives the tensors that checkpoints hold, but which follow from the config.
     """
 
     renames: Mapping[str, str] = field(default_factory=lambda: PRE_NORM_NAMES)
@@ -41,6 +42,7 @@ class TensorNames:
     head: str = "lm_head.weight"
     module_prefix: str | None = None
     wrapped_prefix: str = "model.language_model."
+    constants: Callable[[Architecture], Mapping[str, np.ndarray]] = lambda architecture: {}
 
 
 def dealt(widths: Iterable[int], groups: int) -> np.ndarray:

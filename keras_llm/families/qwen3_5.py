@@ -1,8 +1,9 @@
 """Qwen3.5: Gated DeltaNet in three layers of four, gated attention in the fourth."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from keras_llm.architecture import Architecture, Body, DeltaNet
+from keras_llm.architecture import Architecture, Attention, Body, DeltaNet, Norm
 from keras_llm.families import common
 from keras_llm.families.common import LINEAR
 from keras_llm.families.family import PRE_NORM_NAMES, Family, TensorNames
@@ -36,14 +37,19 @@ TENSORS = TensorNames(
 )
 
 
-def hybrid(config: Config, mlps: Iterable[Body]) -> Architecture:
+def norm(config: Config) -> Norm:
+    return common.norm(config, scale="one_plus_weight")
+
+
+def attention(config: Config) -> Attention:
     config.choice("attn_output_gate", [True])
+    rope, bias = common.rope(config, partial=True), common.attention_bias(config)
+    return common.attention(config, rope=rope, qk_norm=norm(config), output_gate=True, **bias)
+
+
+def mixers(config: Config, full: Attention, *its_names: str, **of_linear: Any) -> list[Body]:
+    """Each layer's. `its_names` are what `layer_types` may also call `full`."""
     config.choice("mamba_ssm_dtype", ["float32", None])
-    norm = common.norm(config, scale="one_plus_weight")
-    rope = common.rope(config, partial=True)
-    full = common.attention(
-        config, rope=rope, qk_norm=norm, output_gate=True, **common.attention_bias(config)
-    )
     linear = DeltaNet(
         num_key_heads=config.count("linear_num_key_heads"),
         num_value_heads=config.count("linear_num_value_heads"),
@@ -52,16 +58,19 @@ def hybrid(config: Config, mlps: Iterable[Body]) -> Architecture:
         conv_width=config.count("linear_conv_kernel_dim", least=2, most=64),
         activation=common.activation(config),
         norm=common.norm(config),
+        **of_linear,
     )
-    types = config.per_layer("layer_types", (common.FULL, LINEAR)) or [
+    types = config.per_layer("layer_types", (common.FULL, LINEAR, *its_names)) or [
         LINEAR if (index + 1) % config.count("full_attention_interval") else common.FULL
         for index in config.layers
     ]
-    mixers = [linear if kind == LINEAR else full for kind in types]
-    blocks = [
-        common.block(config, mixer, mlp, norm) for mixer, mlp in zip(mixers, mlps, strict=True)
-    ]
-    return common.decoder(config, blocks, norm=norm)
+    return [linear if kind == LINEAR else full for kind in types]
+
+
+def hybrid(config: Config, mlps: Iterable[Body]) -> Architecture:
+    each = zip(mixers(config, attention(config)), mlps, strict=True)
+    blocks = [common.block(config, mixer, mlp, norm(config)) for mixer, mlp in each]
+    return common.decoder(config, blocks, norm=norm(config))
 
 
 def read(config: Config) -> Architecture:

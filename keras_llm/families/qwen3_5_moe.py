@@ -1,6 +1,8 @@
 """Qwen3.5-MoE: Qwen3.5 with routed experts and one gated shared expert."""
 
-from keras_llm.architecture import Architecture
+from typing import Any
+
+from keras_llm.architecture import Architecture, Experts
 from keras_llm.families import common, qwen3_5
 from keras_llm.families.family import Family
 from keras_llm.utils.fields import Config
@@ -17,13 +19,15 @@ DEFAULTS = qwen3_5.DEFAULTS | {
 }
 
 
-def read(config: Config) -> Architecture:
+def experts(config: Config, **dials: Any) -> Experts:
     config.choice("mlp_only_layers", [[], None])
     shared = config.count("shared_expert_intermediate_size")
-    experts = common.experts(
-        config, "num_experts", "moe_intermediate_size", shared_width=shared, shared_gate=True
-    )
-    return qwen3_5.hybrid(config, [experts for _ in config.layers])
+    dials |= {"shared_width": shared, "shared_gate": True}
+    return common.experts(config, "num_experts", "moe_intermediate_size", **dials)
+
+
+def read(config: Config) -> Architecture:
+    return qwen3_5.hybrid(config, [experts(config)] * len(config.layers))
 
 
 FAMILY = Family(

@@ -33,6 +33,15 @@ DELTA: dict[str, Any] = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+QWEN4: dict[str, Any] = DELTA | {
+    "partial_rotary_factor": 0.5,
+    "hc_count": 3,
+    "hc_lowrank": 6,
+    "indexer_n_heads": 16,  # with few, scores often tie at 0, and top-k has no order for those
+    "indexer_head_dim": 10,
+    "indexer_budget": 6,
+    "indexer_compress_ratio": 3,
+}
 GEMMA4: dict[str, Any] = {
     "model_type": "gemma4_text",
     "sliding_window": 4,
@@ -74,6 +83,13 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "mistral": {"sliding_window": 4, "rope_scaling": {"type": "linear", "factor": 2.0}},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 8},
     "ministral3": {"rope_parameters": YARN | {"rope_theta": 1e3, "llama_4_scaling_beta": 0.5}},
+    "mistral4": LATENT
+    | GROUPED_EXPERTS
+    | {
+        "first_k_dense_replace": 1,
+        "routed_scaling_factor": 1.5,
+        "rope_parameters": YARN | {"mscale_all_dim": 1.3, "llama_4_scaling_beta": 0.5},
+    },
     "qwen2": QWEN_WINDOW | {"tie_word_embeddings": True},
     "qwen3": {"rope_scaling": YARN, "attention_bias": True, "tie_word_embeddings": True},
     "qwen3_moe": EXPERTS | {"mlp_only_layers": [0]},
@@ -81,6 +97,19 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "qwen3_5_moe": DELTA
     | EXPERTS
     | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 12},
+    "qwen4": QWEN4 | {"model_type": "qwen4_text", "output_gate_type": "sigmoid"},
+    "qwen4_moe": QWEN4
+    | EXPERTS
+    | {
+        "model_type": "qwen4_moe_text",
+        "shared_expert_intermediate_size": 12,
+        "ple_layer_ids": [1],
+        "ple_conv_kernel_size": 3,
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 20,
+        "make_ngram_vocab_size_divisible_by": 8,
+        "split_ngram_parts": 3,
+    },
     "gemma": {"hidden_act": "gelu", "num_key_value_heads": 1},
     "gemma2": {
         "sliding_window": 4,
@@ -203,6 +232,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "gpt_neox": {"rotary_pct": 0.5, "rotary_emb_base": 100},
 }
 _NOT_A_FIELD = {
+    "mistral4": ("head_dim",),
     "gpt_neox": ("head_dim", "num_key_value_heads", "rms_norm_eps"),
     **dict.fromkeys(("lfm2", "lfm2_moe", "nemotron_h"), ("rms_norm_eps",)),
 }
@@ -232,6 +262,8 @@ def wide(name: str) -> dict[str, Any]:
     own: dict[str, Any] = {
         "gpt2": {"n_embd": 64},
         "gpt_neox": {"hidden_size": 64},
+        "mistral4": {"hidden_size": 64, "intermediate_size": 96},
+        **{qwen4: WIDE | {"indexer_head_dim": 32} for qwen4 in ("qwen4", "qwen4_moe")},
         "phi3": WIDE | {"head_dim": 16, "rope_scaling": None},
         **{latent: WIDE | {"head_dim": 8} for latent in ("deepseek_v3", "glm4_moe_lite")},
     }

@@ -97,7 +97,7 @@ class Engine:
         for body in architecture.bodies:
             for kept in (kept for kept in body.cache().values() if not kept.is_state):
                 takes = backend.attends_in_place(kept.shape(0)[-1], self.layout.dtype)
-                if not (takes and isinstance(body, Attention | Latent)):
+                if not (takes and type(body) in (Attention, Latent)):
                     return False
         names = (
             f"layers.{i}.attention.{s}" for i in range(len(architecture.blocks)) for s in sites

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import keras
 
-from keras_llm.architecture import Branch, Norm, PerLayerInputs, Streams
+from keras_llm.architecture import Branch, HyperConnections, Norm, PerLayerInputs, Streams
 from keras_llm.architecture.base import decode, encode
 from keras_llm.architecture.block import check_stages, in_turn
 from keras_llm.backends import Tensor
@@ -33,7 +33,7 @@ class DecoderBlock(Layer):
         output_scalar: Multiply the block's output by a stored, untrained number.
         dropout: The rate on the branches' outputs, in training.
         stages: In place of the first four, lists of `Branch`es. Those in a list read one input.
-        streams: The input holds several residual streams, of which the stages read one.
+        streams: The input holds several residual streams, side by side.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class DecoderBlock(Layer):
         dropout: float = 0.0,
         *,
         stages: Sequence[Sequence[Branch]] | None = None,
-        streams: Streams | None = None,
+        streams: Streams | HyperConnections | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -25,7 +25,7 @@ class ForwardContext:
             from `generation/cache/`. A block's context has only its own.
         segment_ids: [B, T], if a row packs several sequences. Each starts at position 0.
         lengths: [B], of the whole sequences, for a RoPE that depends on them.
-        per_layer_input: Gemma's further embedding, for each block.
+        per_layer_input: For each block, Gemma's further embedding or Qwen4's token ids.
         shared_kv: What `update_cache` gave this block, or the block that it borrows from.
         lends_kv: A later block borrows this one's.
         training: Turns dropout on.

@@ -23,7 +23,7 @@ class Router(DialledLayer[Experts]):
     def build(self, input_shape: tuple[int, ...]) -> None:
         each = (self.dials.num_experts,)
         self.kernel = self.add_weight((input_shape[-1], *each), self.initializer(), name="kernel")
-        if self.dials.groups:
+        if self.dials.groups and self.dials.selection_bias:
             self.e_score_correction_bias = self.add_weight(
                 each, "zeros", "float32", trainable=False, autocast=False, name="selection_bias"
             )
@@ -55,8 +55,10 @@ class Router(DialledLayer[Experts]):
         return ops.softmax(logits) if self.dials.scoring == "softmax" else ops.sigmoid(logits)
 
     def _in_best_groups(self, scores: Tensor, kept: int, total: int) -> Tensor:
-        """Biased scores, with -inf outside the groups whose two best experts score highest."""
-        biased = scores + ops.convert_to_tensor(self.e_score_correction_bias)
+        """The scores, with -inf outside the groups whose two best experts score highest."""
+        biased = scores
+        if self.dials.selection_bias:
+            biased = scores + ops.convert_to_tensor(self.e_score_correction_bias)
         if kept == total:
             return biased
         grouped = ops.reshape(biased, (-1, total, self.dials.num_experts // total))

@@ -13,6 +13,7 @@ from keras_llm.layers.base import DialledLayer, Kernel, built, from_heads, regis
 from keras_llm.layers.context import ForwardContext, context_for
 from keras_llm.layers.norm import RMSNorm
 from keras_llm.layers.rotary import RotaryEmbedding
+from keras_llm.layers.variants.attention import grown
 
 
 @register
@@ -55,7 +56,8 @@ class LatentAttention(DialledLayer[Latent]):
             query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
         else:
             query = self.q_proj(x)
-        content, rotary = split(to_heads(query, d.num_heads), [d.content_dim, d.rope_dim])
+        query = grown(to_heads(query, d.num_heads), d, context.positions)
+        content, rotary = split(query, [d.content_dim, d.rope_dim])
         rotary = rotate(rotary)
 
         latent, shared_key = split(self.kv_a_proj_with_mqa(x), [d.kv_rank, d.rope_dim])

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from keras_llm import layers
-from keras_llm.architecture import Branch, Weight
+from keras_llm.architecture import Branch, HyperConnections, Streams, Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
 from keras_llm.layers.base import Blank, built, make_dropout
@@ -18,7 +18,10 @@ from keras_llm.layers.embeddings import LearnedPositions, OutputHead, TokenEmbed
 from keras_llm.layers.experts import DenseAndSparseMLP
 from keras_llm.layers.norm import make_norm
 from keras_llm.layers.storage.quantized import QuantizedMatrix, quantize_weight
+from keras_llm.layers.variants.hyper_connections import HyperConnection, RepeatedStreams
+from keras_llm.layers.variants.indexed_attention import SparseAttention
 from keras_llm.layers.variants.mlp import LowRankBypass
+from keras_llm.layers.variants.ngrams import NGramEmbedding, TokenIdsPerBlock
 from keras_llm.layers.variants.per_layer import PerLayerEmbedding
 from keras_llm.layers.variants.streams import StreamProjections
 from keras_llm.quantization import Part
@@ -37,6 +40,8 @@ LAYER_FOR: dict[type, Any] = {
         layers.MixtureOfExperts,
         DenseAndSparseMLP,
         LowRankBypass,
+        NGramEmbedding,
+        SparseAttention,
     )
 }
 _about_to_load: ContextVar[Quantization | None] = ContextVar("about_to_load", default=None)
@@ -76,7 +81,9 @@ def build_layers(model: Any) -> None:
     )
     if dials := a.per_layer_inputs:
         model.per_layer = PerLayerEmbedding(len(a.blocks), **vars(dials), **options("per_layer"))
-    if a.streams:
+    elif a.blocks_read_token_ids:
+        model.per_layer = TokenIdsPerBlock(len(a.blocks), **options("per_layer"))
+    if isinstance(a.streams, Streams):
         model.spread = StreamProjections(False, **vars(a.streams), **options("spread"))
         model.merge = StreamProjections(True, **vars(a.streams), **options("merge"))
     model.layers = [
@@ -90,7 +97,13 @@ def build_layers(model: Any) -> None:
         )
         for index, block in enumerate(a.blocks)
     ]
-    model.norm = make_norm(a.norm, **options("norm"))
+    if isinstance(a.streams, HyperConnections):
+        model.spread = RepeatedStreams(a.streams.count, **options("spread"))
+        model.norm = built(
+            HyperConnection(False, **vars(a.streams), **options("norm")), a.stream_width
+        )
+    else:
+        model.norm = make_norm(a.norm, **options("norm"))
     model.lm_head = None if a.headless else make_head(model)
 
     table, coming = list(weights(a)), coming_quantization()

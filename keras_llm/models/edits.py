@@ -92,6 +92,8 @@ def _steps_agree(decoder: Decoder, index: int) -> bool:
         context.cache = view if is_cached else None
         if a.per_layer_inputs:
             context.per_layer_input = ops.ones((1, width, a.per_layer_inputs.width), dtype)
+        elif a.blocks_read_token_ids:
+            context.per_layer_input = context.positions
         y = call_in(context, decoder.layers[index], x[:, start : start + width])
         cache.state[0] = view.arrays
         return backend.to_numpy(ops.cast(y, "float32"))[0, :count]

@@ -42,9 +42,9 @@ def check_embeds(shape: Sequence[Any], ids_shape: Sequence[Any] | None, a: Archi
         raise ValueError(f"{EMBEDS} has the shape {tuple(shape)}, but must be {needed}.")
     if ids_shape is not None and _differ(shape[:2], ids_shape):
         raise ValueError(f"{EMBEDS} has the shape {tuple(shape)}, and {IDS} {tuple(ids_shape)}.")
-    if ids_shape is None and a.per_layer_inputs:
+    if ids_shape is None and a.blocks_read_token_ids:
         raise ValueError(
-            f"Each block of this model looks tokens up again, so give their ids beside {EMBEDS}."
+            f"The blocks of this model look tokens up again, so give their ids beside {EMBEDS}."
         )
 
 

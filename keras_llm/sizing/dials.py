@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from keras_llm.architecture import Architecture
+from keras_llm.architecture import Architecture, HyperConnections
 
 GPT2 = {
     "Norm": "LayerNorm",
@@ -32,6 +32,7 @@ def describe(a: Architecture) -> dict[str, str]:
     if first.branches[0].after:
         norm.append("before and after" if first.branches[0].before else "after")
     norm += ["parallel branches"] * any(stage[1:] for stage in first.stages)
+    norm += [f"{a.streams.count} streams"] if isinstance(a.streams, HyperConnections) else []
     cap = f", soft cap {a.logit_soft_cap:g}" if a.logit_soft_cap else ""
     return {row: per_layer(row) for row in GPT2} | {
         "Norm": ", ".join(norm + words("Norm", [each for block in described for each in block])),

@@ -74,6 +74,19 @@ mamba_d_state|ssm_state_size        The numbers that each of those channels reme
 (mamba_)?n_groups                   Groups of heads that write and read their states alike.
 time_step_limit                     The bounds of a token's time step.
 altup_.*                            The residual streams, of which a block computes one.
+hc_count                            Residual streams. Each branch reads a mixture of them.
+hc_lowrank                          The inner width of the MLP that mixes them.
+indexer_budget                      Tokens that the indexer picks for a query to attend to.
+indexer_compress_ratio              It picks them in groups of this many.
+indexer_.*                          A size of the light attention that scores those groups.
+ple_layer_ids                       The layers, counted from 1, that look up hashed n-grams.
+ple_embed_dim|heads_per_ngram       The width of what they look up, and its parts for each length.
+ple_conv_kernel_size                The taps of the convolution over it.
+ngram_size                          Tokens in the longest n-gram.
+.*ngram_vocab_size.*                The rows of each part of the n-grams' table, or its padding.
+seed                                Decides the n-grams' hash function.
+split_ngram_parts                   The tensors into which that table is cut.
+output_gate_type                    The activation of the gate after linear attention.
 laurel_rank                         The width of the bypass beside attention.
 activation_sparsity_pattern         For each layer, the share of the MLP's gates that is cut off.
 linear_conv_kernel_dim              Tokens seen by the convolution before linear attention.

@@ -30,6 +30,7 @@ _IMPLIED = {
     "gpt2": "GPT2Tokenizer",
     "gpt_neox": "GPTNeoXTokenizer",
     "qwen3_5": "Qwen3_5Tokenizer",
+    "qwen4": "Qwen3_5Tokenizer",
     "qwen": "Qwen2Tokenizer",
     "gemma4": "",  # unlike the earlier Gemmas
     "gemma": "GemmaTokenizer",

@@ -172,7 +172,7 @@ def test_adapters_of_a_multimodal_checkpoint_go_both_ways(name, tmp_path):
     adapted = peft.PeftModel.from_pretrained(whole(), tmp_path / "run/adapter")
     assert_close(logits_of(tuned, IDS), their_logits(adapted))
 
-    adapted = with_lora(whole(), r".*(language.*q_proj|vis.*(qkv|q_proj\.linear|out_proj))")
+    adapted = with_lora(whole(), r".*(language.*q(_b)?_proj|vis.*(qkv|q_proj\.linear|out_proj))")
     adapted.save_pretrained(tmp_path / "theirs")
     model = keras_llm.from_pretrained(base)
     model.load_adapter(tmp_path / "theirs")

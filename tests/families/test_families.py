@@ -16,6 +16,7 @@ from helpers import (
     fresh_model,
     logits_of,
     on_torch,
+    parameters_of,
     random_ids,
     shared_model,
     tensors_of,
@@ -72,9 +73,9 @@ def test_table_describes_the_built_model(name):
     assert [tuple(v.shape) for v in variables] == [weight.shape for weight in table]
     assert sorted(map(id, variables)) == sorted(map(id, model.weights))
     assert len({variable.path for variable in variables}) == len(variables)
-    stored = tensors_of(checkpoint(name)).values()
+    stored = [tensor for tensor in tensors_of(checkpoint(name)).values() if tensor.dtype != "int64"]
     assert sum(math.prod(v.shape) for v in variables) == sum(tensor.size for tensor in stored)
-    assert model.count_params() == sum(math.prod(v.shape) for v in model.trainable_weights)
+    assert model.count_params() == parameters_of(model)
 
 
 @every_family

@@ -18,7 +18,7 @@ from tiny import FIXTURES
 
 TEXTS = ["aaa aa", "zz", "a aaaa aaa aa a aa", "zzz zz z", "aa", "z zzzz zz zzz z zzz"]
 LABELS = ["a", "z"] * 3
-WITHOUT_A_HEAD = "gemma4|gemma3n|qwen3_5_moe|granite|hyperclovax|glm4_moe|lfm2|nemotron|llama4"
+WITHOUT_A_HEAD = "gemma4|gemma3n|qwen.*[45]_moe|granite|hyperclovax|glm4_moe|lfm2|nemotron|llama4"
 IN_TRANSFORMERS = [name for name in CONFIGS if not re.match(WITHOUT_A_HEAD, name)]
 
 

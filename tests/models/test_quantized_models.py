@@ -116,6 +116,7 @@ def test_quantizing_while_loading_is_quantizing_afterwards(name, mode):
         "conv",
         "embed_positions",
         "altup",
+        "inject",
         "_bias",
     )
     assert [path for path in floats if not any(part in path for part in small)] == []

@@ -15,6 +15,7 @@ from tiny import judge
 IDS = random_ids(2, 9)
 MIXERS = "self_attn attn attention linear_attn mamba conv".split()
 MLPS = "mlp feed_forward block_sparse_moe".split()
+LAST_NORMS = "norm ln_f final_layer_norm embedding_norm norm_f hyper_connection_mixer".split()
 OUTPUT_PROJECTIONS = "o_proj c_proj dense out_proj".split()
 DOWN_PROJECTIONS = "down_proj c_proj dense_4h_to_h w2 output_linear".split()
 
@@ -51,9 +52,7 @@ class Witness:
         multiplier = getattr(config, "embedding_multiplier", 1)  # which is outside the module
         scaled = first if multiplier == 1 else lambda x: x * multiplier
         self.on_output(self.model.get_input_embeddings(), "embed", scaled)
-        self.on_output(
-            child(body, "norm ln_f final_layer_norm embedding_norm norm_f".split()), "final_norm"
-        )
+        self.on_output(child(body, LAST_NORMS), "final_norm")
         for index, block in enumerate(child(body, ["layers", "h"])):
             self.watch_block(block, f"layers.{index}.")
         self.watch_functions(sys.modules[type(body).__module__])
@@ -78,7 +77,10 @@ class Witness:
                 self.on_input(child(mixer, OUTPUT_PROJECTIONS), f"{prefix}{kind}.{name}")
         if mixer and hasattr(mixer, "in_proj"):
             mixer.in_proj.register_forward_hook(functools.partial(self.projected, mixer))
-        self.watch_additions(block, prefix)
+        if hasattr(block, "attn_hyper_connection"):
+            self.watch_streams(block, prefix)
+        else:
+            self.watch_additions(block, prefix)
         if hasattr(block, "laurel"):
             self.on_output(block.laurel, f"{prefix}laurel.output")
         if has_mlp:
@@ -108,6 +110,22 @@ class Witness:
                     self.on_output(child(block, norms[kind]), added, lambda y: y * scale)
             elif added in self.sites:
                 self.on_output(block, added, lambda _, output=output: self.values[output] * scale)
+
+    def watch_streams(self, block, prefix):
+        """What a branch adds is how the streams differ after it."""
+
+        def added(_, given, output):
+            for kind in ("attention", "delta_net"):
+                self.note(f"{prefix}{kind}.added", streams[1] - streams[0])
+            self.note(f"{prefix}mlp.added", output - streams[1])
+
+        streams = []
+        for connection in (block.attn_hyper_connection, block.mlp_hyper_connection):
+            connection.register_forward_pre_hook(lambda _, given: streams.append(given[0]))
+        block.register_forward_hook(added)
+        if ple := getattr(block, "ple", None):
+            self.on_output(ple.ple_embedding, f"{prefix}ple.embed")
+            self.on_output(ple, f"{prefix}ple.output")
 
     def watch_mlp(self, block, mlp, prefix):
         if f"{prefix}router.logits" not in self.sites:

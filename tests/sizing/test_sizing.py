@@ -1,5 +1,4 @@
 import json
-import math
 import re
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_llm
-from helpers import BLOCK, engine_of, run, thorough
+from helpers import BLOCK, engine_of, parameters_of, run, thorough
 from keras_llm.families import presets, read_config
 from keras_llm.families.tiny import CONFIGS
 from keras_llm.models.building import zero_weights
@@ -94,7 +93,7 @@ def test_counts_equal_a_built_model_and_its_full_cache(tmp_path_factory, name, d
     )
     with zero_weights():
         model = keras_llm.from_pretrained(folder, dtype, load_weights=False)
-    assert sizes.parameters == sum(math.prod(w.shape) for w in model.trainable_weights)
+    assert sizes.parameters == parameters_of(model)
     engine = engine_of(model)
     engine.extend([cache := engine.new_cache()], [[1]], 32)
     held = 0

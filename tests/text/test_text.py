@@ -113,8 +113,8 @@ MODEL_TYPES = {
     "GPTNeoXTokenizer": "gpt_neox",
     "Qwen2Tokenizer": "qwen2_moe qwen3_next",
     "PreTrainedTokenizer": "glm4 glm4_moe glm4_moe_lite llama4",
-    "PreTrainedTokenizerFast": "gpt_oss lfm2 lfm2_moe nemotron_h llama4_text",
-    None: "gpt_neox qwen3_next exaone4",
+    "PreTrainedTokenizerFast": "gpt_oss lfm2 lfm2_moe nemotron_h llama4_text mistral4",
+    None: "gpt_neox qwen3_next exaone4 qwen4 qwen4_moe_text",
 }
 
 

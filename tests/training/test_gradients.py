@@ -24,7 +24,7 @@ from stepping import Rows, losses_of, settings, sgd_step
 from tiny import judge
 
 BALANCED = (  # where transformers has the balancing loss
-    "mixtral qwen2_moe qwen3_moe qwen3_5_moe qwen3_next gpt_oss granitemoehybrid".split()
+    "mixtral qwen2_moe qwen3_moe qwen3_5_moe qwen3_next qwen4_moe gpt_oss granitemoehybrid".split()
 )
 NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
 
@@ -58,7 +58,7 @@ def assert_weights_equal(model, theirs, folder, tolerance):
 @pytest.mark.parametrize(
     ("name", "remat"),
     [(name, False) if name in KINDS else on_torch(name, False) for name in CONFIGS]
-    + [("gemma3n", True), on_torch("gemma4", True), on_torch("qwen3_5_moe", True)],
+    + [("gemma3n", True), on_torch("gemma4", True), on_torch("qwen4_moe", True)],
 )
 def test_loss_and_gradients(name, remat, tmp_path, monkeypatch):
     monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 1000 if name.startswith(("g", "l")) else 10**6)

@@ -53,6 +53,7 @@ _KINDS = (
     Kind("llama4", ("llama4_text",), divided=("llama3",), is_written=False),
     Kind("smollm3", ("smollm3",), pairs_neighbours=True),
     Kind("mistral3", ("ministral3",), pairs_neighbours=True),
+    Kind("mistral4", ("mistral4",)),
     Kind("qwen2", ("qwen2",)),
     Kind("qwen2moe", ("qwen2_moe",)),
     Kind("qwen3", ("qwen3",)),

@@ -9,7 +9,7 @@ from keras_llm.families.common import LINEAR
 from keras_llm.families.rope import FULL, SLIDING
 from keras_llm.utils.fields import Config
 
-SIGMOID = 2  # as expert_gating_func
+SOFTMAX, SIGMOID = 1, 2  # as expert_gating_func
 _DEPTH_OF_27B = {"gemma2": 46, "gemma3": 62}  # by which alone llama.cpp knows its scale
 
 
@@ -115,9 +115,26 @@ def _of_gemma4(file: Described, fields: Fields) -> Fields:
 
 
 def _of_deepseek(file: Described, fields: Fields) -> Fields:
-    settings = file.settings
-    if not file.has("exp_probs_b.bias") or settings.get("expert_gating_func") == 1:
+    if not file.has("exp_probs_b.bias") or file.settings.get("expert_gating_func") == SOFTMAX:
         raise ValueError("this is a DeepSeek V2, which is not supported. V3 and its relatives are.")
+    return _of_latent(file, fields)
+
+
+def _of_mistral4(file: Described, fields: Fields) -> Fields:
+    settings, rope = file.settings, fields["rope_scaling"] | {"rope_theta": fields["rope_theta"]}
+    settings.choice("expert_gating_func", [None, SOFTMAX])
+    if rope["rope_type"] == "yarn" and rope.get("mscale_all_dim") != 1:
+        settings.refuse("rope.scaling.yarn_log_multiplier", "0.1")
+    # llama.cpp's converter leaves it out, and the queries then do not grow.
+    if growth := settings.optional_number("attention.temperature_scale", zero=True):
+        original = rope.get("original_max_position_embeddings", fields["max_position_embeddings"])
+        settings.choice("attention.temperature_length", [original])
+    rope["llama_4_scaling_beta"] = growth or 0.0
+    return _of_latent(file, fields) | {"rope_scaling": rope, "partial_rotary_factor": None}
+
+
+def _of_latent(file: Described, fields: Fields) -> Fields:
+    settings = file.settings
     latent = "_mla" if "attention.key_length_mla" in settings else ""
     turned = settings.count("rope.dimension_count")
     return {
@@ -221,6 +238,7 @@ PARTICULARS: dict[str, Callable[[Described, Fields], Fields]] = {
     "llama": _of_llama,
     "smollm3": _of_smollm3,
     "mistral3": _of_mistral3,
+    "mistral4": _of_mistral4,
     "qwen": _of_qwen,
     "gemma": _of_gemma,
     "gemma3n": _of_gemma3n,

@@ -39,7 +39,7 @@ def read_scaling(
         return {"rope_type": "linear", "factor": factor}
     scaling = {"rope_type": "yarn", "factor": factor, "truncate": kind != "gpt-oss"}
     scaling |= {"original_max_position_embeddings": original or context}
-    if strength and kind == "deepseek2":
+    if strength and kind in ("deepseek2", "mistral4"):
         scaling |= dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * strength, 6))
     elif strength:
         scaling |= {"mscale": 1.0, "mscale_all_dim": strength}

@@ -9,7 +9,7 @@ from keras_llm import architecture as dials
 from keras_llm.architecture import Architecture, Attention, Experts, Rope
 from keras_llm.checkpoints.gguf import agreement
 from keras_llm.checkpoints.gguf.kinds import Kind
-from keras_llm.checkpoints.gguf.particulars import SIGMOID
+from keras_llm.checkpoints.gguf.particulars import SIGMOID, SOFTMAX
 from keras_llm.families.rope import yarn_magnitude
 
 Settings = dict[str, Any]
@@ -31,9 +31,8 @@ def settings_of(a: Architecture, kind: Kind, shapes: Mapping[str, tuple[int, ...
         f"attention.{epsilon}": float(a.norm.epsilon),
         "final_logit_softcapping": a.logit_soft_cap and float(a.logit_soft_cap),
     }
-    found |= (
-        _of_latent(a.first(dials.Latent)) if kind.name == "deepseek2" else _of_attention(a, kind)
-    )
+    mixer = a.bodies[0]
+    found |= _of_latent(mixer) if isinstance(mixer, dials.Latent) else _of_attention(a, kind)
     found |= _of_states(a) | _of_mlps(a, kind)
     found |= _particular(a, kind, found)
     settings = {key: value for key, value in found.items() if value is not None}
@@ -137,6 +136,8 @@ def _of_latent(latent: dials.Latent) -> Settings:
         "rope.scaling.yarn_log_multiplier": excess / math.log(rope.factor)
         if excess > 1e-9
         else None,
+        "attention.temperature_scale": float(latent.query_growth) or None,
+        "attention.temperature_length": rope.original_context if latent.query_growth else None,
     }
 
 
@@ -191,9 +192,10 @@ def _of_mlps(a: Architecture, kind: Kind) -> Settings:
         "expert_shared_feed_forward_length": experts.shared_width or None,
         "moe_latent_size": experts.latent,
     }
-    if experts.scoring != "sigmoid":
+    if experts.scoring != "sigmoid" and not experts.groups:
         return settings
-    settings |= {"expert_gating_func": SIGMOID, "leading_dense_block_count": sparse.index(True)}
+    gating = SIGMOID if experts.scoring == "sigmoid" else SOFTMAX
+    settings |= {"expert_gating_func": gating, "leading_dense_block_count": sparse.index(True)}
     if kind.name == "lfm2moe":  # llama.cpp reads no more of it
         return settings
     return settings | {

@@ -15,19 +15,26 @@ def add_taps(layer: Layer, channels: int, conv_width: int, bias: bool = False) -
     layer.conv1d_bias = layer.add_weight((channels,), "zeros", name="conv1d_bias") if bias else None
 
 
-def convolve(layer: Any, x: Tensor, context: ForwardContext) -> Tensor:
-    """Each channel of `x` [B, T, C] mixes its last few values, by `add_taps`'. Gives float32.
+def recent(name: str, x: Tensor, past: int, context: ForwardContext, step: int = 1) -> list[Tensor]:
+    """`x` [B, T, C] as it was `past` tokens ago, `step` tokens later, and so on up to now.
 
-    Of the sequences that are packed into a row, none reaches back into another.
+    The cache keeps them as `name`. Before a sequence starts they are zeros, in a packed row too.
     """
-    past, length = layer.conv1d.shape[-1] - 1, ops.shape(x)[1]
-    cache, positions = context.cache, context.positions
-    x = ops.pad(x, [(0, 0), (past, 0), (0, 0)]) if cache is None else cache.slide("recent", x)
-    x, taps = ops.cast(x, "float32"), ops.cast(layer.conv1d, "float32")
-    seen = [x[:, tap : tap + length] for tap in range(past + 1)]
-    if positions is not None and context.segment_ids is not None:
-        seen = [ops.where(positions[..., None] >= past - i, one, 0.0) for i, one in enumerate(seen)]
-    mixed = sum(one * taps[:, 0, tap] for tap, one in enumerate(seen))
+    cache, positions, length = context.cache, context.positions, ops.shape(x)[1]
+    if past:
+        x = ops.pad(x, [(0, 0), (past, 0), (0, 0)]) if cache is None else cache.slide(name, x)
+    seen = {past - at: x[:, at : at + length] for at in range(0, past + 1, step)}
+    if positions is None or context.segment_ids is None:
+        return [*seen.values()]
+    zero = ops.zeros((), x.dtype)
+    return [ops.where(positions[..., None] >= ago, one, zero) for ago, one in seen.items()]
+
+
+def convolve(layer: Any, x: Tensor, context: ForwardContext, dilation: int = 1) -> Tensor:
+    """Each channel of `x` [B, T, C] mixes its last few values, by `add_taps`'. Gives float32."""
+    taps = ops.cast(layer.conv1d, "float32")
+    seen = recent("recent", x, (taps.shape[-1] - 1) * dilation, context, dilation)
+    mixed = sum(ops.cast(one, "float32") * taps[:, 0, tap] for tap, one in enumerate(seen))
     return mixed if layer.conv1d_bias is None else mixed + ops.cast(layer.conv1d_bias, "float32")
 
 

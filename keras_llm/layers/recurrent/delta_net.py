@@ -127,5 +127,6 @@ class GatedDeltaNet(DialledLayer[DeltaNet]):
         state, y = rule(state, q * d.key_dim**-0.5, k, v, beta, log_decay)
         if cache is not None:
             cache.put("state", state)
-        y = context.head_site("delta_net.heads", self.norm(y) * ops.silu(gate))
+        gate = ops.silu(gate) if d.gate_activation == "silu" else ops.sigmoid(gate)
+        y = context.head_site("delta_net.heads", self.norm(y) * gate)
         return self.out_proj(from_heads(y))

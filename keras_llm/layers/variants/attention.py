@@ -15,7 +15,9 @@ def are_used(d: Attention) -> bool:
     return any(used) or d.values != "projected"
 
 
-def call(layer: Any, x: Tensor, context: ForwardContext, training: bool | None) -> Tensor:
+def call(
+    layer: Any, x: Tensor, context: ForwardContext, training: bool | None, **for_attend_to: Tensor
+) -> Tensor:
     """`GroupedQueryAttention.call`, with every dial."""
     d = layer.dials
 
@@ -29,9 +31,7 @@ def call(layer: Any, x: Tensor, context: ForwardContext, training: bool | None) 
     if d.output_gate:
         query, gate = split(query, [d.head_dim, d.head_dim])
     query = layer.apply_rope(normalized(query, layer.q_norm), context)
-    if d.query_growth:
-        query = query * ops.cast(_growth(d, context.positions), query.dtype)
-    query = context.head_site("attention.query", query)
+    query = context.head_site("attention.query", grown(query, d, context.positions))
 
     if projected:  # with values="keys" there is one projection, which serves as both
         key, value = (to_heads(projected[i], d.num_kv_heads) for i in (0, -1))
@@ -41,18 +41,22 @@ def call(layer: Any, x: Tensor, context: ForwardContext, training: bool | None) 
         context.update_cache(key, value, d.window)
     if context.shared_kv is None:
         raise ValueError(f'{layer.name} has values="borrowed", so its context needs `shared_kv`.')
-    y = layer.attend_to(query, context.shared_kv, context, training)
+    y = layer.attend_to(query, context.shared_kv, context, training, **for_attend_to)
     y = y * ops.sigmoid(gate) if d.output_gate else y
     return layer.o_proj(from_heads(context.head_site("attention.heads", y)))
 
 
-def _growth(d: Attention, positions: Tensor) -> Tensor:
+def grown(query: Tensor, d: Any, positions: Tensor) -> Tensor:
+    """Later queries are made longer, so that attention stays sharp over many keys."""
+    if not d.query_growth:
+        return query
     epochs = 0 * positions
     if d.rope:
         epochs = positions // d.rope.original_context
     elif d.growth_period:
         epochs = (positions + 1) // d.growth_period
-    return 1 + d.query_growth * ops.log1p(ops.cast(epochs, "float32"))[:, None, :, None]
+    growth = 1 + d.query_growth * ops.log1p(ops.cast(epochs, "float32"))
+    return query * ops.cast(growth[:, None, :, None], query.dtype)
 
 
 def within_window(queries: Tensor, keys: Tensor, window: int, chunked: bool) -> Tensor:

@@ -1,16 +1,19 @@
 """A block of any stages: output norms, parallel branches, per-layer inputs and several streams."""
 
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_llm.architecture import Branch
+from keras_llm.architecture import Branch, Streams
 from keras_llm.architecture.block import ATTENTION, MLP
+from keras_llm.architecture.hyper_connections import CONNECTED
 from keras_llm.backends import Tensor
 from keras_llm.layers.base import built, maybe
 from keras_llm.layers.context import ForwardContext, call_in
+from keras_llm.layers.variants.hyper_connections import HyperConnection
 from keras_llm.layers.variants.per_layer import PerLayerGate
 from keras_llm.layers.variants.streams import StreamMixer
 
@@ -23,13 +26,17 @@ def build(block: Any, width: int) -> None:
         block.per_layer = built(gate, width)
     if block.output_scalar:
         block.layer_scalar = block.add_weight((1,), "ones", trainable=False, name="layer_scalar")
-    if block.streams:
+    if isinstance(block.streams, Streams):
         block.altup = built(StreamMixer(**vars(block.streams), **block.options("altup")), width)
+    elif block.streams:
+        for name in filter(None, (CONNECTED.get(branch.name) for branch in chain(*block.stages))):
+            connection = HyperConnection(True, **vars(block.streams), **block.options(name))
+            setattr(block, name, built(connection, block.streams.count * width))
 
 
 def call(block: Any, x: Tensor, context: ForwardContext, training: bool | None) -> Tensor:
     """`DecoderBlock.call`, with every dial."""
-    if block.streams:
+    if has_altup := isinstance(block.streams, Streams):
         predicted = block.altup.predict(x, training)
         x = predicted[block.streams.active]
 
@@ -37,15 +44,19 @@ def call(block: Any, x: Tensor, context: ForwardContext, training: bool | None) 
         stream, inputs = x, dict[Any, Tensor]()
         for branch in stage:
             before, after = (getattr(block, name) for name in branch.norms)
-            inputs[branch.name] = maybe(before, inputs.get(branch.before, stream))
+            connection = getattr(block, CONNECTED.get(branch.name, ""), None)
+            read, shares = connection(stream) if connection else (stream, None)
+            inputs[branch.name] = maybe(before, inputs.get(branch.before, read))
             y, name = _body(block, branch, inputs[branch.name], context), site_name(block, branch)
             y = maybe(after, context.site(f"{name}.output", y))
             y = maybe(block.output_dropout, y, training=training)
             y = y if branch.scale == 1 else y * branch.scale
-            x = x + (context.site(f"{name}.added", y) if after or branch.scale != 1 else y)
+            y = connection.to_streams(y, shares) if connection else y
+            is_altered = after or connection or branch.scale != 1
+            x = x + (context.site(f"{name}.added", y) if is_altered else y)
             x = x if branch.stream_scale == 1 else x * branch.stream_scale
 
-    if block.streams:
+    if has_altup:
         streams = block.altup.correct(predicted, x, training)
         if block.per_layer_inputs:  # every stream but the first gains it
             gain = block.per_layer(block.altup.for_the_gate(streams), context.per_layer_input)

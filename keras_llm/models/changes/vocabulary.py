@@ -81,8 +81,7 @@ def add_tokens(decoder: Decoder, tokens: Sequence[str]) -> list[int]:
 def set_rows(decoder: Decoder, ids: Sequence[int], values: np.ndarray) -> None:
     """`values` has the rows of each of `tables`. They grow to hold them, and so are made anew."""
     size = max(decoder.architecture.vocab_size, max(ids) + 1)
-    per_layer = decoder.architecture.per_layer_inputs
-    if per_layer and size > decoder.architecture.vocab_size:
+    if decoder.architecture.blocks_read_token_ids and size > decoder.architecture.vocab_size:
         raise ValueError(f"{decoder.config.family.name} cannot grow. Use its <unused> tokens.")
     old = [
         (decoder.quantized(w), None if decoder.quantized(w) else decoder.value(w))

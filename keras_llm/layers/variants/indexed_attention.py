@@ -1,0 +1,102 @@
+"""Qwen4's sparse attention: an indexer picks the groups of tokens that each query attends to."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_llm.architecture import IndexedAttention, Indexer
+from keras_llm.backends import Tensor
+from keras_llm.layers.attention import GroupedQueryAttention, attend, causal_mask, dot_products
+from keras_llm.layers.base import DialledLayer, built, register, split, to_heads
+from keras_llm.layers.context import ForwardContext, context_for
+from keras_llm.layers.norm import add_norm
+from keras_llm.layers.recurrent.convolution import recent
+from keras_llm.layers.variants import attention as variants
+
+
+class TokenIndexer(DialledLayer[Indexer]):
+    """Gives the mask [B, T, S] of the keys that each query attends to.
+
+    Each token gets the key of the group that would end with it, and only the real ends compete. So
+    the cache has an entry for each token, and a chunk or a packed sequence may start anywhere.
+    """
+
+    dials_class = Indexer
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        d, width = self.dials, input_shape[-1]
+        self.index_qk_proj = self.dense("index_qk_proj", width, (d.num_heads + 1) * d.head_dim)
+        self.q_layernorm = add_norm(self, "q_layernorm", d.norm, d.head_dim)
+        self.k_layernorm = add_norm(self, "k_layernorm", d.norm, d.head_dim)
+
+    def call(self, x: Tensor, context: Any, rope: Any) -> Tensor:
+        d, positions = self.dials, context.positions
+        query, key = split(self.index_qk_proj(x), [d.num_heads * d.head_dim, d.head_dim])
+        query = self.q_layernorm(to_heads(query, d.num_heads))
+        members = recent("recent", key, d.group - 1, context)
+        key = self.k_layernorm(sum(ops.cast(each, "float32") for each in members) / d.group)
+        if rope:  # a group stands where its first token does
+            lengths = ops.max(positions, axis=1) + 1 if context.lengths is None else context.lengths
+            query = rope(query, positions=positions, lengths=lengths)
+            key = rope(key, positions=positions - (d.group - 1), lengths=lengths)
+        keys, key_positions = key[:, None], positions
+        if context.cache is not None:
+            keys, key_positions = context.cache.extend("index_keys", keys)
+
+        batch, heads, length, _ = ops.shape(query)
+        query = ops.reshape(ops.cast(query, "float32"), (batch, heads * length, d.head_dim))
+        scores = ops.relu(dot_products(query, ops.cast(keys[:, 0], "float32")))
+        scores = ops.sum(ops.reshape(scores, (batch, heads, length, -1)), axis=1)  # [B, T, S]
+
+        causal, key_positions = causal_mask(context, key_positions), key_positions[:, None]
+        is_end = causal & ops.equal(key_positions % d.group, d.group - 1)
+        ends = is_end & _is_in_top_k(ops.where(is_end, ops.stop_gradient(scores), -1.0), d.top_k)
+        is_unfinished = key_positions >= (positions[..., None] + 1) // d.group * d.group
+        return causal & (_with_their_groups(ends, d.group) | is_unfinished)
+
+
+def _is_in_top_k(scores: Tensor, k: int) -> Tensor:
+    """Of equal scores, the earliest are taken. None is below -1."""
+    padded = ops.pad(scores, [(0, 0), (0, 0), (0, k)], constant_values=-1.0)
+    last = ops.top_k(padded, k)[0][..., -1:]
+    above, ties = scores > last, ops.equal(scores, last)
+    room = k - ops.sum(ops.cast(above, "int32"), axis=-1, keepdims=True)
+    return above | (ties & (ops.cumsum(ops.cast(ties, "int32"), axis=-1) <= room))
+
+
+def _with_their_groups(ends: Tensor, group: int) -> Tensor:
+    seen = ops.shape(ends)[-1]
+    padded = ops.pad(ops.cast(ends, "int32"), [(0, 0), (0, 0), (0, group - 1)])
+    return sum(padded[..., ahead : ahead + seen] for ahead in range(group)) > 0
+
+
+@register
+class SparseAttention(GroupedQueryAttention):
+    """`GroupedQueryAttention`, under the mask that its indexer gives."""
+
+    dials_class = IndexedAttention
+    dials: IndexedAttention
+
+    def build(self, input_shape: tuple[int, ...]) -> None:
+        super().build(input_shape)
+        options = self.options("indexer") | {"trainable": False}  # a choice has no gradient
+        self.indexer = built(TokenIndexer(**vars(self.dials.indexer), **options), input_shape[-1])
+
+    def call(
+        self, x: Tensor, context: ForwardContext | None = None, training: bool | None = None
+    ) -> Tensor:
+        context = context_for(x, context)
+        mask = self.indexer(x, context=context, rope=self.rope)
+        return variants.call(self, x, context, training, mask=mask)
+
+    def attend_to(
+        self, query: Tensor, past: Any, context: Any, training: bool | None, mask: Tensor = None
+    ) -> Tensor:
+        d, (keys, values, key_positions) = self.dials, past
+        scale = d.head_dim**-0.5 if d.scale is None else d.scale
+        sinks = ops.convert_to_tensor(self.sinks) if d.sinks else None
+        dropout, site = (
+            self.weight_dropout if training else None,
+            context.score_site(mask, key_positions),
+        )
+        return attend(query, keys, values, mask, scale, d.soft_cap, sinks, dropout, site)
