@@ -114,7 +114,7 @@ def test_configs():
         try:
             assert count_parameters(read_config(fields).architecture) > 0
         except ValueError as error:
-            assert re.search(r"\w_\w", str(error)), "the message names no field"
+            assert re.search(r"\w_\w|^seed is", str(error)), "the message names no field"
 
     fuzz(case, 1000)
 

@@ -31,7 +31,7 @@ class Attention(Body):
             takes keys and values from an earlier layer.
         query_growth: Queries grow by `1 + query_growth * ln(1 + position // original_context)`.
         dropout: The rate on the attention weights, in training.
-        growth_period: Without RoPE, that ratio is `(position + 1) // growth_period`.
+        growth_period: Takes the place of `original_context`. Without RoPE, positions count from 1.
         norm_across_heads: `qk_norm` takes all the heads together.
         sinks: Each head has a learned score that joins the softmax, and has no value.
         chunked: The window does not slide: a token sees its own chunk of that size.

@@ -26,6 +26,7 @@ class Latent(Body):
         bias: The two down-projections and the output projection have a bias.
         dropout: The rate on the attention weights, in training.
         query_growth: Queries grow by `1 + query_growth * ln(1 + position // original_context)`.
+        growth_period: Takes the place of `original_context`.
     """
 
     num_heads: int
@@ -39,6 +40,7 @@ class Latent(Body):
     bias: bool = False
     dropout: float = 0.0
     query_growth: float = 0.0
+    growth_period: int | None = None
 
     mixes_tokens: ClassVar = True
     splits: ClassVar = {

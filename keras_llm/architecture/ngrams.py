@@ -1,14 +1,14 @@
 """The dials of hashed n-gram embeddings."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import ClassVar
 
 from keras_llm.architecture.base import Body, Kept
 from keras_llm.architecture.convolution import recent_tokens, taps
 from keras_llm.architecture.norm import Norm
-from keras_llm.architecture.weights import Weight, dense
+from keras_llm.architecture.weights import Weight, dense, under
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class NGrams(Body):
 
     def weights(self, width: int) -> Iterator[Weight]:
         shape, total = (self.rows, self.head_dim), self.streams * width
-        table = "ngram_embedding.table.embeddings"
-        yield Weight(table, shape, role="embedding", component="n-grams", shards=self.shards)
+        table = Weight("table.embeddings", shape, role="embedding", chosen=len(self.primes))
+        yield from under("ngram_embedding", [replace(table, shards=self.shards)], "n-grams")
         looked_up = len(self.primes) * self.head_dim
         parts = {"key_proj": total, "value_proj": width}
         yield from dense("kv_proj", looked_up, parts, adapted=False)

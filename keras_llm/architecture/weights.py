@@ -18,7 +18,7 @@ class Weight:
         role: What a large matrix does. Only those are quantized. A tied embedding is a head.
         component: The heading under which `inspect` counts it.
         adapted: LoRA adds to it.
-        chosen: Of a stack, how many matrices a token uses.
+        chosen: How many matrices of a stack a token uses, or rows of a table of n-grams.
         shards: Checkpoints cut its rows into so many tensors.
     """
 

@@ -1,10 +1,12 @@
 """Ministral 3: Mistral with YaRN, and queries that grow with their position."""
 
+from typing import Any
+
 from keras_llm.architecture import Architecture
 from keras_llm.families import common, mistral
 from keras_llm.families.family import Family
 from keras_llm.families.rope import given_rope, read_rope, rope_settings
-from keras_llm.utils.fields import Config
+from keras_llm.utils.fields import MAX_CONTEXT, Config
 
 DEFAULTS = mistral.DEFAULTS | {
     "vocab_size": 131_072,
@@ -26,12 +28,18 @@ ROPE = {
 }
 
 
+def query_growth(settings: Config) -> dict[str, Any]:
+    """The dials, from RoPE's settings. A dynamic RoPE has another `original_context` than these."""
+    growth, rope = settings.number("llama_4_scaling_beta", zero=True), read_rope(settings)
+    period = settings.count("original_max_position_embeddings", most=MAX_CONTEXT)
+    own = None if period == rope.original_context else period
+    return {"query_growth": growth, "growth_period": own}
+
+
 def read(config: Config) -> Architecture:
     settings = rope_settings(config, given_rope(config) or ROPE)
-    growth = settings.number("llama_4_scaling_beta", zero=True)
-    attention = common.attention(
-        config, rope=read_rope(settings), query_growth=growth, window=common.window(config)
-    )
+    dials = query_growth(settings) | {"window": common.window(config)}
+    attention = common.attention(config, rope=read_rope(settings), **dials)
     return common.decoder(
         config, [common.block(config, attention, common.mlp(config)) for _ in config.layers]
     )

@@ -1,7 +1,7 @@
 """Mistral 4: DeepSeek-V3's blocks, with a softmax router and queries that grow with position."""
 
 from keras_llm.architecture import Architecture
-from keras_llm.families import deepseek_v3
+from keras_llm.families import deepseek_v3, ministral3
 from keras_llm.families.family import Family, TensorNames
 from keras_llm.families.rope import given_rope, rope_settings
 from keras_llm.utils.fields import Config
@@ -45,8 +45,7 @@ def read(config: Config) -> Architecture:
     if share in settings and int(head * settings.number(share)) != turned:
         settings.refuse(share, f"qk_rope_head_dim over the whole head, {turned / head:g}")
     settings = rope_settings(config, rope | {share: 1.0})
-    growth = settings.number("llama_4_scaling_beta", zero=True)
-    attention = deepseek_v3.attention(config, settings, query_growth=growth)
+    attention = deepseek_v3.attention(config, settings, **ministral3.query_growth(settings))
     return deepseek_v3.decoder(config, attention, scoring="softmax", selection_bias=False)
 
 

@@ -17,9 +17,9 @@ from keras_llm.layers.base import Blank, built, make_dropout
 from keras_llm.layers.embeddings import LearnedPositions, OutputHead, TokenEmbedding
 from keras_llm.layers.experts import DenseAndSparseMLP
 from keras_llm.layers.norm import make_norm
+from keras_llm.layers.sparse_attention import SparseAttention
 from keras_llm.layers.storage.quantized import QuantizedMatrix, quantize_weight
 from keras_llm.layers.variants.hyper_connections import HyperConnection, RepeatedStreams
-from keras_llm.layers.variants.indexed_attention import SparseAttention
 from keras_llm.layers.variants.mlp import LowRankBypass
 from keras_llm.layers.variants.ngrams import NGramEmbedding, TokenIdsPerBlock
 from keras_llm.layers.variants.per_layer import PerLayerEmbedding

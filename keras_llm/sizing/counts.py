@@ -25,7 +25,7 @@ def _used_per_token(architecture: Architecture) -> Iterator[tuple[Weight, int]]:
 
 
 def active_parameters(architecture: Architecture) -> int:
-    """All but the experts that a token does not choose."""
+    """All but the experts that a token does not choose, and the n-grams that it does not end."""
     return sum(size for _, size in _used_per_token(architecture))
 
 

@@ -14,6 +14,7 @@ import torch
 import keras_llm
 from helpers import (
     assert_close,
+    copy_of,
     engine_of,
     log_softmax,
     logits_of,
@@ -25,7 +26,7 @@ from keras_llm.backends import backend
 from keras_llm.families.tiny import CONFIGS
 from random_configs import FITTED, choices_for, draw, fields_of
 from stepping import sgd_step
-from tiny import judge, write_checkpoint
+from tiny import judge, judged_logits, write_checkpoint
 
 NAMES = list(CONFIGS)
 # Torch compiles nothing, so it takes a config of each family, and the others a few more.
@@ -118,13 +119,21 @@ def test_a_random_config(seed, tmp_path):
         np.testing.assert_allclose(trained[name], expected, rtol=0, atol=1e-4, err_msg=name)
 
 
+@pytest.mark.only_on("torch")
+@pytest.mark.parametrize("name", ["ministral3", "mistral4"])
+def test_queries_grow_by_their_own_period_under_a_dynamic_rope(name, tmp_path):
+    rope = CONFIGS[name]["rope_parameters"] | {"rope_type": "dynamic"}
+    folder, ids = copy_of(name, tmp_path, rope_parameters=rope), random_ids(1, 40)
+    assert_close(logits_of(keras_llm.from_pretrained(folder), ids), judged_logits(folder, ids))
+
+
 # They are about training, tokens or files, or transformers' numbers do not depend on them.
 UNVARIED = (
     r"_.*|.*(dropout|pdrop|_token_id)|model_type|use_cache|initializer_range|output_.*|summary_.*"
     r"|.*mtp.*|num_nextn_predict_layers|router_(aux_loss_coef|jitter_noise)|pretraining_tp"
     r"|time_step_(min|max|floor)|qk_head_dim|altup_coef_clip|reorder_and_upcast_attn|is_decoder"
     r"|use_mamba_kernels|num_logits_to_keep|expand|mamba_ssm_cache_dtype|residual_in_fp32"
-    r"|moe_shared_expert_overlap|rescale_prenorm_residual|partial_rotary_factor"
+    r"|moe_shared_expert_overlap|rescale_prenorm_residual|partial_rotary_factor|number_of_conv_states"
     r"|use_bidirectional_attention|add_cross_attention"  # refused
 )
 

@@ -22,7 +22,8 @@ from helpers import (
 from keras_llm.families import read_config
 from keras_llm.families.tiny import CONFIGS
 from keras_llm.layers.context import ForwardContext
-from keras_llm.layers.variants import indexed_attention, ngrams
+from keras_llm.layers.sparse_attention import _is_in_top_k
+from keras_llm.layers.variants import ngrams
 from tiny import MULTIMODAL, judge, judged_logits
 
 
@@ -68,6 +69,13 @@ def test_the_hash_keeps_the_text_models_end_token():
     assert config.get("eos_token_id") == [2, 7]
 
 
+@pytest.mark.once
+def test_a_token_uses_one_row_of_the_table_for_each_head():
+    sizes = keras_llm.inspect(checkpoint("qwen4_moe"))
+    idle_experts, idle_rows = 2 * (6 - 2) * 3 * 16 * 8, (23 + 29 + 31 + 37 - 4) * 4
+    assert sizes.parameters - sizes.active_parameters == idle_experts + idle_rows
+
+
 @pytest.mark.only_on("torch")
 def test_a_config_with_another_hash_than_its_weights_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"layer_multipliers .* config\.json"):
@@ -85,6 +93,6 @@ def test_a_table_that_is_not_cut_into_shards_loads(tmp_path):
 @pytest.mark.only_on("torch")
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=12), st.integers(1, 14))
 def test_top_k_takes_the_earliest_of_equal_scores(scores, k):
-    chosen = indexed_attention._is_in_top_k(ops.convert_to_tensor([[scores]], "float32"), k)
+    chosen = _is_in_top_k(ops.convert_to_tensor([[scores]], "float32"), k)
     expected = sorted(np.argsort(np.negative(scores), kind="stable")[:k])
     assert np.flatnonzero(ops.convert_to_numpy(chosen)).tolist() == expected

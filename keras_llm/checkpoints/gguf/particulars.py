@@ -124,7 +124,7 @@ def _of_mistral4(file: Described, fields: Fields) -> Fields:
     settings, rope = file.settings, fields["rope_scaling"] | {"rope_theta": fields["rope_theta"]}
     settings.choice("expert_gating_func", [None, SOFTMAX])
     if rope["rope_type"] == "yarn" and rope.get("mscale_all_dim") != 1:
-        settings.refuse("rope.scaling.yarn_log_multiplier", "0.1")
+        raise ValueError("llama.cpp has Mistral 4's YaRN only with an mscale_all_dim of 1.")
     # llama.cpp's converter leaves it out, and the queries then do not grow.
     if growth := settings.optional_number("attention.temperature_scale", zero=True):
         original = rope.get("original_max_position_embeddings", fields["max_position_embeddings"])

@@ -52,7 +52,7 @@ def grown(query: Tensor, d: Any, positions: Tensor) -> Tensor:
         return query
     epochs = 0 * positions
     if d.rope:
-        epochs = positions // d.rope.original_context
+        epochs = positions // (d.growth_period or d.rope.original_context)
     elif d.growth_period:
         epochs = (positions + 1) // d.growth_period
     growth = 1 + d.query_growth * ops.log1p(ops.cast(epochs, "float32"))
