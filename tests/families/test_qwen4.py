@@ -41,9 +41,10 @@ def test_a_table_of_the_published_size_is_hashed_as_in_transformers(layer, monke
     fields = {"model_type": "qwen4_moe_text", "ple_layer_ids": [1, 2], "eos_token_id": 248_044}
     ids = np.random.default_rng(layer).integers(248_320, size=(2, 40))
     ids[0, [0, 7, 8, 20]], ids[1, :3] = 248_044, 248_319
+    module = pytest.importorskip("transformers.models.qwen4_moe.modeling_qwen4_moe")
+    config = transformers.AutoConfig.for_model(**fields)
     monkeypatch.setattr(torch.nn, "Embedding", lambda *_: Rows())
-    kind = transformers.models.qwen4_moe.modeling_qwen4_moe.Qwen4MoeTextNGramEmbedding
-    theirs = kind(transformers.AutoConfig.for_model(**fields), 2048, layer, layer)
+    theirs = module.Qwen4MoeTextNGramEmbedding(config, 2048, layer, layer)
 
     dials = read_config(fields).architecture.blocks[layer].bodies[0]
     positions, tensor = ops.arange(40, dtype="int32")[None], ops.convert_to_tensor(ids, "int32")
