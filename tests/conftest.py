@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -65,6 +66,8 @@ def pytest_collection_modifyitems(config, items):
 
     kept, left = [], []
     for item in items:
+        if "qwen4" in item.nodeid and not find_spec("transformers.models.qwen4"):
+            item.add_marker(pytest.mark.skip("This transformers has no Qwen4 to judge by."))
         if any(map(rules_out, item.iter_markers())) or (quick and item.function in seen):
             left.append(item)
         else:

@@ -141,6 +141,8 @@ UNVARIED = (
 @pytest.mark.only_on("torch")
 def test_every_field_is_varied():
     generic = import_module("transformers").PreTrainedConfig().to_dict()
-    fields = {field for name in CONFIGS for field in fields_of(name) if field not in generic}
+    known = import_module("transformers").CONFIG_MAPPING
+    names = [name for name, config in CONFIGS.items() if config["model_type"] in known]
+    fields = {field for name in names for field in fields_of(name) if field not in generic}
     left = [f for f in fields if not (choices_for(f) or re.fullmatch(f"{FITTED}|{UNVARIED}", f))]
     assert sorted(left) == []
