@@ -1,7 +1,7 @@
 """The dials of several residual streams, which every branch mixes anew (hyper-connections)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from keras_llm.architecture.base import Dials
 from keras_llm.architecture.block import ATTENTION, MLP
@@ -28,10 +28,6 @@ class HyperConnections(Dials):
     count: int
     rank: int
     norm: Norm = Norm()
-
-    @property
-    def norm_of_all(self) -> Norm:
-        return replace(self.norm, groups=self.count)
 
     def weights(self, width: int, writes: bool) -> Iterator[Weight]:
         """Of one connection. `width` is one stream's."""

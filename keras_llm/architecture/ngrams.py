@@ -54,11 +54,11 @@ class NGrams(Body):
         return [0, *accumulate(self.primes[:-1])]
 
     def weights(self, width: int) -> Iterator[Weight]:
-        shape, total = (self.rows, self.head_dim), self.streams * width
+        shape, total = (self.rows, self.head_dim), self.streams * self.width
         table = Weight("table.embeddings", shape, role="embedding", chosen=len(self.primes))
         yield from under("ngram_embedding", [replace(table, shards=self.shards)], "n-grams")
         looked_up = len(self.primes) * self.head_dim
-        parts = {"key_proj": total, "value_proj": width}
+        parts = {"key_proj": total, "value_proj": self.width}
         yield from dense("kv_proj", looked_up, parts, adapted=False)
         for name in ("norm_key", "norm_query", "norm_conv"):
             yield from self.norm.weights(name, total)

@@ -23,7 +23,7 @@ from keras_llm.checkpoints.gguf import blocks
 from keras_llm.checkpoints.gguf.imatrix import Squares
 from keras_llm.checkpoints.gguf.table import Piece
 from keras_llm.layers.context import ForwardContext, call_in
-from keras_llm.layers.storage.quantized import DAMAGED
+from keras_llm.layers.storage.quantized import refuse_damaged
 from keras_llm.quantization import Format, QuantizedRows
 
 # (which of a stack, rows in floats with their inputs in the file's order, a format) -> rounded
@@ -138,8 +138,7 @@ class Rounder:
             matrix = read(rows.min(), rows.max() + 1).take(rows - rows.min(), 0).astype("float32")
             matrix = matrix if piece.columns is None else matrix[:, piece.columns]
             rounded = how(index, matrix, format)
-            if not all(np.isfinite(field).all() for field in rounded[1:]):
-                raise ValueError(DAMAGED.format(weight.path, format.name))
+            refuse_damaged(rounded[1:], weight.path, format)
             bands.append(blocks.to_blocks(rounded, format))
         return np.concatenate(bands)
 

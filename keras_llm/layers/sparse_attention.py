@@ -33,8 +33,7 @@ class TokenIndexer(DialledLayer[Indexer]):
         d, positions = self.dials, context.positions
         query, key = split(self.index_qk_proj(x), [d.num_heads * d.head_dim, d.head_dim])
         query = self.q_layernorm(to_heads(query, d.num_heads))
-        members = recent("recent", key, d.group - 1, context)
-        key = self.k_layernorm(sum(ops.cast(each, "float32") for each in members) / d.group)
+        key = self.k_layernorm(sum(recent("recent", key, d.group - 1, context)) / d.group)
         if rope:  # a group stands where its first token does
             lengths = ops.max(positions, axis=1) + 1 if context.lengths is None else context.lengths
             query = rope(query, positions=positions, lengths=lengths)
@@ -95,8 +94,6 @@ class SparseAttention(GroupedQueryAttention):
         d, (keys, values, key_positions) = self.dials, past
         scale = d.head_dim**-0.5 if d.scale is None else d.scale
         sinks = ops.convert_to_tensor(self.sinks) if d.sinks else None
-        dropout, site = (
-            self.weight_dropout if training else None,
-            context.score_site(mask, key_positions),
-        )
+        dropout = self.weight_dropout if training else None
+        site = context.score_site(mask, key_positions)
         return attend(query, keys, values, mask, scale, d.soft_cap, sinks, dropout, site)

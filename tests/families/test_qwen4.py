@@ -37,7 +37,7 @@ class Rows(torch.nn.Module):
 
 
 @pytest.mark.parametrize("layer", [0, 1])
-def test_a_table_of_the_published_size_is_hashed_as_in_transformers(layer, monkeypatch):
+def test_a_table_of_the_default_size_is_hashed_as_in_transformers(layer, monkeypatch):
     fields = {"model_type": "qwen4_moe_text", "ple_layer_ids": [1, 2], "eos_token_id": 248_044}
     ids = np.random.default_rng(layer).integers(248_320, size=(2, 40))
     ids[0, [0, 7, 8, 20]], ids[1, :3] = 248_044, 248_319

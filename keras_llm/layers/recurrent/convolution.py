@@ -19,22 +19,23 @@ def recent(name: str, x: Tensor, past: int, context: ForwardContext, step: int =
     """`x` [B, T, C] as it was `past` tokens ago, `step` tokens later, and so on up to now.
 
     The cache keeps them as `name`. Before a sequence starts they are zeros, in a packed row too.
+    They come in float32.
     """
     cache, positions, length = context.cache, context.positions, ops.shape(x)[1]
     if past:
         x = ops.pad(x, [(0, 0), (past, 0), (0, 0)]) if cache is None else cache.slide(name, x)
+    x = ops.cast(x, "float32")
     seen = {past - at: x[:, at : at + length] for at in range(0, past + 1, step)}
     if positions is None or context.segment_ids is None:
         return [*seen.values()]
-    zero = ops.zeros((), x.dtype)
-    return [ops.where(positions[..., None] >= ago, one, zero) for ago, one in seen.items()]
+    return [ops.where(positions[..., None] >= ago, one, 0.0) for ago, one in seen.items()]
 
 
 def convolve(layer: Any, x: Tensor, context: ForwardContext, dilation: int = 1) -> Tensor:
     """Each channel of `x` [B, T, C] mixes its last few values, by `add_taps`'. Gives float32."""
     taps = ops.cast(layer.conv1d, "float32")
     seen = recent("recent", x, (taps.shape[-1] - 1) * dilation, context, dilation)
-    mixed = sum(ops.cast(one, "float32") * taps[:, 0, tap] for tap, one in enumerate(seen))
+    mixed = sum(one * taps[:, 0, tap] for tap, one in enumerate(seen))
     return mixed if layer.conv1d_bias is None else mixed + ops.cast(layer.conv1d_bias, "float32")
 
 

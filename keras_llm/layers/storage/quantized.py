@@ -17,7 +17,7 @@ from keras_llm.backends.cpu import panels
 from keras_llm.backends.cpu.layout import PANEL
 from keras_llm.backends.memory import aligned_zeros
 from keras_llm.layers.storage import dequantization
-from keras_llm.quantization import GROUP, Part, QuantizedRows
+from keras_llm.quantization import GROUP, Format, Part, QuantizedRows
 from keras_llm.quantization.stored import StoredPart
 
 DAMAGED = "{} has values that are NaN, infinite or too large for {}. The weights are damaged."
@@ -25,6 +25,12 @@ OTHER_QUANTIZATION = (
     "The file's weights are not quantized as this model's are. Make the model with the `quantize` "
     "that the saved one had, and then load them."
 )
+
+
+def refuse_damaged(arrays: Sequence[np.ndarray], name: str, format: Format) -> None:
+    """Rounding leaves a damaged weight's mark in the floats that it makes, such as its scales."""
+    if not all(array.dtype.kind in "iu" or np.isfinite(array).all() for array in arrays):
+        raise ValueError(DAMAGED.format(name, format.name))
 
 
 @contextmanager
@@ -133,8 +139,7 @@ class QuantizedMatrix(keras.layers.Layer):
 
         backend.fill(variables[0], write_all)
         for variable, array in zip(variables[1:], fields, strict=True):
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
-                raise ValueError(DAMAGED.format(variable.path.rsplit("/", 2)[0], part.format.name))
+            refuse_damaged([array], variable.path.rsplit("/", 2)[0], part.format)
             backend.assign(variable, array)
 
     def dequantized(self, dtype: str) -> Tensor:

@@ -1,5 +1,6 @@
 """Several residual streams, which every branch mixes anew (hyper-connections: Zhu et al., 2024)."""
 
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -41,7 +42,7 @@ class HyperConnection(DialledLayer[HyperConnections]):
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         d, total = self.dials, input_shape[-1]
-        self.hc_norm = add_norm(self, "hc_norm", d.norm_of_all, total)
+        self.hc_norm = add_norm(self, "hc_norm", replace(d.norm, groups=d.count), total)
         self.input_mix_weight_down = self.dense("input_mix_weight_down", total, d.rank)
         self.input_mix_weight_up = self.dense("input_mix_weight_up", d.rank, total)
         if self.writes:

@@ -96,7 +96,7 @@ def hashed(d: NGrams, tokens: Tensor) -> Tensor:
     hashes = ops.stack([*hashes][1:], axis=2)  # of the bigrams, the trigrams and so on
 
     primes = np.reshape(d.primes, (d.longest - 1, -1))
-    powers = [[[pow(16, n, int(p)) for n in range(_DIGITS)] for p in own] for own in primes]
+    powers = 16 ** np.arange(_DIGITS, dtype="int64") % primes[..., None]
     terms = hashes[:, :, :, None] * _int32(powers) % _int32(primes[..., None])
     rows = ops.reshape(ops.sum(terms, axis=-1) % _int32(primes), (*ops.shape(tokens)[:2], -1))
     return rows + _int32(d.offsets)

@@ -11,7 +11,7 @@ from keras_llm.architecture import Weight
 from keras_llm.backends.cpu import panels
 from keras_llm.checkpoints.gguf import blocks
 from keras_llm.checkpoints.gguf.table import Piece, scale_name
-from keras_llm.layers.storage.quantized import DAMAGED
+from keras_llm.layers.storage.quantized import refuse_damaged
 from keras_llm.models.changes import lora
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.io.saving import fits
@@ -108,6 +108,5 @@ def _rounded(matrix: np.ndarray, format: Format, name: str) -> np.ndarray:
     part, inputs = Part(format, len(rows)), rows.shape[1]
     arrays = [np.empty(*each) for each in panels.panel_arrays(part, inputs).values()]
     panels.quantize_rows(lambda start, stop: rows[start:stop], 0, part, inputs, arrays)
-    if not all(np.isfinite(array).all() for array in arrays[1:] or arrays):
-        raise ValueError(DAMAGED.format(name, format.name))
+    refuse_damaged(arrays, name, format)
     return blocks.to_blocks(panels.from_panels(arrays, len(rows)), format)
