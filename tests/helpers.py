@@ -106,6 +106,15 @@ def fresh_model(name, **options):
     return model
 
 
+@functools.cache
+def shared_vision(name):
+    return fresh_vision(name)
+
+
+def fresh_vision(name, **options):
+    return keras_llm.from_pretrained(FIXTURES / "vision" / name, **options)
+
+
 def copy_of(name, folder, **config_changes):
     shutil.copytree(checkpoint(name), folder, dirs_exist_ok=True)
     edit_json(folder / "config.json", **config_changes)
@@ -219,8 +228,8 @@ def steps_taken(model=None):
         return np.array([cache.length if cache else 0 for cache in caches])
 
     def noting(method):
-        def noted(self, caches, *arguments):
-            before, result = lengths(caches), method(self, caches, *arguments)
+        def noted(self, caches, *arguments, **fields):
+            before, result = lengths(caches), method(self, caches, *arguments, **fields)
             if model is None or self.decoder is model._decoder:
                 steps.append((lengths(caches) - before).tolist())
             return result

@@ -76,6 +76,10 @@ class Architecture(Dials):
         return [rope for rope in ropes if rope and rope.follows_length]
 
     @property
+    def has_mrope(self) -> bool:
+        return any(rope.sections for body in self.bodies if (rope := getattr(body, "rope", None)))
+
+    @property
     def longest_text(self) -> int:
         """What generation allows. A dynamic RoPE stretches as far as it is asked to."""
         stretches = any(rope.kind == "dynamic" for rope in self.ropes_that_follow_length)

@@ -60,6 +60,7 @@ class IndexedAttention(Attention):
         own = {"index_keys": Kept((1, None, d.head_dim), "index_key")}
         if d.group > 1:
             own["recent"] = recent_tokens(d.head_dim, d.group)
+            own["recent_shifts"] = Kept((d.group - 1, 3), "shift_state", float32=True)  # M-RoPE's
         return super().cache() | own
 
     def cache_products(self, context: int) -> int:

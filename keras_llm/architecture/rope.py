@@ -8,6 +8,18 @@ import numpy as np
 
 from keras_llm.architecture.base import Dials
 
+Kind = Literal[
+    "default",
+    "linear",
+    "llama3",
+    "yarn",
+    "proportional",
+    "longrope",
+    "dynamic",
+    "axial",
+    "staggered",
+]
+
 
 @dataclass(frozen=True)
 class Rope(Dials):
@@ -19,7 +31,8 @@ class Rope(Dials):
             (`"default"`), all (`"linear"`), or the slow ones (`"llama3"`, `"yarn"`).
             `"proportional"` is linear, with `fraction` applied to the frequencies. The other two
             change once a text is longer than `original_context`: `"longrope"` to other divisors,
-            and `"dynamic"` to a base that grows with the length.
+            and `"dynamic"` to a base that grows with the length. In a tower, `"axial"` gives
+            each of two axes every other frequency, and `"staggered"` deals them out in turn.
         factor: The stretch.
         fraction: The share of a head's channels that turn.
         interleaved: Pair neighbouring channels, instead of channel `i` with `i + d/2`.
@@ -30,12 +43,13 @@ class Rope(Dials):
         amplitude: Multiplies the cosine and the sine.
         short_factors: LongRoPE's divisor for each pair, in a text within `original_context`.
         long_factors: Those in a longer text.
+        sections: For M-RoPE, how many pairs turn with each axis of a position. Text has the same
+            position in each.
+        sections_interleaved: The axes take turns, and the first has the pairs that are left.
     """
 
     theta: float = 10_000.0
-    kind: Literal["default", "linear", "llama3", "yarn", "proportional", "longrope", "dynamic"] = (
-        "default"
-    )
+    kind: Kind = "default"
     factor: float = 1.0
     fraction: float = 1.0
     interleaved: bool = False
@@ -46,10 +60,12 @@ class Rope(Dials):
     amplitude: float = 1.0
     short_factors: tuple[float, ...] = ()
     long_factors: tuple[float, ...] = ()
+    sections: tuple[int, ...] = ()
+    sections_interleaved: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("short_factors", "long_factors"):
+        for name in ("short_factors", "long_factors", "sections"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
 
     @property
@@ -79,6 +95,13 @@ class Rope(Dials):
         """How many leading channels of a head are paired up."""
         return head_dim if self.kind == "proportional" else int(head_dim * self.fraction)
 
+    def axes(self, channels: int) -> np.ndarray:
+        """For each pair of channels, the axis that turns it."""
+        pair, count = np.arange(channels // 2), len(self.sections)
+        if self.sections_interleaved:
+            return np.where(pair // count < np.take(self.sections, pair % count), pair % count, 0)
+        return np.searchsorted(np.cumsum(self.sections), pair, side="right") % count
+
     def frequencies(self, channels: int, long: bool = False) -> np.ndarray:
         """The angle by which each pair of channels turns from one position to the next."""
         pair = np.arange(channels // 2, dtype="float32")
@@ -92,6 +115,8 @@ class Rope(Dials):
             case "longrope":
                 factors = self.long_factors if long else self.short_factors
                 return 1 / (np.array(factors, "float32") * periods)
+            case "axial" | "staggered":
+                return np.concatenate([base[::2], base[int(self.kind == "staggered") :: 2]])
             case "linear":
                 return stretched
             case "proportional":

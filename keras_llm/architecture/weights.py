@@ -20,6 +20,7 @@ class Weight:
         adapted: LoRA adds to it.
         chosen: How many matrices of a stack a token uses, or rows of a table of n-grams.
         shards: Checkpoints cut its rows into so many tensors.
+        input_shape: Checkpoints hold a convolution's kernel, with its inputs in this shape.
     """
 
     path: str
@@ -32,6 +33,7 @@ class Weight:
     adapted: bool = False
     chosen: int | None = None
     shards: int | None = None
+    input_shape: tuple[int, ...] = ()
 
     @property
     def transposed(self) -> bool:

@@ -69,6 +69,9 @@ class Backend(KernelCalls):
         """`to_numpy` in two halves. The second waits for nothing that was queued between them."""
         return functools.partial(self.to_numpy, tensor)
 
+    def wait_for(self, tensor: Tensor) -> None:
+        """Until it is computed, if a step that makes it has been queued on a CPU."""
+
     def infers(self) -> bool:
         """True if no gradient will be taken of what is computed now."""
         return in_step.get()

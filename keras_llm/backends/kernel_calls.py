@@ -169,7 +169,9 @@ class KernelCalls(ABC):
     ) -> Tensor | None:
         """`layers.attention.causal_attention`"""
         # These need the weights, which a kernel never stores.
-        if dropout or context.hooks_scores() or not self.runs_kernels():
+        if dropout or context.hooks_scores() or context.key_mask is not None:
+            return None
+        if not self.runs_kernels():
             return None
         (batch, _, length, _), positions = query.shape, context.positions
         if not isinstance(past, tuple):  # in the KV cache
@@ -179,22 +181,50 @@ class KernelCalls(ABC):
             slots = last = ops.arange(length, dtype="int32")[None]
         else:
             return None
-        dtype = keras.backend.standardize_dtype(keys.dtype)
-        dtype = CACHE_DTYPES.get(dtype, dtype)
-        pages, extra = (table.shape[1], *keys.shape[1:3]), [] if sinks is None else [sinks]
-        if not (
-            call := calls.attend((*query.shape,), pages, dtype, scale, soft_cap or 0, bool(extra))
-        ):
-            return None
         earlier = positions  # how many keys a query sees before its own
         if window:
             earlier = positions % window if chunked else ops.minimum(positions, window - 1)
-        both = [
-            ops.broadcast_to(x, (batch, length)) for x in (ops.maximum(slots - earlier, 0), last)
-        ]
-        bounds = ops.cast(ops.stack(both, axis=1), "int32")
+        if context.lookbehind is not None:
+            earlier = ops.maximum(earlier, context.lookbehind)
+        last = last if context.lookahead is None else last + context.lookahead
+        bounds = ops.maximum(slots - earlier, 0), last
+        return self._attend(query, keys, values, table, bounds, scale, soft_cap, sinks)
+
+    def span_attention(
+        self, query: Tensor, keys: Tensor, values: Tensor, first: Tensor, last: Tensor, scale: float
+    ) -> Tensor | None:
+        """`layers.vision.attention.span_attention`"""
+        if not self.runs_kernels():
+            return None
+        batch, width = query.shape[0], query.shape[-1]
+        heads = [ops.cast(x, "float32") for x in (query, keys, values)]
+        if width % PANEL:  # many towers have heads of 72
+            heads = [ops.pad(x, [*[(0, 0)] * 3, (0, -width % PANEL)]) for x in heads]
+        table = ops.arange(batch, dtype="int32")[:, None]
+        y = self._attend(heads[0], heads[1], heads[2], table, (first, last), scale)
+        return None if y is None else ops.cast(y[..., :width], query.dtype)
+
+    def _attend(
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        table: Tensor,
+        bounds: tuple[Tensor, Tensor],
+        scale: float,
+        soft_cap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor | None:
+        """`bounds` are the first and the last slot that each query sees."""
+        dtype = keras.backend.standardize_dtype(keys.dtype)
+        dtype, (batch, _, length, _) = CACHE_DTYPES.get(dtype, dtype), query.shape
+        pages, extra = (table.shape[1], *keys.shape[1:3]), [] if sinks is None else [sinks]
+        call = calls.attend((*query.shape,), pages, dtype, scale, soft_cap or 0, bool(extra))
+        if not call:
+            return None
+        both = ops.stack([ops.broadcast_to(x, (batch, length)) for x in bounds], axis=1)
         wide, *extra = (ops.cast(x, "float32") for x in (query, *extra))
-        y = self.call_kernels(call, wide, keys, values, table, bounds, *extra)
+        y = self.call_kernels(call, wide, keys, values, table, ops.cast(both, "int32"), *extra)
         return ops.cast(y, query.dtype)
 
     def rms_norm(

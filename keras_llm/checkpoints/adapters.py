@@ -11,17 +11,21 @@ import numpy as np
 
 from keras_llm.checkpoints.source import Source
 from keras_llm.checkpoints.table import (
+    AUDIO,
     HEAD,
-    OTHER_MODALITY,
     PREFIX,
     SCORE,
+    VISION,
     Link,
     embedding_link,
+    tower_table,
     weight_table,
 )
 from keras_llm.checkpoints.tensors import DTYPES, read_header
 from keras_llm.checkpoints.writer import write_file
 from keras_llm.families import ModelConfig
+from keras_llm.families.vision import VISION_FAMILIES
+from keras_llm.families.vision.config import VisionConfig
 from keras_llm.utils.fields import Config
 from keras_llm.utils.files import read_json, write_json
 
@@ -104,15 +108,20 @@ def write_adapter(
     adapter: Adapter,
     config: ModelConfig,
     base: dict[str, Any],
-    multimodal: bool,
+    wrapper: str | None,
     score: np.ndarray | None = None,
 ) -> None:
-    """`base` names the checkpoint that it is for. If that is `multimodal`, the names are longer."""
+    """`base` names the checkpoint that it is for. A multimodal `wrapper` has longer names."""
     names, tensors = config.family.tensors, dict[str, Any]()
-    prefix = names.wrapped_prefix if multimodal else names.module_prefix or names.prefix
+    prefix, whole = names.module_prefix or names.prefix, VISION_FAMILIES.get(wrapper or "")
+    if wrapper:
+        prefix = whole.text_module if whole else "model.language_model."
     pairs, indices = {}, {}
     for name, change in adapter.items():
-        module = (names.head if name == HEAD else prefix + name).removesuffix(".weight")
+        module = names.head if name == HEAD else prefix + name
+        if whole and VISION.match(name):
+            module = whole.tensors.module_prefix + whole.tensors.module_of(name)
+        module = module.removesuffix(".weight")
         if change.a is None or change.b is None:
             tensors[f"{_START}{module}.{_ROWS}"], indices[module] = change.rows, list(change.ids)
             continue
@@ -141,11 +150,9 @@ def write_adapter(
     write_json(folder / CONFIG, settings)
 
 
-def read_adapter(source: Source, config: ModelConfig) -> Adapter:
-    """Every tensor is checked against the model before any is used."""
+def read_settings(source: Source) -> Config:
     source.fetch([WEIGHTS], required=True)
-    path = source.folder / WEIGHTS
-    if not path.is_file():
+    if not (source.folder / WEIGHTS).is_file():
         source.refuse_other_formats(source.file_names())
         raise FileNotFoundError(f"{source.name} has no {WEIGHTS}.")
     settings = Config(read_json(source.folder / CONFIG), {"lora_alpha": 8}, f"{CONFIG}: ")
@@ -154,15 +161,27 @@ def read_adapter(source: Source, config: ModelConfig) -> Adapter:
     settings.choice("init_lora_weights", [True, False, None, "gaussian", "eva", "orthogonal"])
     for name in _UNSUPPORTED.split():
         settings.choice(name, [None, False, []])
+    return settings
+
+
+def read_adapter(
+    source: Source, config: ModelConfig, vision: VisionConfig | None = None
+) -> Adapter:
+    """Every tensor is checked against the model before any is used."""
+    settings, path = read_settings(source), source.folder / WEIGHTS
     a, names = config.architecture, config.family.tensors
     embedding = embedding_link(a, names)
     shapes, by_input = {HEAD: embedding.shape}, {embedding.name: True}
-    for weight, links in weight_table(a, names):
+    tower = list(tower_table(vision)) if vision else []
+    in_tower = {link.name: link.name for _, links in tower for link in links}
+    if vision:
+        in_tower |= {vision.family.tensors.module_of(name): name for name in in_tower}
+    for weight, links in (*weight_table(a, names), *tower):
         shapes |= {link.name: link.shape for link in links}
         by_input |= {link.name: not link.transposed for link in links if weight.transposed}
     by_input[HEAD] = False
     adapter, shared = Adapter(), None
-    for name, (module, found) in _modules(path, names.head).items():
+    for name, (module, found) in _modules(path, names.head, in_tower).items():
         if name == SCORE and not a.headless:
             settings.refuse("modules_to_save", "without a score, but for a keras_llm.Classifier")
         if name == SCORE:
@@ -232,8 +251,13 @@ def _token_ids(settings: Config, module: str) -> tuple[int, ...]:
     return tuple(each.count(key, least=0, most=2**21) for key, each in own.entries(name))
 
 
-def _modules(path: Path, head: str) -> dict[str, tuple[str, dict[str, np.ndarray]]]:
-    """By the name of the tensor that it changes: each module, and its tensors by their roles."""
+def _modules(
+    path: Path, head: str, in_tower: dict[str, str]
+) -> dict[str, tuple[str, dict[str, np.ndarray]]]:
+    """By the name of the tensor that it changes: each module, and its tensors by their roles.
+
+    `in_tower` has that name for each spelling of a tower's, if the model has a tower.
+    """
     modules: dict[str, tuple[str, dict[str, np.ndarray]]] = {}
     skipped = 0
     for tensor in read_header(path):
@@ -243,7 +267,8 @@ def _modules(path: Path, head: str) -> dict[str, tuple[str, dict[str, np.ndarray
         ending = max((end for end in _ROLES if stored.endswith(f".{end}")), key=len, default=None)
         module = stored.removesuffix(f".{ending or 'weight'}")
         name = PREFIX.sub("", f"{module}.weight" if ending else stored).replace(head, HEAD)
-        if OTHER_MODALITY.match(name):
+        name = in_tower.get(name, name)
+        if AUDIO.match(name) or (VISION.match(name) and not in_tower):
             skipped += 1
             continue
         if stored == tensor.name or tensor.dtype not in DTYPES or not tensor.shape:

@@ -12,6 +12,7 @@ import numpy as np
 from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.families import ModelConfig
+from keras_llm.families.vision.config import VisionConfig
 from keras_llm.quantization.stored import StoredPart
 
 ReadRows = Callable[[int, int], np.ndarray]
@@ -60,6 +61,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def mtp(self) -> OpenMtp | None:
         """None if it has no such layer. Nothing is checked or read before that is called."""
+
+    @abstractmethod
+    def tower(self, vision: VisionConfig) -> "Checkpoint":
+        """One that has the tower's weights, which have been checked but not read."""
 
     def score(self) -> np.ndarray | None:
         """A classifier's head, [labels, width]."""

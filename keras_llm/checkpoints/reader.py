@@ -18,14 +18,16 @@ from keras_llm.checkpoints.base import Checkpoint, Floats, OpenMtp, ReadRows
 from keras_llm.checkpoints.quantized.coded import Coded
 from keras_llm.checkpoints.quantized.methods import Method
 from keras_llm.checkpoints.quantized.mxfp4 import Mxfp4
-from keras_llm.checkpoints.source import Source, warn_of_other_modalities
+from keras_llm.checkpoints.source import Source
 from keras_llm.checkpoints.table import (
+    AUDIO,
     HEAD,
-    OTHER_MODALITY,
     PREFIX,
     SCORE,
+    VISION,
     Link,
     embedding_link,
+    tower_table,
     weight_table,
 )
 from keras_llm.checkpoints.tensors import (
@@ -37,6 +39,7 @@ from keras_llm.checkpoints.tensors import (
     find_tensors,
 )
 from keras_llm.families import ModelConfig
+from keras_llm.families.vision.config import VisionConfig
 from keras_llm.quantization import QuantizedRows
 from keras_llm.quantization.stored import StoredPart, picked
 
@@ -69,8 +72,10 @@ class SafetensorsCheckpoint(Checkpoint):
             )
             self.config = config.untied()
             self._table = self._check()
-        skipped = sum(bool(OTHER_MODALITY.match(name)) for name in self._tensors)
-        warn_of_other_modalities(self.name, skipped)
+        if not config.vision() and any(map(VISION.match, self._tensors)):
+            warnings.warn(
+                f"{self.name} is multimodal. Only its text model is loaded.", stacklevel=2
+            )
         coded = (t for t in self._tensors.values() if isinstance(t, Coded) and not t.format)
         self.dequantized = frozenset(tensor.dtype for tensor in coded)
 
@@ -171,6 +176,17 @@ class SafetensorsCheckpoint(Checkpoint):
             self._check_tensor(link)
         return own, [*map(self._read_tensor, prediction.JOINING)]
 
+    def tower(self, vision: VisionConfig) -> Checkpoint:
+        table = tower_table(vision, self._tensors)
+        (own := copy.copy(self))._table = {weight.path: links for weight, links in table}
+        links = [*itertools.chain(*own._table.values())]
+        for link in links:
+            self._check_tensor(link)
+        used = {link.name + suffix for link in links for suffix in ("", SCALE_SUFFIX)}
+        # SigLIP's pooling head, and all that is the text model's.
+        self._refuse_unused(used, [r".*\.head\.", f"(?!{VISION.pattern})"])
+        return own
+
     def score(self) -> np.ndarray | None:
         """A classifier's head, [labels, width]."""
         if SCORE not in self._tensors:
@@ -208,12 +224,12 @@ class SafetensorsCheckpoint(Checkpoint):
                     f"{found.name} in {found.file} differs from what config.json gives."
                 )
             used.add(name)
-        patterns = [
-            _ALWAYS_SPARE,
-            OTHER_MODALITY.pattern,
-            *names.spare(architecture, self._tensors),
-        ]
-        spare = re.compile("|".join(patterns))
+        spare = names.spare(architecture, self._tensors)
+        self._refuse_unused(used, [VISION.pattern, AUDIO.pattern, *spare])
+        return table
+
+    def _refuse_unused(self, used: set[str], patterns: list[str]) -> None:
+        spare = re.compile("|".join([_ALWAYS_SPARE, *patterns]))
         unused = [
             tensor
             for name, tensor in self._tensors.items()
@@ -225,12 +241,16 @@ class SafetensorsCheckpoint(Checkpoint):
                 f"{unused[0].file} holds {unused[0].name}{more}, for which config.json has no "
                 "place. Check that the config belongs to these weights (num_hidden_layers, biases)."
             )
-        return table
 
     def _as_stored(self, weight: Weight, link: Link) -> Link:
-        """A quantizer turns GPT-2's kernels, to have outputs as rows like any other's."""
+        """A quantizer turns GPT-2's kernels, and Qwen3-VL's experts are stored either way."""
+        tensor, vision = self._tensors.get(link.name), self.config.vision()
+        if vision and vision.family.stacks_experts and tensor and len(link.shape) == 3:
+            turned = link.shape[0], link.shape[2], link.shape[1]
+            if tensor.shape == turned != link.shape:
+                return replace(link, shape=turned, transposed=True, axis=2)
         is_turned = self.config.family.tensors.conv1d and weight.transposed and not link.transposed
-        if is_turned and isinstance(self._tensors.get(link.name), Coded | Mxfp4):
+        if is_turned and isinstance(tensor, Coded | Mxfp4):
             return replace(link, shape=link.shape[::-1], transposed=True, axis=0)
         return link
 
@@ -239,6 +259,7 @@ class SafetensorsCheckpoint(Checkpoint):
         if tensor is None:
             names = self.config.family.tensors
             name = names.head if link.name == HEAD else names.prefix + link.name
+            name = link.name if VISION.match(link.name) else name
             hint = " (tie_word_embeddings is false). keras_llm.Embedder needs no head"
             hint *= link.name == HEAD
             raise ValueError(

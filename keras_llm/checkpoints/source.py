@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from keras_llm.checkpoints.hub import Repository, could_be_hub_id
 from keras_llm.checkpoints.tags import tags_among
 from keras_llm.families import ModelConfig, read_config
+from keras_llm.families.vision.config import PROCESSOR_FILES, VisionConfig
 from keras_llm.utils.files import read_json, read_optional_json
 from keras_llm.utils.outputs import recover
 
@@ -65,6 +67,17 @@ class Source:
 
     def config(self) -> ModelConfig:
         return read_config_file(self.folder / "config.json")
+
+    def vision(self, config: ModelConfig) -> VisionConfig | None:
+        """With the image processor's settings."""
+        if not (vision := config.vision()):
+            return None
+        files = {
+            name: read_json(self.folder / name) for name in PROCESSOR_FILES if self.holds(name)
+        }
+        if not files and self.hub and self.hub.is_unreachable():
+            raise ValueError(str(self.hub.not_cached("Its image processor")))
+        return replace(vision, files=files)
 
     def tokenizer(self) -> Tokenizer | None:
         from keras_llm.text import declared, tokenizer  # sizing a config does without this import

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate, product
 from typing import Any
@@ -12,12 +12,14 @@ import numpy as np
 from keras_llm.architecture import Architecture, Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.families.family import TensorNames
+from keras_llm.families.vision.config import VisionConfig
 
 HEAD, SCORE = "lm_head.weight", "score.weight"  # a language model's, and a classifier's
-PREFIX = re.compile(r"^((model|language_model|transformer|gpt_neox|backbone)\.)+")
-OTHER_MODALITY = re.compile(
-    r"(vision_(tower|model|embedder)|visual|multi_modal_projector|audio_tower|embed_(vision|audio))\."
+PREFIX = re.compile(r"^((model|language_model|text_model|transformer|gpt_neox|backbone)\.)+")
+VISION = re.compile(
+    r"(vision_(tower|model|embedder)|visual|multi_modal_projector|connector|embed_vision)\."
 )
+AUDIO = re.compile(r"(audio_tower|embed_audio)\.")
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class Link:
     def view(self, weight: np.ndarray) -> np.ndarray:
         """The tensor within the weight, but in our order."""
         part = weight[self.region]
-        return part.swapaxes(-1, -2) if self.transposed and part.ndim > 1 else part
+        part = part.swapaxes(-1, -2) if self.transposed and part.ndim > 1 else part
+        return part.reshape(self.shape) if len(self.shape) > part.ndim else part  # a convolution's
 
     def in_their_order(self, array: np.ndarray, axis: int) -> np.ndarray:
         return array if self.order is None else array.take(self.order, axis)
@@ -58,7 +61,7 @@ def weight_table(
     """Each weight and its tensors. `present` tells how a checkpoint at hand stores its experts."""
 
     def rename(path: str) -> str:
-        steps = [re.sub(r"\.(kernel|(table\.)?embeddings)$", ".weight", path)]
+        steps = [_as_in_torch(path)]
         for pattern, replacement in names.renames.items():
             steps.append(re.sub(pattern, replacement, steps[-1]))
         # transformers can also save experts under its own, more regular, names.
@@ -66,7 +69,6 @@ def weight_table(
         return next((name for name in reversed(known) if name in (present or ())), steps[-1])
 
     def links(weight: Weight) -> Iterator[Link]:
-        owner, _, leaf = weight.path.rpartition(".")
         if weight.role == "head" and weight.transposed:
             yield Link(HEAD, weight.shape[::-1], transposed=True)
         elif weight.role == "experts":
@@ -76,16 +78,8 @@ def weight_table(
             for index, start in enumerate(range(0, rows, height := -(-rows // weight.shards))):
                 shape = min(height, rows - start), width
                 yield Link(f"{stem}.shard_{index}.weight", shape, slice(start, start + height))
-        elif names.conv1d or not (weight.parts or leaf == "kernel"):
-            yield Link(rename(weight.path), weight.shape, axis=-1)
         else:
-            parent, _, layer = owner.rpartition(".")
-            widths: Counter[str] = Counter()
-            for part, width in (weight.parts or {layer: weight.shape[-1]}).items():
-                widths[rename(f"{parent}.{part}.{leaf}")] += width
-            for name, end in zip(widths, accumulate(widths.values()), strict=True):
-                region = (..., slice(end - widths[name], end))
-                yield Link(name, (widths[name], *weight.shape[:-1]), region, transposed=True)
+            yield from _plain_links(weight, rename, by_input=names.conv1d)
 
     def of_experts(weight: Weight) -> Iterator[Link]:
         (owner, _, leaf), name = weight.path.rpartition("."), rename(weight.path)
@@ -104,9 +98,47 @@ def weight_table(
                 region = (expert, slice(index * height, (index + 1) * height))
                 yield Link(rename(f"{owner}.{expert}.{part}.kernel"), (height, columns), region)
 
-    def ordered(link: Link) -> Link:
-        order = next((order for word, order in orders.items() if word in link.name), None)
-        return link if order is None else replace(link, order=order)
-
     orders = names.orders(architecture)
-    return ((weight, list(map(ordered, links(weight)))) for weight in weights(architecture))
+    return ((weight, _ordered(links(weight), orders)) for weight in weights(architecture))
+
+
+def tower_table(
+    vision: VisionConfig, present: Collection[str] = ()
+) -> Iterator[tuple[Weight, list[Link]]]:
+    """`weight_table`, for a tower. A checkpoint at hand may have the names of its modules."""
+    names = vision.family.tensors
+
+    def rename(path: str) -> str:
+        name = names.name_of(_as_in_torch(path))
+        return names.module_of(name) if names.module_of(name) in present else name
+
+    orders = names.orders(vision.tower)
+    for weight in vision.tower.weights():
+        by_input = bool(names.by_input and names.by_input in rename(weight.path))
+        yield weight, _ordered(_plain_links(weight, rename, by_input), orders)
+
+
+def _as_in_torch(path: str) -> str:
+    return re.sub(r"\.(kernel|(table\.)?embeddings)$", ".weight", path)
+
+
+def _plain_links(weight: Weight, rename: Callable[[str], str], by_input: bool) -> Iterator[Link]:
+    """One for each part of a fused projection, unless it is stored `by_input`, as we hold it."""
+    if by_input or not (weight.parts or weight.transposed):
+        yield Link(rename(weight.path), weight.shape, axis=-1)
+        return
+    owner, _, leaf = weight.path.rpartition(".")
+    parent, _, layer = owner.rpartition(".")
+    widths: Counter[str] = Counter()
+    for part, width in (weight.parts or {layer: weight.shape[-1]}).items():
+        widths[rename(f"{parent}.{part}.{leaf}")] += width
+    for name, end in zip(widths, accumulate(widths.values()), strict=True):
+        shape = widths[name], *(weight.input_shape or weight.shape[:-1])
+        yield Link(name, shape, (..., slice(end - widths[name], end)), transposed=True)
+
+
+def _ordered(links: Iterable[Link], orders: Mapping[str, np.ndarray]) -> list[Link]:
+    def order_of(link: Link) -> np.ndarray | None:
+        return next((order for word, order in orders.items() if word in link.name), None)
+
+    return [replace(link, order=order_of(link)) if orders else link for link in links]

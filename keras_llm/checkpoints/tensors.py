@@ -80,6 +80,7 @@ class Stored:
 
     def read_into(self, target: np.ndarray) -> None:
         """In bands of rows, which need no second copy, and are transposed within the cache."""
+        target = np.atleast_1d(target)
         rows = {1: len(target), 2: _BAND_ROWS}.get(target.ndim, 1)
         with self.file.open("rb") as file:
             file.seek(self.offset)

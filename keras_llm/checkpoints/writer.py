@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,10 @@ from safetensors.numpy import save_file
 
 from keras_llm.architecture import Weight
 from keras_llm.checkpoints.quantized import mxfp4
-from keras_llm.checkpoints.table import HEAD, SCORE, Link, weight_table
+from keras_llm.checkpoints.table import HEAD, SCORE, Link, tower_table, weight_table
 from keras_llm.checkpoints.tensors import INDEX, SINGLE, shard_names
 from keras_llm.families import ModelConfig
+from keras_llm.families.vision.config import VisionConfig
 from keras_llm.quantization import QuantizedRows
 from keras_llm.utils.files import peek_json, write_json
 from keras_llm.utils.progress import if_slow
@@ -46,7 +48,7 @@ def _tensors_of(
         if isinstance(value, list):
             yield from mxfp4.as_tensors(link, value).items()
         else:
-            yield link.name, np.ascontiguousarray(link.in_their_order(link.view(value), link.axis))
+            yield link.name, np.asarray(link.in_their_order(link.view(value), link.axis), order="C")
 
 
 def write_tensors(
@@ -55,8 +57,13 @@ def write_tensors(
     read: Callable[[Weight], np.ndarray | QuantizedRows],
     shard_bytes: int,
     score: np.ndarray | None = None,
+    vision: VisionConfig | None = None,
 ) -> None:
-    names = config.family.tensors
+    names, of_tower = config.family.tensors, ""
+    if vision:
+        of_tower, prefix, of_head = vision.family.tensors.prefixes
+        stacked = names.stacked_experts or vision.family.stacks_experts
+        names = replace(names, prefix=prefix, head=of_head + names.head, stacked_experts=stacked)
     shards: list[list[str]] = []
     held: dict[str, np.ndarray] = {} if score is None else {SCORE: score}
     held |= {names.prefix + k: v for k, v in names.constants(config.architecture).items()}
@@ -67,13 +74,14 @@ def write_tensors(
         shards.append(list(held))
         held.clear()
 
-    table = list(weight_table(config.architecture, names))
+    table = [*weight_table(config.architecture, names), *(tower_table(vision) if vision else ())]
     for weight, links in if_slow(table, "Writing", "weight"):
         for name, tensor in _tensors_of(read(weight), links):
             if held and size + tensor.nbytes > shard_bytes:
                 flush()
                 size = 0
-            held[names.head if name == HEAD else names.prefix + name] = tensor
+            prefix = of_tower if weight.component == "vision" else names.prefix
+            held[names.head if name == HEAD else prefix + name] = tensor
             size, total = size + tensor.nbytes, total + tensor.nbytes
     flush()
 

@@ -74,7 +74,7 @@ def export_onnx(
 
     inputs = paths_behind(model)
     if not isinstance(model, CausalLM):
-        model = load(CausalLM, model, "float32", quantize=DEQUANTIZED)
+        model = load(CausalLM, model, "float32", quantize=DEQUANTIZED, vision=False)
     if quantizing.mode_of(decoder_of(model)):
         raise ValueError("This model is quantized. Export the original, with int8 if you like.")
     refuse_replaced(decoder_of(model), "An ONNX export")

@@ -28,7 +28,6 @@ class TensorNames:
         orders: For a word in a tensor's name, which of our outputs each of the tensor's is.
         head: The name of the output head.
         module_prefix: What an adapter has for `prefix`, if transformers renames that on loading.
-        wrapped_prefix: What it has for that within a multimodal model.
         constants: Gives the tensors that checkpoints hold, but which follow from the config.
     """
 
@@ -41,7 +40,6 @@ class TensorNames:
     orders: Callable[[Architecture], Mapping[str, np.ndarray]] = lambda architecture: {}
     head: str = "lm_head.weight"
     module_prefix: str | None = None
-    wrapped_prefix: str = "model.language_model."
     constants: Callable[[Architecture], Mapping[str, np.ndarray]] = lambda architecture: {}
 
 

@@ -39,7 +39,6 @@ TENSORS = TensorNames(
     | {r"\.mlp\.": ".feed_forward.", r"\.gate\.": ".router.", "shared_experts": "shared_expert"},
     stacked_experts=True,
     experts_by_input=True,
-    wrapped_prefix="language_model.model.",
 )
 
 

@@ -1,6 +1,7 @@
 """Qwen3.5: Gated DeltaNet in three layers of four, gated attention in the fourth."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from keras_llm.architecture import Architecture, Attention, Body, DeltaNet, Norm
@@ -44,6 +45,7 @@ def norm(config: Config) -> Norm:
 def attention(config: Config) -> Attention:
     config.choice("attn_output_gate", [True])
     rope, bias = common.rope(config, partial=True), common.attention_bias(config)
+    rope = replace(rope, sections=rope.sections or (11, 11, 10), sections_interleaved=True)
     return common.attention(config, rope=rope, qk_norm=norm(config), output_gate=True, **bias)
 
 

@@ -10,7 +10,7 @@ from keras_llm.utils.fields import MAX_CONTEXT, Config
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 KINDS = ("default", "linear", "llama3", "yarn", "longrope", "dynamic")
-# Keys that change nothing for text. Left-overs of another RoPE type are harmless too.
+# Keys that a RoPE may lack. Left-overs of another type are harmless.
 _INERT = dict.fromkeys(
     "type factor original_max_position_embeddings max_position_embeddings finetuned "
     "low_freq_factor high_freq_factor beta_fast beta_slow mscale mscale_all_dim attention_factor "
@@ -60,6 +60,10 @@ def read_rope(settings: Config, *, partial: bool = False, kinds: Collection[str]
         fraction=settings.number("partial_rotary_factor", most=1),
         original_context=settings.count("original_max_position_embeddings", most=MAX_CONTEXT),
     )
+    if settings.get("mrope_section"):
+        sections = tuple(own.count(key, least=0) for key, own in settings.entries("mrope_section"))
+        interleaved = settings.flag("mrope_interleaved")
+        rope = replace(rope, sections=sections, sections_interleaved=interleaved)
     if unknown := settings.unread():
         raise ValueError(f"{settings.prefix}{unknown[0]} is not supported.")
     match kind:

@@ -23,6 +23,7 @@ from keras_llm.generation.transcripts import Completion, Piece, Transcript
 from keras_llm.text.chat.dialogue import Dialogue
 from keras_llm.text.streaming import TextStream
 from keras_llm.utils.progress import progress_bar
+from keras_llm.vision.prompts import PromptImages
 
 
 class Prompt(NamedTuple):
@@ -34,6 +35,7 @@ class Prompt(NamedTuple):
     dialogue: Dialogue | None = None
     inputs_embeds: np.ndarray | None = None
     placeholders: int = 0
+    images: PromptImages | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ class Call:
     def params(self) -> Iterator[RequestParams]:
         copies: Counter[bytes] = Counter()
         for prompt in self.prompts:
-            digest = hashlib.sha256(np.asarray(prompt.ids, "int32").tobytes()).digest()
+            images = [own.image.digest for own in prompt.images.placed] if prompt.images else []
+            digest = hashlib.sha256(b"".join([np.int32(prompt.ids).tobytes(), *images])).digest()
             yield RequestParams(
                 prompt.ids,
                 self.options,
@@ -70,6 +73,7 @@ class Call:
                 drafter=self.new_drafter() if self.new_drafter else None,
                 inputs_embeds=prompt.inputs_embeds,
                 placeholders=prompt.placeholders,
+                images=prompt.images,
             )
             copies[digest] += 1
 

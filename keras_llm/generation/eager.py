@@ -66,7 +66,9 @@ class EagerScheduler(BaseScheduler):
     def _whole(self, request: Request, tokens: list[int]) -> Callable[[int, int], Tensor]:
         token_ids = ops.convert_to_tensor(np.array([tokens], "int32"))
         embeds = self._embeds(request, token_ids)
-        logits = self._model(token_ids, **{} if embeds is None else {"inputs_embeds": embeds})
+        images = _of_images(request, 0, len(tokens))
+        inputs = {"token_ids": token_ids, **images} if images else token_ids
+        logits = self._model(inputs, **{} if embeds is None else {"inputs_embeds": embeds})
         return lambda start, stop: logits[:, start:stop]
 
     def _embeds(self, request: Request, token_ids: Tensor) -> Tensor | None:
@@ -86,6 +88,7 @@ class EagerScheduler(BaseScheduler):
         seen = caches[0].length
         positions = ops.arange(seen, len(tokens), dtype="int32")[None]
         context = ForwardContext(positions, caches, hooks=self._hooks)
+        context = replace(context, **_of_images(request, seen, len(tokens)))
         context.lengths = ops.convert_to_tensor([len(request.text)], "int32")
         token_ids = ops.convert_to_tensor(np.array([tokens[seen:]], "int32"))
         context.inputs_embeds = None if seen else self._embeds(request, token_ids)
@@ -102,3 +105,8 @@ class EagerScheduler(BaseScheduler):
             return decoder.logits(hidden[:, some], replace(context, positions=positions[:, some]))
 
         return logits_between
+
+
+def _of_images(request: Request, start: int, stop: int) -> dict[str, Tensor]:
+    fields = images.fields(start, stop) if (images := request.params.images) else {}
+    return {name: ops.convert_to_tensor(array[None]) for name, array in fields.items()}

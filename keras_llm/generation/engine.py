@@ -81,14 +81,21 @@ class Engine:
 
     def _compile(self, hooks: Hooks) -> Self:
         self.hooks = hooks
-        self.decode_step = backend.compile(self._decode, self.variables)
-        self.chunk_step = backend.compile(self._chunk, self.variables)
+        self._steps: dict[tuple[str, ...], tuple[Step, Step]] = {}
+        self.decode_step, self.chunk_step = self._steps_with(())
         self._logits_step = backend.compile(self._logits_at, self.variables)
-        if backend.subroutine:
-            self.chunk_step = self._chunk_by_blocks
         self._decoded_shapes: set[tuple[int, ...]] = set()
         self._listed = (_LISTED_FOR_KERNELS if self._attends_in_place() else _LISTED) // BLOCK
         return self
+
+    def _steps_with(self, fields: tuple[str, ...]) -> tuple[Step, Step]:
+        """To decode and to add a chunk. Their last arguments are these fields of the context."""
+        if fields not in self._steps:
+            each = self._decode, self._chunk_by_blocks if backend.subroutine else self._chunk
+            decode, chunk = (functools.partial(step, fields=fields) for step in each)
+            compiled = chunk if backend.subroutine else backend.compile(chunk, self.variables)
+            self._steps[fields] = backend.compile(decode, self.variables), compiled
+        return self._steps[fields]
 
     def _attends_in_place(self) -> bool:
         """Whether a kernel will take every layer's attention."""
@@ -115,30 +122,12 @@ class Engine:
         """With pools of its own, and no budget."""
         return CacheManager().new_cache(self.layout)
 
-    def prefill_chunk(
-        self,
-        cache: KVCache,
-        tokens: Sequence[int],
-        stops: Sequence[int] = (),
-        inputs_embeds: np.ndarray | None = None,
-        widest: int = LONGEST_CHUNK,
-    ) -> tuple[range, Hidden]:
-        """Add the next of `tokens` to the cache, up to a stop. Gives their positions and states.
-
-        `inputs_embeds` [n, hidden] replace the vectors of the first n tokens.
-        """
-        start, given = cache.length, 0 if inputs_embeds is None else len(inputs_embeds)
-        end = min(stop for stop in (*stops, given, len(tokens)) if stop > start)
-        width = min(chunk_for(end - start), widest)
-        end, embeds = min(end, start + width), None
-        if inputs_embeds is not None and start < given:
-            embeds = np.pad(inputs_embeds[start:end], [(0, start + width - end), (0, 0)])[None]
-        hidden = self.extend([cache], [tokens[start:end]], width, [len(tokens)], embeds)
-        return range(start, end), hidden
-
     def prefill(self, cache: KVCache, tokens: Sequence[int]) -> Iterator[tuple[range, Hidden]]:
-        while cache.length < len(tokens):
-            yield self.prefill_chunk(cache, tokens)
+        """Add the rest of `tokens` to the cache. Gives each chunk's positions and states."""
+        while (start := cache.length) < len(tokens):
+            width = chunk_for(len(tokens) - start)
+            hidden = self.extend([cache], [tokens[start : start + width]], width, [len(tokens)])
+            yield range(start, cache.length), hidden
 
     def logits_after(self, cache: KVCache, tokens: Sequence[int]) -> Tensor:
         """A whole `prefill`, and the logits [1, vocab] of the next token."""
@@ -158,26 +147,32 @@ class Engine:
         chunks: Sequence[Sequence[int]],
         width: int,
         lengths: Sequence[int] | None = None,
-        inputs_embeds: Tensor | None = None,
+        **fields: Tensor,
     ) -> Hidden:
-        """Add up to `width` tokens to each row, whose whole sequences have these `lengths`."""
+        """Add up to `width` tokens to each row, whose whole sequences have these `lengths`.
+
+        `fields` are those of a `ForwardContext` that have an entry for each token.
+        """
         token_ids = np.zeros((len(caches), width), "int32")
         for index, chunk in enumerate(chunks):
             token_ids[index, : len(chunk)] = chunk
         rows = rows_of(caches, [*map(len, chunks)], self._listed)
         totals = rows.start + rows.count if lengths is None else np.array(lengths, "int32")
-        more = [*self.hooks.tensors, *([] if inputs_embeds is None else [inputs_embeds])]
+        fields = _after_images(caches, width) | fields
+        step, more = self._steps_with((*fields,))[1], [*self.hooks.tensors, *fields.values()]
         # Whoever keeps the KV cache in float32 wants exact results.
         is_rough = width >= SHORTEST_CHUNK and self.layout.dtype != "float32"
         with setting(rounds_to_bfloat16, is_rough):
-            states = _run(self.chunk_step, caches, token_ids, rows, totals, *more)
+            states = _run(step, caches, token_ids, rows, totals, *more)
         return Hidden(states, rows.start[:, None] + np.arange(width, dtype="int32"))
 
     def decode(self, caches: Caches, tokens: Tensor) -> Tensor:
         """Add one token to each row, and give the logits [B, vocab] that follow."""
         rows, shape = self._rows_to_decode(caches)
         self._decoded_shapes.add(shape)
-        return _run(self.decode_step, caches, tokens, rows, *self.hooks.tensors)
+        fields = _after_images(caches, 1)
+        step, more = self._steps_with((*fields,))[0], [*self.hooks.tensors, *fields.values()]
+        return _run(step, caches, tokens, rows, *more)
 
     def can_decode(self, caches: Caches, may_compile: bool) -> bool:
         """If not, `extend` by one token: that is slower, but has less to compile."""
@@ -192,7 +187,8 @@ class Engine:
         """And the sizes that decide which program serves them."""
         rows = rows_of(caches, [int(cache is not None) for cache in caches], self._listed)
         pools = next(filter(None, caches)).tables
-        return rows, (*rows.tables.shape, *(pool.capacity for pool in pools))
+        sizes = *rows.tables.shape, *(pool.capacity for pool in pools)
+        return rows, (*sizes, len(_after_images(caches, 1)))
 
     def logits_at(self, hidden: Hidden, places: Sequence[int]) -> Tensor:
         """`places` count the tokens of a chunk through all its rows."""
@@ -201,36 +197,51 @@ class Engine:
         return self._logits_step([], hidden.states, indices, positions, *self.hooks.tensors)[1]
 
     # What is compiled. After the tokens come the three tensors of `Rows`. The last arguments are
-    # the tensors that the hooks read, and then any `inputs_embeds`.
+    # the tensors that the hooks read, and then the `fields`.
 
-    def _decode(self, state: Tree, tokens: Tensor, *rest: Tensor) -> tuple[Tree, Tensor]:
+    def _decode(
+        self, state: Tree, tokens: Tensor, *rest: Tensor, fields: Sequence[str] = ()
+    ) -> tuple[Tree, Tensor]:
         rows, more = Rows(*rest[:3]), rest[3:]
         # The sampler's INVALID may come here before the scheduler has seen it.
-        state, hidden = self._chunk(state, ops.maximum(tokens, 0)[:, None], *rows, None, *more)
-        return state, self._logits(hidden, rows.start, more)
+        token_ids = ops.maximum(tokens, 0)[:, None]
+        state, hidden = self._chunk(state, token_ids, *rows, None, *more, fields=fields)
+        return state, self._logits(hidden, rows.start, more[: len(self.hooks.tensors)])
 
     def _chunk(
-        self, state: Tree, token_ids: Tensor, start: Tensor, *rest: Tensor
+        self,
+        state: Tree,
+        token_ids: Tensor,
+        start: Tensor,
+        *rest: Tensor,
+        fields: Sequence[str] = (),
     ) -> tuple[Tree, Tensor]:
         positions = start[:, None] + ops.arange(token_ids.shape[1], dtype="int32")
-        return self._forward(self._traced_block, state, token_ids, positions, start, *rest)
+        return self._forward(self._traced_block, fields, state, token_ids, positions, start, *rest)
 
     def _chunk_by_blocks(
-        self, state: Tree, token_ids: np.ndarray, start: np.ndarray, *rest: Tensor
+        self,
+        state: Tree,
+        token_ids: np.ndarray,
+        start: np.ndarray,
+        *rest: Tensor,
+        fields: Sequence[str],
     ) -> tuple[Tree, Tensor]:
         """`_chunk`, as a call for each block: a chunk of a new shape then compiles only one."""
         positions = start[:, None] + np.arange(token_ids.shape[1], dtype="int32")
         tensors = map(ops.convert_to_tensor, (token_ids, positions, start, *rest))
-        return self._forward(self._compiled_block, state, *tensors)
+        return self._forward(self._compiled_block, fields, state, *tensors)
 
-    def _forward(self, run: Any, state: Tree, *tensors: Tensor) -> tuple[Tree, Tensor]:
+    def _forward(
+        self, run: Any, fields: Sequence[str], state: Tree, *tensors: Tensor
+    ) -> tuple[Tree, Tensor]:
         token_ids, positions, start, count, tables, lengths, *more = tensors
-        inputs_embeds = more.pop() if len(more) > len(self.hooks.tensors) else None
+        given = dict(zip(fields, more[len(self.hooks.tensors) :], strict=True))
         rows, dtype = Rows(start, count, tables), self.layout.compute_dtype
         each = zip(state, self.layout.layers, strict=True)
         views = [PagedCache(arrays, placed, dtype, rows) for arrays, placed in each]
-        context = ForwardContext(positions, views, lengths=lengths, inputs_embeds=inputs_embeds)
-        context.hooks = self.hooks.reading(more)
+        context = ForwardContext(positions, views, lengths=lengths, **given)
+        context.hooks = self.hooks.reading(more[: len(self.hooks.tensors)])
         hidden = self.decoder.forward(self.decoder.embed(token_ids, context), context, run)
         return [view.arrays for view in views], hidden
 
@@ -244,6 +255,15 @@ class Engine:
         """[N, 1, hidden] at `positions` [N] -> [N, vocab]"""
         context = ForwardContext(positions[:, None], hooks=self.hooks.reading(tensors))
         return self.decoder.logits(hidden, context)[:, 0]
+
+
+def _after_images(caches: Caches, width: int) -> dict[str, np.ndarray]:
+    """Under M-RoPE an image takes fewer positions than it has tokens, which shifts the rest."""
+    if all(cache is None or cache.rope_shift is None for cache in caches):
+        return {}
+    starts = [cache.length + (cache.rope_shift or 0) if cache else 0 for cache in caches]
+    positions = np.array(starts, "int32")[:, None] + np.arange(width, dtype="int32")
+    return {"rope_positions": positions[..., None].repeat(3, axis=-1)}
 
 
 def _run(step: Step, caches: Caches, tokens: Tensor, rows: Rows, *more: Tensor) -> Tensor:

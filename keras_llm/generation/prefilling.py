@@ -5,6 +5,8 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterable
 
+import numpy as np
+
 from keras_llm.backends import backend
 from keras_llm.generation.batch import place_in
 from keras_llm.generation.cache.disk import DamagedError
@@ -14,6 +16,7 @@ from keras_llm.generation.engine import SHORTEST_CHUNK, Engine, Hidden, chunk_fo
 from keras_llm.generation.prefix_caching import PrefixCache
 from keras_llm.generation.requests import Request
 from keras_llm.generation.sampling.sampler import Sampler
+from keras_llm.vision.prompts import Fields, stacked
 
 SCORED_AT_ONCE = 64
 _WORTH_A_SNAPSHOT = 16  # tokens that requests share
@@ -37,7 +40,7 @@ class ChunkPolicy:
 
 
 class Prefill:
-    """First it loads what the prompt cache has of the text, and then it computes the rest.
+    """It loads what the prompt cache has of the text, encodes any images, and computes the rest.
 
     Args:
         end: The length to reach.
@@ -50,7 +53,8 @@ class Prefill:
     def __init__(self, request: Request, cache: KVCache, end: int, branches: Iterable[int]) -> None:
         self.request, self.cache, self._end = request, cache, end
         self._snapshots = self._planned_snapshots(branches) if cache.forgets else {}
-        self._loading, self.gives_way = self._load(), False
+        self._features: dict[bytes, np.ndarray] = {}
+        self._loading, self.gives_way = self._prepare(), False
 
     def _planned_snapshots(self, branches: Iterable[int]) -> dict[int, bool]:
         """Each one's length, and whether it is only for the conversation's next turn."""
@@ -62,6 +66,9 @@ class Prefill:
             planned[length] = False
         unit = BLOCK if request.stored else 1
         rounded = {max(length - length % unit, kept): own for length, own in planned.items()}
+        if images := request.params.images:  # for another question about them
+            rounded = {n: own for n, own in rounded.items() if n == request.resumable(n)}
+            rounded |= {images.end: False} if images.end > kept else {}
         return {length: own for length, own in rounded.items() if 0 < length < self._end}
 
     @property
@@ -72,15 +79,23 @@ class Prefill:
         return chunk_for(self.remaining)
 
     def loads(self) -> bool:
-        """For a while. False once all is loaded."""
+        """For a while. False once all is loaded and encoded."""
         deadline = time.perf_counter() + _PAUSE
         return any(time.perf_counter() > deadline for _ in self._loading)
+
+    def _prepare(self) -> Generator[None, None, None]:
+        yield from self._load()
+        if images := self.request.params.images:
+            for image, _ in images.within(self.cache.length, self._end):
+                self._features[image.digest] = yield from images.encoder.steps(image)
 
     def _load(self) -> Generator[None, None, None]:
         request, stored = self.request, self.request.stored
         while stored:
             most = min(request.first_needed, self._end - 1)
-            if (length := stored.longest(self.cache, most)) == self.cache.length:
+            while (length := stored.longest(self.cache, most)) != request.resumable(length):
+                most = request.resumable(length)
+            if length == self.cache.length:
                 return
             loaded = self.cache.fork(self.cache.length)
             try:
@@ -97,13 +112,34 @@ class Prefill:
     def close(self) -> None:
         self._loading.close()
 
+    def _next_chunk(self, widest: int) -> tuple[range, int]:
+        """Its positions and its width. It stops for a snapshot, and never within a two-way span."""
+        params, start = self.request.params, self.cache.length
+        given = 0 if params.inputs_embeds is None else len(params.inputs_embeds)
+        end = min(stop for stop in (*self._snapshots, given, self._end) if stop > start)
+        width = min(chunk_for(end - start), widest)
+        end = min(end, start + width)
+        if span := params.images and params.images.two_way_span(end):
+            end = span.start if span.start > start else span.stop
+            width = end - start + (start - end) % (2 * SHORTEST_CHUNK)
+        return range(start, end), width
+
+    def _fields(self, chunk: range, width: int) -> Fields:
+        """What a chunk has besides its ids, each [1, width, ...]."""
+        embeds, images = self.request.params.inputs_embeds, self.request.params.images
+        fields = images.fields(chunk.start, chunk.stop, self._features) if images else {}
+        if embeds is not None and chunk.start < len(embeds):
+            fields = {"inputs_embeds": embeds[chunk.start : chunk.stop]}
+        return stacked([fields], width)
+
     def step(self, engine: Engine, sampler: Sampler, prefixes: PrefixCache, widest: int) -> Hidden:
         request, cache = self.request, self.cache
         if cache.length in self._snapshots:
             prefixes.keep(request, cache, self._snapshots.pop(cache.length))
             request.save(cache, with_state=True)
-        text, embeds = request.text[: self._end], request.params.inputs_embeds
-        chunk, hidden = engine.prefill_chunk(cache, text, [*self._snapshots], embeds, widest)
+        chunk, width = self._next_chunk(widest)
+        tokens, fields = request.text[chunk.start : chunk.stop], self._fields(chunk, width)
+        hidden = engine.extend([cache], [tokens], width, [self._end], **fields)
         request.prefilled, self.gives_way = chunk.stop, self.remaining > 2 * LONGEST_CHUNK
         if request.params.drafter:
             request.params.drafter.observe(hidden, 0, len(chunk))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from keras_llm.generation.cache.layout import BLOCK, LONGEST_CHUNK
 from keras_llm.generation.cache.manager import KVCache, bytes_of
 from keras_llm.generation.requests import Request
-from keras_llm.generation.tokens import shared_length
 
 MOST_KEPT = 256
 # Unless the user has chosen a budget. The latest request's prefixes are kept whatever their size.
@@ -30,19 +29,20 @@ class Prefix:
         own = self.request
         if request.revision is not own.revision or request.rope_regime != own.rope_regime:
             return 0
-        shared = min(shared_length(own.text, request.text), self.cache.length, request.first_needed)
+        shared = min(own.shared_with(request), self.cache.length, request.first_needed)
         # Only whole chunks round as they would if read again, so that a call repeats exactly.
         if own.finished and request.call is not own.call and not request.params.is_chat_turn:
             return min(shared, len(own.params.prompt)) // LONGEST_CHUNK * LONGEST_CHUNK
         return shared
 
     def of_use_to(self, request: Request) -> int:
-        return shared if self.cache.can_rewind(shared := self.shared_with(request)) else 0
+        shared = request.resumable(self.shared_with(request))
+        return shared if self.cache.can_rewind(shared) else 0
 
     def is_superseded_by(self, request: Request) -> bool:
         own, prompt = self.request, len(self.request.params.prompt)
         is_later = request is not own and len(request.params.prompt) > prompt
-        goes_on = is_later and shared_length(own.text, request.text) >= prompt - _REWRITTEN
+        goes_on = is_later and own.shared_with(request) >= prompt - _REWRITTEN
         return self.is_of_its_turn and goes_on and request.revision is own.revision
 
 

@@ -11,6 +11,8 @@ from keras_llm.generation.cache.manager import KVCache
 from keras_llm.generation.options import Options
 from keras_llm.generation.speculative.drafters import Drafter
 from keras_llm.generation.structured.grammar import Grammar
+from keras_llm.generation.tokens import shared_length
+from keras_llm.vision.prompts import PromptImages, first_difference
 
 Reason = Literal["stop", "length"]
 
@@ -38,6 +40,7 @@ class RequestParams:
     drafter: Drafter | None = None
     inputs_embeds: np.ndarray | None = None
     placeholders: int = 0
+    images: PromptImages | None = None
 
 
 @dataclass(eq=False)
@@ -114,6 +117,16 @@ class Request:
     @property
     def new(self) -> list[int]:
         return self.text[len(self.params.prompt) :]
+
+    def shared_with(self, other: "Request") -> int:
+        """How many tokens both begin with. Those of two images have the same ids, and differ."""
+        shared = shared_length(self.text, other.text)
+        return first_difference(self.params.images, other.params.images, shared)
+
+    def resumable(self, length: int) -> int:
+        """The most, up to that length, from which a prefill can go on: not a two-way span's part."""
+        span = self.params.images and self.params.images.two_way_span(length)
+        return span.start if span else length
 
     def since(self, seen: int) -> Iterator[Event | None]:
         """Its events from that one on, and then None if it has ended. Its error is raised."""

@@ -18,7 +18,6 @@ from keras_llm.generation.prefix_caching import Prefix, PrefixCache
 from keras_llm.generation.requests import Request
 from keras_llm.generation.sampling.sampler import Sampler
 from keras_llm.generation.speculative.policy import DraftLengthPolicy
-from keras_llm.generation.tokens import shared_length
 
 
 class Scheduler(BaseScheduler):
@@ -220,6 +219,7 @@ class Scheduler(BaseScheduler):
             cache.free()
             return False
         request.note_reused(cache.length)
+        cache.rope_shift = None  # each chunk of a prefill has its own
         request.stored = self._stored_text(request)
         if request.params.drafter:
             request.params.drafter.start_over(self.manager)
@@ -227,7 +227,7 @@ class Scheduler(BaseScheduler):
             self._join(request, cache)
             return True
         others = [other for other in self._waiting()[:BATCH_SIZE] if other is not request]
-        branches = [min(shared_length(request.text, o.text), o.first_needed) for o in others]
+        branches = [min(request.shared_with(o), o.first_needed) for o in others]
         branches += [prefix.shared_with(request) for prefix in (*self._prefixes, *running)]
         self._prefills = {request: Prefill(request, cache, end, branches)} | self._prefills
         return True
@@ -249,7 +249,8 @@ class Scheduler(BaseScheduler):
         joining += sum(batch.pending(other) > 1 for other in batch.caches)
         short = SHORTEST_CHUNK if size > 1 and 2 * joining >= size else 2 * bool(cache.length)
         is_steady = self._rope_regime(cache.length + 1) == request.rope_regime
-        takes_ids = request.params.inputs_embeds is None  # as a batch's steps do
+        has_images = request.params.images and cache.length < request.params.images.end
+        takes_ids = request.params.inputs_embeds is None and not has_images  # as a batch's steps do
         return is_steady and takes_ids and len(request.text) - cache.length <= short
 
     def _stored_text(self, request: Request) -> StoredText | None:
@@ -259,7 +260,8 @@ class Scheduler(BaseScheduler):
         # If the weights have changed during its call, a shared prefix is of the old ones.
         key = files.model_key()
         revision.key = revision.key or key
-        return StoredText(files, request.text, request.rope_regime) if revision.key == key else None
+        own = request.text, request.rope_regime, request.params.images
+        return StoredText(files, *own) if revision.key == key else None
 
     def _advance(self, prefill: Prefill, widest: int, is_timed: bool) -> bool:
         """False if it is the others' turn."""
@@ -289,4 +291,5 @@ class Scheduler(BaseScheduler):
     def _join(self, request: Request, cache: KVCache) -> None:
         if None not in self._batch.slots:
             self._batch.resize(max(self._wanted_size(), bucket(len(self._batch.slots) + 1)))
+        cache.rope_shift = images.rope_shift if (images := request.params.images) else None
         self._batch.admit(request, cache)

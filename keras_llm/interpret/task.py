@@ -76,4 +76,5 @@ class Task:
 
     @functools.cached_property
     def _replay(self) -> Replay | None:
-        return Replay(self.model, self.batch, self.unchanged) if can_replay(self.model) else None
+        replays = can_replay(self.model) and not self.batch.has_images
+        return Replay(self.model, self.batch, self.unchanged) if replays else None

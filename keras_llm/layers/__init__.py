@@ -14,6 +14,7 @@ from keras_llm.layers.recurrent.convolution import GatedConvolution
 from keras_llm.layers.recurrent.delta_net import GatedDeltaNet
 from keras_llm.layers.recurrent.mamba import Mamba2
 from keras_llm.layers.rotary import RotaryEmbedding
+from keras_llm.layers.vision.tower import VisionTower
 
 __all__ = [
     "MLP",
@@ -33,6 +34,7 @@ __all__ = [
     "RMSNorm",
     "Rope",
     "RotaryEmbedding",
+    "VisionTower",
 ]
 
 patches.remember_our_code(ACTIVATIONS)

@@ -63,7 +63,8 @@ class GroupedQueryAttention(DialledLayer[Attention]):
     def apply_rope(self, x: Tensor, context: ForwardContext) -> Tensor:
         if self.rope is None:
             return x
-        return self.rope(x, positions=context.positions, lengths=context.lengths)
+        positions = context.positions if context.rope_positions is None else context.rope_positions
+        return self.rope(x, positions=positions, lengths=context.lengths)
 
     def attend_to(
         self, query: Tensor, past: Any, context: ForwardContext, training: bool | None
@@ -81,12 +82,14 @@ def causal_mask(
 ) -> Tensor:
     """[B or 1, T, S]: whether each query may see each key."""
     queries, keys = context.positions[:, :, None], key_positions[:, None, :]
-    mask = keys <= queries
+    mask = keys <= (
+        queries if context.lookahead is None else queries + context.lookahead[..., None]
+    )
     if window:
-        mask = mask & variants.within_window(queries, keys, window, chunked)
+        mask = mask & variants.within_window(queries, keys, window, chunked, context.lookbehind)
     if context.segment_ids is not None:
         mask = mask & (context.segment_ids[:, :, None] == context.segment_ids[:, None, :])
-    return mask
+    return mask if context.key_mask is None else mask & context.key_mask
 
 
 @kernel("dot_products")

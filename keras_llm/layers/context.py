@@ -30,6 +30,11 @@ class ForwardContext:
         lends_kv: A later block borrows this one's.
         training: Turns dropout on.
         inputs_embeds: [B, T, width], to take the place of the tokens' vectors.
+        image_features: [B, T, ...], from the tower, for the tokens that `is_image` [B, T] marks.
+        rope_positions: [B, T, axes], if RoPE takes an image's rows and columns (M-RoPE).
+        lookahead: [B, T]: how many later tokens each may see, within an image.
+        lookbehind: [B, T]: how many earlier ones, even past a window.
+        key_mask: [B, T, S], if a layer narrows what its queries see.
         hooks: What `site` runs.
         site_prefix: Of the sites' names, such as `"layers.3."`.
     """
@@ -43,6 +48,12 @@ class ForwardContext:
     lends_kv: bool = False
     training: bool | None = None
     inputs_embeds: Tensor | None = None
+    image_features: Tensor | None = None
+    is_image: Tensor | None = None
+    rope_positions: Tensor | None = None
+    lookahead: Tensor | None = None
+    lookbehind: Tensor | None = None
+    key_mask: Tensor | None = None
     hooks: Hooks = Hooks()  # noqa: RUF009  it is frozen
     site_prefix: str = ""
 
@@ -55,6 +66,7 @@ class ForwardContext:
             own = replace(self, cache=self.cache and self.cache[index], lends_kv=index in lenders)
             own.per_layer_input = self.per_layer_input and self.per_layer_input[index]
             own.shared_kv, own.lengths = lenders[block.borrows_from], lengths
+            own.lookahead = self.lookahead if block.two_way else None
             own.site_prefix = f"layers.{index}."
             yield own
             if own.lends_kv:
@@ -102,6 +114,7 @@ class ForwardContext:
     def tensors(self) -> dict[str, Any]:
         """The fields that are arguments when a block is traced alone."""
         names: tuple[str, ...] = ("positions", "segment_ids", "lengths", "per_layer_input")
+        names += ("rope_positions", "lookahead", "lookbehind")
         names += ("shared_kv",) if isinstance(self.shared_kv, tuple | list) else ()
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 

@@ -14,13 +14,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # The source that each kernel was tested against. If you edit one, your edit runs in its place.
 TESTED = {
     "attention": 0xEB3B16F0,
-    "causal_attention": 0x27CBF75E,
+    "causal_attention": 0xA1CD42DC,
     "dot_products": 0xF1909DA3,
     "gated_activation": 0x89ABF607,
     "grouped_matmul": 0xE59D70CD,
     "project": 0x21D18546,
     "rms_norm": 0xBDA82ED0,
     "rope": 0x09853148,
+    "span_attention": 0xD093E16B,
 }
 
 

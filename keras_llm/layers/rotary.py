@@ -16,8 +16,9 @@ class RotaryEmbedding(DialledLayer[Rope]):
 
     The product of a query and a key then depends on their distance only. The input is
     `[batch, length, channels]` or `[batch, heads, length, channels]`; `positions`, which default
-    to 0, 1, 2, ..., are `[batch, length]`. Two kinds depend on each text's whole length. That is
-    `lengths` `[batch]`, and by default ends with the last position.
+    to 0, 1, 2, ..., are `[batch, length]`, or for M-RoPE `[batch, length, axes]`. Two kinds depend
+    on each text's whole length. That is `lengths` `[batch]`, and by default ends with the last
+    position.
     """
 
     dials_class = Rope
@@ -41,7 +42,9 @@ class RotaryEmbedding(DialledLayer[Rope]):
         if d.follows_length:
             lengths = ops.max(positions, axis=1) + 1 if lengths is None else lengths
             frequencies = variants.stretched(self, frequencies, lengths)
-        angles = ops.cast(positions, "float32")[..., None] * frequencies  # [B, T, channels]
+        has_axes = len(positions.shape) == 3
+        positions = variants.by_axis(self, positions) if has_axes else positions[..., None]
+        angles = ops.cast(positions, "float32") * frequencies  # [B, T, channels]
         if len(x.shape) == 4:
             angles = angles[:, None]  # the same for each head
         cos = ops.cast(ops.cos(angles) * d.amplitude, x.dtype)

@@ -1,17 +1,17 @@
 """Qwen4's sparse attention: an indexer picks the groups of tokens that each query attends to."""
 
+from dataclasses import replace
 from typing import Any
 
 from keras import ops
 
 from keras_llm.architecture import IndexedAttention, Indexer
 from keras_llm.backends import Tensor
-from keras_llm.layers.attention import GroupedQueryAttention, attend, causal_mask, dot_products
+from keras_llm.layers.attention import GroupedQueryAttention, causal_mask, dot_products
 from keras_llm.layers.base import DialledLayer, built, register, split, to_heads
 from keras_llm.layers.context import ForwardContext, context_for
 from keras_llm.layers.norm import add_norm
 from keras_llm.layers.recurrent.convolution import recent
-from keras_llm.layers.variants import attention as variants
 
 
 class TokenIndexer(DialledLayer[Indexer]):
@@ -36,8 +36,9 @@ class TokenIndexer(DialledLayer[Indexer]):
         key = self.k_layernorm(sum(recent("recent", key, d.group - 1, context)) / d.group)
         if rope:  # a group stands where its first token does
             lengths = ops.max(positions, axis=1) + 1 if context.lengths is None else context.lengths
-            query = rope(query, positions=positions, lengths=lengths)
-            key = rope(key, positions=positions - (d.group - 1), lengths=lengths)
+            own, of_group = _rope_positions(context, d.group - 1)
+            query = rope(query, positions=own, lengths=lengths)
+            key = rope(key, positions=of_group, lengths=lengths)
         keys, key_positions = key[:, None], positions
         if context.cache is not None:
             keys, key_positions = context.cache.extend("index_keys", keys)
@@ -52,6 +53,18 @@ class TokenIndexer(DialledLayer[Indexer]):
         ends = is_end & _is_in_top_k(ops.where(is_end, ops.stop_gradient(scores), -1.0), d.top_k)
         is_unfinished = key_positions >= (positions[..., None] + 1) // d.group * d.group
         return causal & (_with_their_groups(ends, d.group) | is_unfinished)
+
+
+def _rope_positions(context: Any, back: int) -> tuple[Tensor, Tensor]:
+    """Each token's, and those of the token so far `back`, which an earlier chunk may have held."""
+    positions, axes = context.positions, context.rope_positions
+    if axes is None:  # no image has come yet, so the cache's shifts stay 0
+        if context.cache is not None and back:
+            context.cache.put("recent_shifts", ops.copy(context.cache.get("recent_shifts")))
+        return positions, positions - back
+    shifts = ops.cast(axes - positions[..., None], "float32")
+    earlier = recent("recent_shifts", shifts, back, context)[0]
+    return axes, positions[..., None] - back + ops.cast(earlier, "int32")
 
 
 def _is_in_top_k(scores: Tensor, k: int) -> Tensor:
@@ -86,14 +99,4 @@ class SparseAttention(GroupedQueryAttention):
     ) -> Tensor:
         context = context_for(x, context)
         mask = self.indexer(x, context=context, rope=self.rope)
-        return variants.call(self, x, context, training, mask=mask)
-
-    def attend_to(
-        self, query: Tensor, past: Any, context: Any, training: bool | None, mask: Tensor = None
-    ) -> Tensor:
-        d, (keys, values, key_positions) = self.dials, past
-        scale = d.head_dim**-0.5 if d.scale is None else d.scale
-        sinks = ops.convert_to_tensor(self.sinks) if d.sinks else None
-        dropout = self.weight_dropout if training else None
-        site = context.score_site(mask, key_positions)
-        return attend(query, keys, values, mask, scale, d.soft_cap, sinks, dropout, site)
+        return super().call(x, replace(context, key_mask=mask), training)

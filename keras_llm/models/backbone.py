@@ -10,7 +10,7 @@ from keras_llm.layers.padding import TokensBack, TokensFirst
 from keras_llm.layers.variants.block import connect
 from keras_llm.models.base import DecoderGraph
 from keras_llm.models.decoder import Decoder
-from keras_llm.models.inputs import EMBEDS, IDS, MASK, as_ids, embeds_of, with_embeds, with_mask
+from keras_llm.models.inputs import EMBEDS, IDS, MASK, as_ids, per_token, with_embeds, with_mask
 
 
 @register
@@ -48,8 +48,8 @@ class Backbone(DecoderGraph, keras.Model):
         ends = self.get_layer("tokens_first"), self.get_layer("tokens_back")
         ids, real = as_ids(inputs[IDS]), as_ids(inputs[MASK])
         context = self._decoder.context(training=training)
-        if (embeds := embeds_of(inputs)) is not None:
-            context.inputs_embeds = ends[0]([embeds, real])
+        for name, array in per_token(inputs).items():
+            setattr(context, name, ends[0]([array, real]))
         return _hidden_states(self._decoder, ends, ids, real, context, call_in)
 
 

@@ -60,6 +60,10 @@ def zero_weights(quantization: Quantization | None = None) -> Iterator[None]:
         _about_to_load.reset(token)
 
 
+def is_about_to_load() -> bool:
+    return _about_to_load.get() is not None
+
+
 def coming_quantization() -> Quantization:
     return _about_to_load.get() or {}
 
@@ -139,6 +143,6 @@ def make_quantized(model: Any, weight: Weight, parts: Sequence[Part]) -> Quantiz
 
 
 def _options(model: Any, name: str) -> dict[str, Any]:
-    kind = keras.initializers.RandomNormal if _about_to_load.get() is None else Blank
+    kind = Blank if is_about_to_load() else keras.initializers.RandomNormal
     initializer = kind(stddev=model.architecture.initializer_range)
     return {"name": name, "dtype": model.policy, "kernel_initializer": initializer}

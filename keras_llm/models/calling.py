@@ -18,6 +18,13 @@ from keras_llm.generation.structured import reply_grammar
 from keras_llm.generation.structured.grammar import Grammar
 from keras_llm.generation.tokens import check_ids, shared_length
 from keras_llm.models.decoder import Decoder
+from keras_llm.models.images import (
+    by_row,
+    ids_of_text,
+    is_conversation,
+    with_images,
+    with_prepared_images,
+)
 from keras_llm.models.inputs import check_embeds
 from keras_llm.models.io.prediction import prediction_layer_of
 from keras_llm.text.chat.dialogue import Dialogue
@@ -25,6 +32,7 @@ from keras_llm.text.chat.schemas import Schema
 from keras_llm.text.codec import Codec
 from keras_llm.text.streaming import TextStream
 from keras_llm.text.tokenizer import Messages, codec_of
+from keras_llm.vision.prompts import images_of
 
 CONTINUATION_TOKENS, REPLY_TOKENS = 256, 1024
 
@@ -53,15 +61,25 @@ class Caller:
             given, default_length, 0 if self.as_openai else TOP_K
         )
 
-    def ids(self, rows: Any, given: Mapping[str, Any], inputs_embeds: Any = None) -> Call:
+    def ids(
+        self, rows: Any, given: Mapping[str, Any], inputs_embeds: Any = None, images: Any = None
+    ) -> Call:
         if rows is None and inputs_embeds is None:
             raise TypeError("Give prompts or inputs_embeds.")
+        if images is not None:
+            each = zip(rows := list(rows), _images_by_row(images, rows, inputs_embeds), strict=True)
+            rows = [with_images(self.decoder, row, own) for row, own in each]
         prompts = map(Prompt, rows) if inputs_embeds is None else self._soft(rows, inputs_embeds)
         return self._call(prompts, given, CONTINUATION_TOKENS)
 
-    def texts(self, prompts: Any, given: Mapping[str, Any], inputs_embeds: Any = None) -> Call:
+    def texts(
+        self, prompts: Any, given: Mapping[str, Any], inputs_embeds: Any = None, images: Any = None
+    ) -> Call:
         """A prompt is a text, or its ids."""
         tokenizer = self.decoder.required_tokenizer()
+        if images is not None:
+            each = zip(prompts, _images_by_row(images, prompts, inputs_embeds), strict=True)
+            prompts = [ids_of_text(self.decoder, text, own) for text, own in each]
         rows = prompts and (tokenizer.encode(p) if isinstance(p, str) else p for p in prompts)
         call = self.ids(rows, given, inputs_embeds)
         return replace(call, text_of=lambda ids, stop: TextStream(tokenizer, stop, ids.tolist()))
@@ -92,15 +110,15 @@ class Caller:
         """A pair may pass the context by `unread`: its last token is predicted, and never read."""
         prompts, context = [], self.decoder.architecture.longest_text
         for index, pair in enumerate(pairs):
-            before, after = (
-                check_ids(p, self.vocab_size, f"Pair {index}") for p in self._ids(*pair)
-            )
+            pair = self._ids(*pair)
+            before, after = (check_ids(ids, self.vocab_size, f"Pair {index}") for ids in pair)
             if not before or len(before + after) > context + unread:
                 raise ValueError(
                     f"Pair {index} has {len(before)} and {len(after)} tokens. A prompt needs at "
                     f"least one, and both have to fit in the context of {context}."
                 )
-            prompts.append(Prompt(np.array(before + after, "int32"), scored=len(after)))
+            ids = np.array(before + after, "int32")
+            prompts.append(Prompt(ids, scored=len(after), images=images_of(pair[0])))
         given = {"max_new_tokens": 0, "batch_size": batch_size, "progress": progress}
         options = resolve(given, {}, end_ids=[], vocab_size=self.vocab_size, default_length=0)
         return Call(self._generator_for(prompts, 0), prompts, options, logprobs=0)
@@ -123,7 +141,7 @@ class Caller:
         check_length(row, self.decoder.architecture.longest_text)
         if options:
             options.check_room(row)
-        return row
+        return prompt if images_of(prompt) else row
 
     def _call(self, given: Iterable[Prompt], asked: Mapping[str, Any], default_length: int) -> Call:
         options, prompts = self.options(asked, default_length), []
@@ -133,7 +151,7 @@ class Caller:
                 raise ValueError("Enforced tools cannot be combined with another constraint.")
             ids = np.array(self.checked(prompt.ids, index, options), "int32")
             prompt = prompt._replace(grammar=grammar, dialogue=None) if grammar else prompt
-            prompts.append(prompt._replace(ids=ids))
+            prompts.append(prompt._replace(ids=ids, images=images_of(prompt.ids)))
         drafter = self._drafter(asked.get("draft"))
         least = min(max(options.min_new_tokens, 1), options.max_new_tokens)
         is_asked = asked.get("max_new_tokens") is not None and not self.as_openai
@@ -157,6 +175,7 @@ class Caller:
             )
 
     def _dialogue(self, messages: Messages, variables: dict[str, Any]) -> Dialogue:
+        messages = with_prepared_images(self.decoder, messages)
         dialogue = Dialogue(self.codec, messages, variables, not self.as_openai)
         if "tools" in dialogue.unread:
             raise TypeError(
@@ -174,12 +193,15 @@ class Caller:
         grammar = None
         if dialogue.must_call or dialogue.strict or answer is not None:
             grammar = reply_grammar.for_reply(dialogue, answer, self.codec, self.vocab_size)
-        return Prompt(dialogue.ids.tolist(), grammar=grammar, dialogue=dialogue)
+        return Prompt(self._ids_of(dialogue), grammar=grammar, dialogue=dialogue)
+
+    def _ids_of(self, dialogue: Dialogue) -> list[int]:
+        return with_images(self.decoder, dialogue.ids.tolist(), dialogue.images)
 
     def _ids(self, prompt: Any, continuation: Any) -> tuple[Any, Any]:
         """Texts are encoded together, as in training. A token across the seam counts as new."""
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            prompt = self._dialogue(prompt, {}).ids.tolist()
+        if is_conversation(prompt):
+            prompt = self._ids_of(self._dialogue(prompt, {}))
         if not (isinstance(prompt, str) or isinstance(continuation, str)):
             return prompt, continuation
         encode = self.decoder.required_tokenizer().encode
@@ -217,3 +239,9 @@ class Caller:
                 'This model was not loaded from a checkpoint with MTP layers. Use draft="ngram".'
             )
         return NgramDrafter
+
+
+def _images_by_row(images: Any, rows: Any, inputs_embeds: Any) -> list[Sequence[Any]]:
+    if inputs_embeds is not None:
+        raise ValueError("Choose one of images and inputs_embeds.")
+    return by_row(images, len(rows))

@@ -10,13 +10,14 @@ from keras_llm.layers.padding import positions_under
 from keras_llm.layers.variants.block import connect
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.generating import Generating
-from keras_llm.models.inputs import IDS, as_ids, embeds_of, ids_and_mask
+from keras_llm.models.inputs import IDS, as_ids, ids_and_mask, per_token
 from keras_llm.models.introspection.methods import Hookable
+from keras_llm.models.multimodal import Multimodal
 from keras_llm.models.pretrained import Pretrained
 from keras_llm.text.tokenizer import Tokenizer
 
 
-class CausalLM(Generating, Hookable, Pretrained, keras.Model):
+class CausalLM(Generating, Hookable, Multimodal, Pretrained, keras.Model):
     """A functional model from token ids `[batch, length]` to logits `[batch, length, vocab]`.
 
     A family's class, called with fields of its config.json, gives random weights. Omitted fields
@@ -62,7 +63,7 @@ class CausalLM(Generating, Hookable, Pretrained, keras.Model):
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Tensor:
         decoder, (token_ids, padding_mask) = self._decoder, ids_and_mask(inputs)
         if padding_mask is None:
-            context = decoder.context(training=training, inputs_embeds=embeds_of(inputs))
+            context = decoder.context(training=training, **per_token(inputs))
             return decoder(as_ids(token_ids), context)
         hidden = self.backbone(inputs, training=training)  # it moves the padding out of the way
         context = decoder.context(positions=positions_under(padding_mask))

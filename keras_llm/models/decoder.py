@@ -13,6 +13,7 @@ from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
 from keras_llm.families import ModelConfig
+from keras_llm.families.vision.config import VisionConfig
 from keras_llm.generation import options
 from keras_llm.generation.cache.settings import CacheSettings
 from keras_llm.layers.base import built
@@ -36,6 +37,8 @@ class Decoder(Transformer):
         frozen_for_lora: The paths of the weights that are trained again once LoRA is merged.
         known_sites: Its sites, after the `Edits` for which they were found.
         prediction_layer: The one for `draft="mtp"`, once a call has used it.
+        vision: The config of its vision tower, if it takes images.
+        vision_tower: Once something has needed it. `image_encoder` runs it.
     """
 
     def __init__(self, config: ModelConfig, dtype: Any) -> None:
@@ -43,7 +46,7 @@ class Decoder(Transformer):
         placement.check_memory(config, policy, coming_quantization())
         placement.warn_of_dtype(config, policy)
         super().__init__(config.architecture, policy)
-        self.config, self.provenance = config, Provenance(multimodal=config.multimodal)
+        self.config, self.provenance = config, Provenance(wrapper=config.outer.get("model_type"))
         self.tokenizer: Tokenizer | None = None
         self.generation_config: dict[str, Any] = {}
         self.cache_settings = CacheSettings()
@@ -52,6 +55,9 @@ class Decoder(Transformer):
         self.views: list[weakref.ref[keras.Model]] = []
         self.known_sites: tuple[object, dict[str, Site]] = None, {}
         self.prediction_layer: Any = None
+        self.vision: VisionConfig | None = None
+        self.vision_tower: Any = None
+        self.image_encoder: Any = None
 
     def context(self, **fields: Any) -> ForwardContext:
         """For a forward pass, with the hooks that this thread has on it."""
@@ -71,6 +77,8 @@ class Decoder(Transformer):
             model.forget_compiled()
         for layer in self.models() or self.top_layers().values():
             backend.retrack(layer)
+        if self.vision_tower:
+            backend.retrack(self.vision_tower)
 
     def all_layers(self) -> Iterator[tuple[str, keras.Layer, keras.Layer | None]]:
         """Each one's path, the layer and its parent."""
@@ -95,6 +103,10 @@ class Decoder(Transformer):
                 return False
 
         return list(filter(is_there, weights(self.architecture)))
+
+    def whole_table(self) -> list[Weight]:
+        """With the vision tower's, if that has been read."""
+        return [*self.table(), *(self.vision_tower.dials.weights() if self.vision_tower else ())]
 
     def quantized(self, weight: Weight) -> QuantizedMatrix | None:
         owner, _, name = weight.path.rpartition(".")

@@ -46,23 +46,39 @@ class Generating:
 
     @overload
     def generate(
-        self, prompt: str, *, inputs_embeds: Any = None, **options: Unpack[GenerationOptions]
+        self,
+        prompt: str,
+        *,
+        inputs_embeds: Any = None,
+        images: Any = None,
+        **options: Unpack[GenerationOptions],
     ) -> str: ...
     @overload
     def generate(
-        self, prompt: list[str], *, inputs_embeds: Any = None, **options: Unpack[GenerationOptions]
+        self,
+        prompt: list[str],
+        *,
+        inputs_embeds: Any = None,
+        images: Any = None,
+        **options: Unpack[GenerationOptions],
     ) -> list[str]: ...
     @overload
     def generate(self, *, inputs_embeds: Any, **options: Unpack[GenerationOptions]) -> Any: ...
     @with_keywords(GenerationOptions)
     def generate(
-        self, prompt: Any = None, *, inputs_embeds: Any = None, **options: Unpack[GenerationOptions]
+        self,
+        prompt: Any = None,
+        *,
+        inputs_embeds: Any = None,
+        images: Any = None,
+        **options: Unpack[GenerationOptions],
     ) -> str | list[str]:
         """Continue a text.
 
         Args:
             prompt: A text, or a list of them.
             inputs_embeds: The prompt's vectors, `[length, width]`; or several, of any lengths.
+            images: For each text, a list. The text has the family's marker in each one's place.
 
         Returns:
             The new text only, or a list.
@@ -71,7 +87,7 @@ class Generating:
             >>> text = model.generate("The river", max_new_tokens=8)
         """
         if isinstance(prompt, str):
-            return self.generate([prompt], inputs_embeds=inputs_embeds, **options)[0]
+            return self.generate([prompt], inputs_embeds=inputs_embeds, images=images, **options)[0]
         are_texts = isinstance(prompt, list | tuple) and all(isinstance(p, str) for p in prompt)
         if not are_texts and (prompt is not None or inputs_embeds is None):
             raise TypeError(
@@ -79,7 +95,7 @@ class Generating:
                 "generate_ids for token ids."
             )
         given = _with_caller_of_draft(options)
-        texts = caller_of(self).texts(prompt, given, inputs_embeds).texts()
+        texts = caller_of(self).texts(prompt, given, inputs_embeds, images).texts()
         is_one = prompt is None and len(getattr(inputs_embeds, "shape", ())) == 2
         return texts[0] if is_one else texts
 
@@ -92,7 +108,8 @@ class Generating:
         """Reply to a conversation.
 
         Args:
-            messages: A conversation, or a list of them.
+            messages: A conversation, or a list of them. A content may be a list of parts, such as
+                `{"type": "text", "text": ...}` and `{"type": "image", "image": ...}`.
 
         Returns:
             The reply, or a list.
@@ -125,6 +142,7 @@ class Generating:
         prompts: Sequence[Sequence[int]] | None = None,
         *,
         inputs_embeds: Any = None,
+        images: Any = None,
         **options: Unpack[GenerationOptions],
     ) -> list[list[int]]:
         """Continue rows of token ids.
@@ -132,6 +150,7 @@ class Generating:
         Args:
             prompts: Rows of ids, of any lengths.
             inputs_embeds: Each row's vectors, `[length, width]`, in the place of its tokens'.
+            images: For each row, a list. The row has the image token for each of their tokens.
 
         Returns:
             Each row's new ids, with the stop token that ended it.
@@ -143,7 +162,8 @@ class Generating:
             raise ValueError("stop strings apply to text. Use stop_token_ids with generate_ids.")
         if keras.ops.is_tensor(prompts):
             prompts = keras.ops.convert_to_numpy(prompts)
-        return caller_of(self).ids(prompts, _with_caller_of_draft(options), inputs_embeds).ids()
+        given = _with_caller_of_draft(options)
+        return caller_of(self).ids(prompts, given, inputs_embeds, images).ids()
 
     @with_keywords(GenerationOptions, ChatOptions)
     def complete(

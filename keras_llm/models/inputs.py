@@ -9,6 +9,7 @@ from keras import ops
 from keras_llm.architecture import Architecture
 from keras_llm.backends import Tensor
 from keras_llm.generation.tokens import check_ids
+from keras_llm.vision.prompts import FIELDS
 
 IDS, MASK, EMBEDS = "token_ids", "padding_mask", "inputs_embeds"
 
@@ -25,8 +26,10 @@ def ids_and_mask(inputs: Any, padding_mask: Any = None) -> tuple[Any, Any]:
     return ids, inputs.get(MASK) if padding_mask is None else padding_mask
 
 
-def embeds_of(inputs: Any) -> Any:
-    return inputs.get(EMBEDS) if isinstance(inputs, Mapping) else None
+def per_token(inputs: Any) -> dict[str, Any]:
+    """Those of the inputs that are fields of a `ForwardContext`: vectors, and images' features."""
+    given = inputs if isinstance(inputs, Mapping) else {}
+    return {name: given[name] for name in (EMBEDS, *FIELDS) if given.get(name) is not None}
 
 
 def with_embeds(inputs: Any, inputs_embeds: Any) -> Any:
@@ -62,18 +65,18 @@ def as_ids(token_ids: Any) -> Tensor:
 def with_mask(inputs: Any) -> dict[str, Tensor]:
     ids, mask = ids_and_mask(inputs)
     both = {IDS: ids, MASK: ops.ones_like(ids, "int32") if mask is None else mask}
-    return with_embeds(both, embeds_of(inputs))
+    return both | per_token(inputs)
 
 
 def checked(inputs: Any, architecture: Architecture, padding_mask: Any = None) -> Any:
     """A backend would wrap a bad id around, or give NaN. Ids on a device are not looked at."""
     if inputs is None:
         raise TypeError(f"Give {IDS} or {EMBEDS}.")
-    if (embeds := embeds_of(inputs)) is not None:
+    if (embeds := per_token(inputs).get(EMBEDS)) is not None:
         check_embeds(
-            embeds.shape, _as_array(inputs[IDS]).shape if IDS in inputs else None, architecture
+            embeds.shape, as_array(inputs[IDS]).shape if IDS in inputs else None, architecture
         )
-    ids, mask = map(_as_array, ids_and_mask(inputs, padding_mask))
+    ids, mask = map(as_array, ids_and_mask(inputs, padding_mask))
     if mask is not None and _differ(ids.shape, mask.shape):
         raise ValueError(f"{MASK} has the shape {mask.shape}, and {IDS} {ids.shape}.")
     if isinstance(ids, np.ndarray) and isinstance(mask, np.ndarray | None):
@@ -81,7 +84,7 @@ def checked(inputs: Any, architecture: Architecture, padding_mask: Any = None) -
         if real.size:
             check_ids([int(real.min()), int(real.max())], architecture.vocab_size, "The input")
     if mask is None:
-        return with_embeds(ids, embeds)
+        return {IDS: ids, **more} if (more := per_token(inputs)) else ids
     return {**(inputs if isinstance(inputs, Mapping) else {}), IDS: ids, MASK: mask}
 
 
@@ -94,7 +97,7 @@ def as_tensors(inputs: Any) -> Any:
     }
 
 
-def _as_array(x: Any) -> Any:
+def as_array(x: Any) -> Any:
     if not (isinstance(x, list) and x and isinstance(x[0], list)):
         return x
     if len(set(map(len, x))) > 1:

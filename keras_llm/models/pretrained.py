@@ -73,8 +73,8 @@ class Pretrained(DecoderGraph):
         return Backbone._around(self._decoder)
 
     def __dir__(self) -> list[str]:
-        # Keras saves every layer that `dir` leads it to, and the files have no place for this one.
-        return [name for name in super().__dir__() if name != "backbone"]
+        # Keras saves every layer that `dir` leads it to, and the files have no place for these.
+        return [name for name in super().__dir__() if name not in ("backbone", "vision_tower")]
 
     @classmethod
     def from_pretrained(
@@ -86,6 +86,7 @@ class Pretrained(DecoderGraph):
         *,
         token: str | bool | None = None,
         quantize: str | None = None,
+        vision: bool = True,
         kv_cache_memory: int | str | None = None,
         kv_cache_dtype: str | None = None,
         prompt_cache: str | os.PathLike[str] | None = None,
@@ -105,6 +106,8 @@ class Pretrained(DecoderGraph):
             token: A Hub access token. The default is that of `hf auth login` or HF_TOKEN.
             quantize: A format, such as `"q4"`. Each tensor is rounded as it is read, so the model
                 never exists in floats. What a checkpoint holds quantized stays so.
+            vision: False leaves out a multimodal checkpoint's vision tower, which is otherwise read
+                when the first image comes.
             kv_cache_memory: The KV cache's budget, such as `"4GB"`. The default is half of the
                 memory that is free.
             kv_cache_dtype: `"float32"`, `"bfloat16"`, `"float16"` or `"q8"`. The default is the
@@ -121,7 +124,7 @@ class Pretrained(DecoderGraph):
         settings = CacheSettings.of(
             kv_cache_memory, kv_cache_dtype, prompt_cache, prompt_cache_size
         )
-        model = load(cls, source, dtype, revision, token, load_weights, quantize)
+        model = load(cls, source, dtype, revision, token, load_weights, quantize, vision)
         decoder_of(model).cache_settings = settings
         return model
 
@@ -180,7 +183,7 @@ class Pretrained(DecoderGraph):
             >>> model.load_adapter("adapter")
         """
         files, decoder = Source(source, revision, marker=adapters.CONFIG), self._decoder
-        adapter, tokenizer = adapters.read_adapter(files, decoder.config), files.tokenizer()
+        adapter, tokenizer = loading.adapter_for(decoder, files), files.tokenizer()
         (lora.attach if quantizing.mode_of(decoder) else lora.merge)(decoder, adapter)
         if tokenizer and decoder.tokenizer and tokenizer.vocab_size > decoder.tokenizer.vocab_size:
             decoder.tokenizer = tokenizer
@@ -228,6 +231,7 @@ def load(
     token: str | bool | None = None,
     load_weights: bool = True,
     quantize: Any = None,
+    vision: bool = True,
 ) -> Any:
     """`from_pretrained`, with the choices of dtype and format that only the package makes."""
 
@@ -239,6 +243,6 @@ def load(
             )
         return config
 
-    loaded = loading.load(prepare, source, dtype, revision, token, load_weights, quantize)
+    loaded = loading.load(prepare, source, dtype, revision, token, load_weights, quantize, vision)
     unchanged = loaded.saved is not None and decoder_of(loaded.saved) is loaded.decoder
     return loaded.saved if unchanged else cls._around(loaded.decoder)

@@ -1,6 +1,8 @@
 """Where a model came from, as far as saving and training need to know."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from keras_llm.backends import backend
 from keras_llm.checkpoints.base import OpenMtp
@@ -18,19 +20,21 @@ class Provenance:
         source: What it was loaded from.
         revision: Of that.
         sample: Of that checkpoint's weights. It shows whether they were changed since.
-        multimodal: The checkpoint holds it within a larger model.
+        wrapper: The `model_type` of the multimodal checkpoint that holds it.
         stored_dtypes: By weight, as the checkpoint had it.
         tuned_from: A digest of the weights that a stopped run began with.
         mtp: Opens the checkpoint's multi-token-prediction layer, if it has one.
+        tower: Gives a decoder the checkpoint's vision tower.
     """
 
     source: str | None = None
     revision: str | None = None
     sample: bytes | None = None
-    multimodal: bool = False
+    wrapper: str | None = None
     stored_dtypes: dict[str, str] = field(default_factory=dict)
     tuned_from: str | None = None
     mtp: OpenMtp | None = None
+    tower: Callable[[Any], None] | None = None
 
     def base_of_adapter(self, model: Transformer) -> dict[str, str | None]:
         """For an adapter's config. Empty, if the adapter would not fit that checkpoint."""

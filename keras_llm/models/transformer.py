@@ -10,6 +10,7 @@ from keras_llm.architecture import Architecture
 from keras_llm.backends import Tensor
 from keras_llm.layers.base import maybe
 from keras_llm.layers.context import ForwardContext, call_in
+from keras_llm.layers.variants.images import with_deepstack, with_images
 from keras_llm.models.building import build_layers
 
 
@@ -46,7 +47,8 @@ class Transformer:
             x = self.embed_tokens(token_ids)
         else:
             x = keras.ops.cast(context.inputs_embeds, self.policy.compute_dtype)
-        x = maybe(self.embed_positions, context.site("embed", x), positions=context.positions)
+        x = context.site("embed", with_images(x, context))
+        x = maybe(self.embed_positions, x, positions=context.positions)
         if self.embed_dropout:
             x = call_in(context, self.embed_dropout, x, mixes=False)
         if self.per_layer:
@@ -59,8 +61,9 @@ class Transformer:
         """Embeddings through the blocks. `run` calls each, and may compile or checkpoint it."""
         x = maybe(self.spread, x)
         contexts = context.for_blocks(self.architecture)
-        for block, own in zip(self.layers, contexts, strict=True):
-            x = own.site("output", run(own, block, own.site("input", x)))
+        for index, (block, own) in enumerate(zip(self.layers, contexts, strict=True)):
+            x = run(own, block, own.site("input", x))
+            x = own.site("output", with_deepstack(x, own, index, self.architecture.hidden_size))
         return x
 
     def logits(self, hidden: Tensor, context: ForwardContext) -> Tensor:

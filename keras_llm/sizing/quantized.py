@@ -4,6 +4,7 @@ import math
 
 from keras_llm.architecture import Architecture, Weight
 from keras_llm.architecture.parameters import weights
+from keras_llm.architecture.vision import Tower
 from keras_llm.quantization.formats import BF16, Q4, Q4_K, Q5_0, Q6_K, Q8, Format, Part
 from keras_llm.utils.units import size_of
 
@@ -24,6 +25,12 @@ def choose_quantization(architecture: Architecture, mode: str) -> Quantization:
     if mode == "q4_0":
         return {w.path: _in_q4_0(w, w.path.startswith(early)) for w in matrices}
     return {w.path: (Part(MODES[mode], w.matrix_shape[-2]),) for w in matrices}
+
+
+def tower_quantization(tower: Tower, mode: str | None) -> Quantization:
+    """Beside a text model in `mode`. A tower is small, and gets no fewer than 8 bits."""
+    format, matrices = BF16 if mode == "bf16" else Q8, (w for w in tower.weights() if w.role)
+    return {w.path: (Part(format, w.matrix_shape[-2]),) for w in matrices} if mode else {}
 
 
 def _in_q4_k(weight: Weight, is_outer: bool) -> tuple[Part, ...]:

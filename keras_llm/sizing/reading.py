@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_llm.checkpoints.opening import config_fields
-from keras_llm.families import FAMILIES, ModelConfig, read_config
+from keras_llm.families import FAMILIES, ModelConfig, is_multimodal, read_config
 from keras_llm.families.rope import KINDS
 from keras_llm.utils.fields import Config
 
@@ -71,7 +71,7 @@ def _text_model(fields: dict[str, Any], family: str | None, notes: list[str]) ->
     inner = outer.section(outer.spelling("llm_config", "language_config", "text_config"))
     if inner or "vision_config" in fields:
         notes.append("The checkpoint is multimodal. Only its text model is counted.")
-    if inner and any(f.wrapper == fields.get("model_type") for f in FAMILIES.values() if f.wrapper):
+    if inner and is_multimodal(fields.get("model_type")):
         return fields
     if inner:
         shared = {k: v for k, v in fields.items() if k in ("tie_word_embeddings", "model_type")}

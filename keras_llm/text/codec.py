@@ -65,6 +65,11 @@ class Codec:
         return {index: token.content for index, token in added.items() if token.special}
 
     @functools.cached_property
+    def added_tokens(self) -> dict[int, str]:
+        added = self.pipeline.get_added_tokens_decoder()
+        return {index: token.content for index, token in added.items()}
+
+    @functools.cached_property
     def vocabulary_digest(self) -> int:
         """Without the added tokens, in which a base model and its chat model often differ."""
         added = self.pipeline.get_added_tokens_decoder()

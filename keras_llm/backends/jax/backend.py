@@ -91,6 +91,10 @@ class Jax(XlaBackend):
     def queues_steps(self) -> bool:
         return True
 
+    def wait_for(self, tensor: Tensor) -> None:
+        if self.device() == "cpu":
+            jax.block_until_ready(tensor)
+
     def gradients(self, scalar: Callable[[list[Tensor]], Tensor], at: list[Tensor]) -> list[Tensor]:
         return jax.grad(scalar)(at)
 

@@ -1,7 +1,7 @@
 """The prompt cache: blocks of the KV cache, kept in a folder for later processes.
 
-A block's file is named by a hash of the block before it and its own tokens. That chain begins with
-all else that shapes a block. The file has the arrays' bytes, and then a checksum.
+A block's file is named by a hash of the block before it, and its own tokens and images. That chain
+begins with all else that shapes a block. The file has the arrays' bytes, and then a checksum.
 """
 
 import contextlib
@@ -22,6 +22,7 @@ from keras_llm.generation.cache.layout import BLOCK
 from keras_llm.generation.cache.manager import KVCache
 from keras_llm.generation.cache.pool import Block, Pool
 from keras_llm.utils.files import source_digest
+from keras_llm.vision.prompts import PromptImages
 
 DEFAULT_SIZE = 8 * 2**30
 _PATTERN = f"{'[0-9a-f]' * 64}.kv"
@@ -124,7 +125,14 @@ def _checksum(path: Path, parts: list[memoryview]) -> bytes:
 class StoredText:
     """One text's blocks in the prompt cache. The text may grow."""
 
-    def __init__(self, files: PromptCache, text: list[int], rope_regime: object) -> None:
+    def __init__(
+        self,
+        files: PromptCache,
+        text: list[int],
+        rope_regime: object,
+        images: PromptImages | None = None,
+    ) -> None:
+        self._images = images
         self.files, self._text, self._revision = files, text, files.revision()
         self._hashes = [files.model_key() + repr(rope_regime).encode()]
         self._saved, self._began, self._saves = 0, time.time_ns(), True
@@ -134,6 +142,7 @@ class StoredText:
         blocks = length // BLOCK if pool.kind.is_state else number + 1
         for at in range((len(self._hashes) - 1) * BLOCK, blocks * BLOCK, BLOCK):
             tokens = np.array(self._text[at : at + BLOCK], "<i4").tobytes()
+            tokens += self._images.digest(at, at + BLOCK) if self._images else b""
             self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens).digest())
         kind = f"{pool.kind.window} {pool.kind.is_state}".encode()
         return self.files.folder / f"{hashlib.sha256(self._hashes[blocks] + kind).hexdigest()}.kv"

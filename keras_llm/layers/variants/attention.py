@@ -15,9 +15,7 @@ def are_used(d: Attention) -> bool:
     return any(used) or d.values != "projected"
 
 
-def call(
-    layer: Any, x: Tensor, context: ForwardContext, training: bool | None, **for_attend_to: Tensor
-) -> Tensor:
+def call(layer: Any, x: Tensor, context: ForwardContext, training: bool | None) -> Tensor:
     """`GroupedQueryAttention.call`, with every dial."""
     d = layer.dials
 
@@ -41,7 +39,7 @@ def call(
         context.update_cache(key, value, d.window)
     if context.shared_kv is None:
         raise ValueError(f'{layer.name} has values="borrowed", so its context needs `shared_kv`.')
-    y = layer.attend_to(query, context.shared_kv, context, training, **for_attend_to)
+    y = layer.attend_to(query, context.shared_kv, context, training)
     y = y * ops.sigmoid(gate) if d.output_gate else y
     return layer.o_proj(from_heads(context.head_site("attention.heads", y)))
 
@@ -59,11 +57,14 @@ def grown(query: Tensor, d: Any, positions: Tensor) -> Tensor:
     return query * ops.cast(growth[:, None, :, None], query.dtype)
 
 
-def within_window(queries: Tensor, keys: Tensor, window: int, chunked: bool) -> Tensor:
+def within_window(
+    queries: Tensor, keys: Tensor, window: int, chunked: bool, lookbehind: Tensor | None
+) -> Tensor:
     """By their positions. Padding may have a negative one."""
     if chunked:
         return keys >= queries // window * window
-    return (keys > queries - window) & (keys >= 0)
+    reach = window - 1 if lookbehind is None else ops.maximum(lookbehind[..., None], window - 1)
+    return (keys >= queries - reach) & (keys >= 0)
 
 
 def share_left_by(sinks: Tensor, scores: Tensor) -> Tensor:

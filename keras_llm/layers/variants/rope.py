@@ -1,4 +1,4 @@
-"""The two kinds of RoPE whose frequencies depend on a sequence's length."""
+"""RoPE with positions in several axes, or with frequencies that follow a sequence's length."""
 
 from typing import Any
 
@@ -6,6 +6,12 @@ import numpy as np
 from keras import ops
 
 from keras_llm.backends import Tensor, backend
+
+
+def by_axis(layer: Any, positions: Tensor) -> Tensor:
+    """[B, T, axes] -> [B, T, channels]: each channel's position, along its own axis."""
+    axes = layer.dials.axes(layer.channels).astype("int32")
+    return ops.take(positions, backend.constant(layer.by_channel(axes, axes)), axis=-1)
 
 
 def stretched(layer: Any, frequencies: Tensor, lengths: Tensor) -> Tensor:

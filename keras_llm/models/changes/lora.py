@@ -9,8 +9,9 @@ import numpy as np
 from keras_llm.architecture import Weight
 from keras_llm.backends import backend
 from keras_llm.checkpoints.adapters import Adapter, Change, merged
-from keras_llm.checkpoints.table import HEAD, Link, weight_table
+from keras_llm.checkpoints.table import HEAD, VISION, Link, tower_table, weight_table
 from keras_llm.families import ModelConfig
+from keras_llm.families.vision.config import VisionConfig
 from keras_llm.layers.storage.lora import LowRank, TokenRows
 from keras_llm.layers.storage.quantized import quick_collections
 from keras_llm.models.changes import quantizing, vocabulary
@@ -19,13 +20,18 @@ from keras_llm.utils.fields import Config
 
 
 def _table(decoder: Decoder) -> Iterator[tuple[Weight, list[Link]]]:
-    there = {weight.path for weight in decoder.table()}
-    table = weight_table(decoder.architecture, decoder.config.family.tensors)
+    there = {weight.path for weight in decoder.whole_table()}
+    table = _links(decoder.config, decoder.vision if decoder.vision_tower else None)
     return ((weight, links) for weight, links in table if weight.path in there)
 
 
+def _links(config: ModelConfig, vision: VisionConfig | None) -> Iterator[tuple[Weight, list[Link]]]:
+    yield from weight_table(config.architecture, config.family.tensors)
+    yield from tower_table(vision) if vision else ()
+
+
 def in_use(decoder: Decoder) -> list[LowRank]:
-    owners = (decoder.owner(w.path) for w in decoder.table() if w.adapted)
+    owners = (decoder.owner(w.path) for w in decoder.whole_table() if w.adapted)
     return [owner.adapter for owner in owners if owner.adapter.parts]
 
 
@@ -38,8 +44,10 @@ def refuse_more(decoder: Decoder) -> None:
         raise ValueError(f"This model has adapters already. {advice}")
 
 
-def checked_targets(config: ModelConfig, targets: Collection[str] | None) -> Collection[str]:
-    table = weight_table(config.architecture, config.family.tensors)
+def checked_targets(
+    config: ModelConfig, targets: Collection[str] | None, vision: VisionConfig | None = None
+) -> Collection[str]:
+    table = _links(config, vision)
     known = [*dict.fromkeys(_part(link) for w, links in table if w.adapted for link in links)]
     targets = known if targets is None else [targets] if isinstance(targets, str) else targets
     if not targets or set(targets) - set(known):
@@ -61,7 +69,9 @@ def enable(
     scale = (given.optional_number("alpha") or 2.0 * rank) / rank
     refuse_more(decoder)
     projections = [(weight, links) for weight, links in _table(decoder) if weight.adapted]
-    targets = checked_targets(decoder.config, targets)
+    targets = checked_targets(
+        decoder.config, targets, decoder.vision if decoder.vision_tower else None
+    )
 
     floats = {
         w.path: decoder.weight(w.path) for w, _ in _table(decoder) if not decoder.quantized(w)
@@ -108,7 +118,7 @@ def _hold_rows(
 
 
 def _part(link: Link) -> str:
-    return link.name.split(".")[-2]
+    return link.name.replace(".linear.", ".").split(".")[-2]  # Gemma 4's tower wraps each
 
 
 def snapshot(decoder: Decoder) -> Adapter:
@@ -178,6 +188,8 @@ def attach(decoder: Decoder, adapter: Adapter) -> None:
             "then quantize."
         )
     _make_room(decoder, adapter)
+    if any(map(VISION.match, pairs)):
+        decoder.vision_tower.trainable = True
     rank = max(len(change.a) for change in pairs.values() if change.a is not None)
     enable(decoder, rank, rank, {_part(projections[name]) for name in pairs})
     for own in in_use(decoder):

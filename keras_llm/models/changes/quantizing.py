@@ -13,7 +13,7 @@ from keras_llm.models.building import make_quantized
 from keras_llm.models.decoder import Decoder
 from keras_llm.quantization import MXFP4, Q4, Format
 from keras_llm.quantization.search import largest_weight
-from keras_llm.sizing.quantized import MODES, Quantization, choose_quantization
+from keras_llm.sizing.quantized import MODES, Quantization, choose_quantization, tower_quantization
 from keras_llm.utils.progress import if_slow
 
 _KERAS_MODES = {"int8": "q8", "int4": "q4"}
@@ -31,7 +31,7 @@ def format_named(mode: Any) -> str:
 
 def quantize(decoder: Decoder, name: str) -> None:
     """In place, a matrix at a time."""
-    owners = (decoder.owner(weight.path) for weight in decoder.table() if weight.adapted)
+    owners = (decoder.owner(weight.path) for weight in decoder.whole_table() if weight.adapted)
     if any(owner.adapter.parts for owner in owners):
         raise ValueError("This model has adapters. Call merge_lora first, and then quantize.")
     try:
@@ -44,7 +44,9 @@ def quantize(decoder: Decoder, name: str) -> None:
 def _quantize(decoder: Decoder, name: str) -> None:
     refuse_twice(decoder, name)
     quantization = choose_quantization(decoder.architecture, name)
-    matrices = [w for w in decoder.table() if w.role and not decoder.quantized(w)]
+    if decoder.vision_tower:  # else it is quantized when it is read
+        quantization |= tower_quantization(decoder.vision_tower.dials, name)
+    matrices = [w for w in decoder.whole_table() if w.role and not decoder.quantized(w)]
     for weight in matrices:  # first, so that a refusal leaves the model as it was
         scaled = [part.format for part in quantization[weight.path] if part.format.scales]
         peak = ops.max(ops.abs(ops.cast(decoder.weight(weight.path), "float32")))

@@ -13,7 +13,9 @@ from keras_llm.models.decoder import decoder_of
 from keras_llm.models.edits import has_own_call
 from keras_llm.models.generating import caller_of
 from keras_llm.models.hooks.scope import Site, adding
-from keras_llm.models.inputs import IDS, MASK
+from keras_llm.models.images import batch_of, ids_of_chat, is_conversation
+from keras_llm.models.inputs import IDS
+from keras_llm.vision.prompts import images_of
 
 
 class Trace(dict[str, np.ndarray]):
@@ -33,6 +35,7 @@ class Trace(dict[str, np.ndarray]):
         width = self.lengths.max()
         self.token_ids = np.array([[*row, *[0] * (width - len(row))] for row in rows], "int32")
         self.with_keys: set[str] = set()
+        self._rows = rows
 
     @property
     def padding_mask(self) -> np.ndarray:
@@ -46,9 +49,12 @@ class Trace(dict[str, np.ndarray]):
 
     def inputs(self, rows: slice = slice(None)) -> Any:
         """What a model takes for these rows."""
-        width = self.lengths[rows].max()
-        ids, real = self.token_ids[rows, :width], self.padding_mask[rows, :width]
-        return ids if real.all() else {IDS: ids, MASK: real.astype("int32")}
+        batch = batch_of(self._rows[rows])
+        return batch if len(batch) > 1 else batch[IDS]
+
+    @property
+    def has_images(self) -> bool:
+        return any(map(images_of, self._rows))
 
     def put(self, name: str, x: Tensor, has_keys: bool, first_row: int = 0) -> None:
         value = backend.to_numpy(ops.cast(x, "float32") if _is_float(x) else x)
@@ -79,10 +85,7 @@ def rows_of(model: Any, inputs: Any) -> list[list[int]]:
     def ids(item: Any) -> Any:
         if isinstance(item, str):
             return decoder_of(model).required_tokenizer().encode(item)
-        if isinstance(item, list | tuple) and item and isinstance(item[0], Mapping):
-            tokenizer, is_asked = decoder_of(model).required_tokenizer(), item[-1].get("role")
-            return tokenizer.apply_chat_template(item, is_asked != "assistant", tokenize=True)
-        return item
+        return ids_of_chat(decoder_of(model), item) if is_conversation(item) else item
 
     checked = caller_of(model).checked
     return [checked(ids(item), index) for index, item in enumerate([inputs] if is_one else inputs)]

@@ -17,17 +17,18 @@ from keras_llm.checkpoints.gguf.source import GgufSource
 from keras_llm.checkpoints.opening import open_checkpoint, open_source
 from keras_llm.checkpoints.quantized.methods import Method
 from keras_llm.checkpoints.source import Source, warn_of_revision
-from keras_llm.checkpoints.table import SCORE
+from keras_llm.checkpoints.table import SCORE, VISION
 from keras_llm.families import ModelConfig, generation_fields, read_config
 from keras_llm.layers.storage import alterations
 from keras_llm.models.building import zero_weights
 from keras_llm.models.changes import lora, quantizing
 from keras_llm.models.changes.replacing import replaced_paths
 from keras_llm.models.decoder import Decoder, decoder_of
-from keras_llm.models.io import keras_files
+from keras_llm.models.io import keras_files, tower_files
 from keras_llm.models.io.filling import DEQUANTIZED, IF_LOSSLESS, from_checkpoint, quantization_for
 from keras_llm.models.io.saving import DTYPES, fits
-from keras_llm.models.io.serialization import REPLACED
+from keras_llm.models.io.serialization import LOW_BITS, REPLACED
+from keras_llm.models.io.tower import drop_tower, find_tower, tower_of
 from keras_llm.models.placement import AS_STORED, CHOICES, check_memory, choose_dtype
 from keras_llm.models.provenance import sample_of
 from keras_llm.sizing.quantized import MODES
@@ -64,6 +65,7 @@ def load(
     token: str | bool | None = None,
     load_weights: bool = True,
     quantize: Any = None,
+    vision: bool = False,
 ) -> Loaded:
     names = ("auto", *DTYPES, "mixed_bfloat16", "mixed_float16")
     if dtype not in (*CHOICES, *names) and not isinstance(dtype, keras.DTypePolicy):
@@ -75,12 +77,14 @@ def load(
     if os.fspath(name).endswith(".keras"):
         warn_of_revision(name, revision)
         loaded = _from_keras_file(prepare, Path(name).expanduser(), dtype, load_weights)
+        if not vision:
+            drop_tower(loaded.decoder)
     else:
         source, adapter = _sources(name, revision, token)
         if adapter and load_weights:
-            loaded = _with_adapter(prepare, source, adapter, dtype)
+            loaded = _with_adapter(prepare, source, adapter, dtype, vision)
         else:
-            loaded = _from_source(prepare, source, dtype, load_weights, quantize)
+            loaded = _from_source(prepare, source, dtype, load_weights, quantize, vision)
     if quantize is IF_LOSSLESS:
         quantize = "bf16" if loaded.saved is not None and _is_bfloat16(loaded.decoder) else None
     is_done = quantize in (None, DEQUANTIZED, loaded.quantized_as)
@@ -120,12 +124,14 @@ def _base_of(adapter: Source) -> Source:
     return base
 
 
-def _with_adapter(prepare: Prepare, source: Source, adapter: Source, dtype: Any) -> Loaded:
-    changes = adapters.read_adapter(adapter, prepare(source.config()))
+def _with_adapter(
+    prepare: Prepare, source: Source, adapter: Source, dtype: Any, vision: bool
+) -> Loaded:
+    adapters.read_settings(adapter)  # a fault in them shows before the weights are read
     dtype = "float32" if dtype is AS_STORED else dtype
-    loaded = _from_source(prepare, source, dtype, True, DEQUANTIZED)
+    loaded = _from_source(prepare, source, dtype, True, DEQUANTIZED, vision)
     decoder = loaded.decoder
-    lora.merge(decoder, changes)
+    lora.merge(decoder, changes := adapter_for(decoder, adapter))
     if adapter is not source:
         decoder.tokenizer = adapter.tokenizer() or decoder.tokenizer
     take_generation_config(decoder, adapter)
@@ -135,6 +141,14 @@ def _with_adapter(prepare: Prepare, source: Source, adapter: Source, dtype: Any)
     adapter.fetch([adapters.LABELS])
     fields = read_optional_json(adapter.folder / adapters.LABELS)
     return loaded._replace(score=changes[SCORE].base, fields=fields)
+
+
+def adapter_for(decoder: Decoder, files: Source) -> adapters.Adapter:
+    """If it changes the vision tower, that is read too."""
+    adapter = adapters.read_adapter(files, decoder.config, decoder.vision)
+    if any(map(VISION.match, adapter)):
+        tower_of(decoder)
+    return adapter
 
 
 def take_generation_config(decoder: Decoder, adapter: Source) -> None:
@@ -150,7 +164,7 @@ def _is_bfloat16(decoder: Decoder) -> bool:
 
 
 def _from_source(
-    prepare: Prepare, source: Source, dtype: Any, load_weights: bool, quantize: Any
+    prepare: Prepare, source: Source, dtype: Any, load_weights: bool, quantize: Any, vision: bool
 ) -> Loaded:
     config = prepare(source.config())
     if source.hub and not isinstance(source, GgufSource):  # before a download in vain
@@ -159,7 +173,7 @@ def _from_source(
         check_memory(config, narrowest, quantization_for(config, quantize) | declared)
     text_settings = source.tokenizer(), source.generation_config()  # a fault in them shows early
 
-    score = None
+    checkpoint, score = None, None
     if load_weights:
         checkpoint = open_checkpoint(source, config)
         decoder, score = from_checkpoint(checkpoint, dtype, quantize), checkpoint.score()
@@ -169,7 +183,8 @@ def _from_source(
     take_text_settings(decoder, *text_settings)
     provenance = decoder.provenance
     provenance.source, provenance.revision = source.name, source.revision
-    provenance.multimodal = config.multimodal
+    if vision:
+        find_tower(decoder, source, checkpoint, quantize)
     if load_weights and backend.device() != "meta":
         provenance.sample = sample_of(decoder)
     quantized_as = quantize if load_weights and quantize in MODES else None
@@ -188,7 +203,7 @@ def take_text_settings(
 
 def _changes_dtype(saved: dict[str, Any], asked: Any) -> bool:
     saved = saved.get("backbone", {}).get("config", saved)
-    if "config_json" not in saved or saved["format_version"] >= REPLACED:
+    if "config_json" not in saved or saved["format_version"] in (REPLACED, LOW_BITS):
         return False
     if saved.get("packed") or saved.get("quantized"):
         return False
@@ -229,6 +244,9 @@ def _from_keras_file(prepare: Prepare, path: Path, dtype: Any, load_weights: boo
         alterations.restore(after, alterations.describe(before, storage=False))
         for value, variable in zip(before.weights, after.weights, strict=True):
             backend.assign(variable, np.array(backend.to_numpy(value)))
+    if described := tower_files.describe(old):
+        tower_files.restore(decoder, described, is_blank=True)
+        tower_files.load(decoder, dict(tower_files.arrays_of(old)))
     if dtype == "auto":
         stored = {
             w.path: old.policy.variable_dtype if old.quantized(w) else old.weight(w.path).dtype

@@ -13,13 +13,15 @@ from keras_llm.backends import backend
 from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.sentence_folder import recipe_files
 from keras_llm.checkpoints.writer import checkpoint_files, write_tensors
+from keras_llm.families.vision.config import PROCESSOR_FILES
 from keras_llm.layers.storage.quantized import QuantizedMatrix
 from keras_llm.models.changes import lora
 from keras_llm.models.changes.replacing import refuse_replaced
 from keras_llm.models.decoder import Decoder
+from keras_llm.models.io.tower import vision_to_save
 from keras_llm.quantization import MXFP4, QuantizedRows
 from keras_llm.text.tokenizer import codec_of, is_as_we_save, tokenizer_files
-from keras_llm.utils.files import write_json
+from keras_llm.utils.files import read_json, write_json
 from keras_llm.utils.outputs import Inputs, claimed, staged
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -56,6 +58,7 @@ def save_pretrained(
         earlier = checkpoint_files(folder)
         replaced = decoder.tokenizer and (earlier or is_as_we_save(folder))
         earlier += recipe_files(folder) if earlier and head and head.write_recipe else []
+        earlier += [folder / name for name in PROCESSOR_FILES if earlier and decoder.vision]
         return earlier + (tokenizer_files(folder) if replaced else [])
 
     if not backend.is_first_process():
@@ -91,6 +94,7 @@ def write_pretrained(
     refuse_replaced(decoder, "A Hugging Face folder")
 
     config = decoder.config.without_head() if head else decoder.config
+    vision = None if head else vision_to_save(decoder)
     value_of, table = lora.Merged(decoder), list(weights(config.architecture))
     dtypes = dict(decoder.provenance.stored_dtypes)
     score = head.score if head else None
@@ -101,10 +105,15 @@ def write_pretrained(
         own = dtype or decoder.policy.variable_dtype
         dtypes = {w.path: "float32" if w.float32 else own for w in table}
 
+    main = dtypes[table[0].path]
+
     def read(weight: Weight) -> np.ndarray | QuantizedRows:
         if weight.path in kept:
             return next(kept[weight.path].plain())[0]
         value = value_of(weight)
+        if weight.path not in dtypes:  # the tower's
+            is_exact = dtype or fits(value, main)
+            dtypes[weight.path] = main if is_exact else decoder.policy.variable_dtype
         with np.errstate(over="ignore"):
             narrowed = value.astype(dtypes[weight.path], copy=False)
         if narrowed.dtype == "float16" and (np.isinf(narrowed) & np.isfinite(value)).any():
@@ -115,15 +124,21 @@ def write_pretrained(
         for weight in table:  # the first process gathers each weight's shards from the others
             read(weight)
         return
-    main = dtypes[table[0].path]
     score = None if score is None else score.astype(main)
-    write_tensors(folder, config, read, int(max_shard_size * 1e9), score)
+    write_tensors(folder, config, read, int(max_shard_size * 1e9), score, vision)
     more = dict(head.fields) if head else {}
     if kept:
         declared = config.get("quantization_config") or {}
         declared = declared if declared.get("quant_method") == MXFP4.name else {}
         more["quantization_config"] = declared | {"quant_method": MXFP4.name}
     write_description(decoder, folder, main, **more)
+    if vision:
+        fields = read_json(folder / "config.json") | {
+            "tie_word_embeddings": config.architecture.tied
+        }
+        write_json(folder / "config.json", _without_stale(vision.around(fields)))
+        for name, content in vision.files.items():
+            write_json(folder / name, content)
     if head and head.write_recipe:
         head.write_recipe(folder)
 
@@ -141,12 +156,16 @@ def _in_mxfp4(decoder: Decoder) -> dict[str, QuantizedMatrix]:
 def write_description(decoder: Decoder, folder: Path, dtype: str, /, **more: Any) -> None:
     """Every file but the weights. config.json gains `more` fields."""
     config = decoder.config
-    fields = {name: value for name, value in config.fields.items() if name not in _STALE_FIELDS}
+    fields = _without_stale(config.fields)
     if (config.get("pad_token_id") or 0) >= config.architecture.vocab_size:
         fields["pad_token_id"] = None  # a family's default, which a small vocabulary may lack
     fields |= {"architectures": [config.family.transformers_class], "dtype": dtype}
     write_json(folder / "config.json", fields | more)
     write_text_settings(decoder, folder)
+
+
+def _without_stale(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in _STALE_FIELDS}
 
 
 def fits(value: np.ndarray, dtype: str) -> bool:
@@ -185,7 +204,8 @@ def write_adapter(decoder: Decoder, folder: Path | None, head: Head | None = Non
     base = provenance.base_of_adapter(decoder)
     if folder:
         score = head.score if head else None
-        adapters.write_adapter(folder, adapter, decoder.config, base, provenance.multimodal, score)
+        wrapper = decoder.vision.family.model_type if decoder.vision else provenance.wrapper
+        adapters.write_adapter(folder, adapter, decoder.config, base, wrapper, score)
         write_text_settings(decoder, folder)
         if head:
             write_json(folder / adapters.LABELS, head.fields)

@@ -7,18 +7,20 @@ from typing import Any
 import keras
 
 from keras_llm.architecture.parameters import weights
+from keras_llm.architecture.vision import TOWER
 from keras_llm.families import read_config
 from keras_llm.layers.patches import is_replacement
 from keras_llm.layers.storage import alterations
 from keras_llm.migrations import formats_of_keras_quantized
-from keras_llm.models.building import zero_weights
+from keras_llm.models.building import is_about_to_load, zero_weights
 from keras_llm.models.changes import lora, replacing
 from keras_llm.models.decoder import Decoder
+from keras_llm.models.io import tower_files
 from keras_llm.quantization import Part
 from keras_llm.sizing.quantized import Quantization
 
 # A file has the lowest version that can hold it, so that an older release opens all that it can.
-PLAIN, QUANTIZED, ADAPTED, BROUGHT, REPLACED, LOW_BITS = range(1, 7)
+PLAIN, QUANTIZED, ADAPTED, BROUGHT, REPLACED, LOW_BITS, VISION = range(1, 8)
 # The version that each format needs, if that is not BROUGHT.
 _VERSIONS = dict.fromkeys(("bf16", "q8", "q4", "mxfp4"), QUANTIZED) | dict.fromkeys(
     "q2_k q3_k iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_nl iq4_xs nvfp4".split(), LOW_BITS
@@ -27,7 +29,8 @@ _VERSIONS = dict.fromkeys(("bf16", "q8", "q4", "mxfp4"), QUANTIZED) | dict.fromk
 
 def describe(decoder: Decoder, head: bool) -> dict[str, Any]:
     def kept(by_path: dict[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in by_path.items() if v and (head or not k.startswith("lm_head"))}
+        left_out = () if head else ("lm_head", TOWER)
+        return {k: v for k, v in by_path.items() if v and not k.startswith(left_out)}
 
     config: dict[str, Any] = {
         "format_version": PLAIN,
@@ -51,6 +54,8 @@ def describe(decoder: Decoder, head: bool) -> dict[str, Any]:
     every_part = (part for parts in quantized.values() for part in parts)
     needed = [BROUGHT if part[2:] else _VERSIONS.get(part[0], BROUGHT) for part in every_part]
     needed += [config["format_version"], REPLACED if replaced else PLAIN]
+    if head and (tower := tower_files.describe(decoder)):
+        config["vision_json"], needed = tower, [VISION]
     return config | {"format_version": max(needed)}
 
 
@@ -61,7 +66,7 @@ def _describe_layer(layer: keras.Layer) -> alterations.Alterations:
 
 
 def decoder_from(config: dict[str, Any], head: bool) -> Decoder:
-    if config["format_version"] > LOW_BITS:
+    if config["format_version"] > VISION:
         raise ValueError("This model was saved by a later keras_llm. Upgrade keras_llm.")
     parsed = read_config(json.loads(config["config_json"]))
     quantization = _read_quantization(
@@ -72,6 +77,8 @@ def decoder_from(config: dict[str, Any], head: bool) -> Decoder:
     decoder.generation_config = json.loads(config["generation_config_json"])
     decoder.provenance.stored_dtypes = dict(config["stored_dtypes"])
     decoder.frozen_for_lora = list(config.get("frozen_for_lora", ()))
+    if "vision_json" in config:
+        tower_files.restore(decoder, config["vision_json"], is_blank=is_about_to_load())
     for path, described in json.loads(config.get("alterations_json", "{}")).items():
         if whole := described.get("", {}).get("whole"):
             replacing.put_top_layer(decoder, path, alterations.revived(decoder.layer(path), whole))

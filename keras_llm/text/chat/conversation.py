@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from keras_llm.text import chat_template
+from keras_llm.text.chat import parts
 from keras_llm.text.chat_template import function_of, with_function
 from keras_llm.text.codec import Codec
-from keras_llm.text.control import BREAK
+from keras_llm.text.control import BREAK, Tokens
 from keras_llm.utils.fields import Config
 
 # Keywords that are not variables of the template.
@@ -28,6 +29,7 @@ class Chat:
         template: The one that the options choose.
         messages: With typed tokens broken up, unless `sanitize_control_tokens` is false.
         variables: The template's, treated alike.
+        images: Those of the messages that have been prepared. Each is written out in full.
         continues: The text ends inside the last message.
     """
 
@@ -50,11 +52,15 @@ class Chat:
                 "tools takes JSON schemas, not functions. transformers.utils.get_json_schema "
                 "makes one from a function."
             )
-        self._broken = False
+        guarded = self.messages, self.variables
         if "sanitize_control_tokens" not in options or options.flag("sanitize_control_tokens"):
-            guarded = codec.controls(self.template).guard(self.messages, self.variables)
-            self._broken = guarded != (self.messages, self.variables)
-            self.messages, self.variables = guarded
+            guarded = codec.controls(self.template).guard(*guarded)
+        self.images = parts.images_in(self.messages)
+        for processor in {image.processor for image in self.images}:  # no role may type these
+            own = (parts.spelt(token, codec) for token in (processor.marker, processor.image_token))
+            guarded = Tokens({*own}).broken(guarded)
+        self._broken = guarded != (self.messages, self.variables)
+        self.messages, self.variables = guarded
 
     def unread(self) -> list[str]:
         """The variables that have no effect."""
@@ -79,9 +85,11 @@ class Chat:
 
     def render(self, messages: list[Any], prompting: bool, **changes: Any) -> str:
         variables = self.codec.named_tokens() | self.variables | changes
-        text = chat_template.render(
-            self.template, messages, variables | {"add_generation_prompt": prompting}
-        )
+        variables |= {"add_generation_prompt": prompting}
+        shown = parts.for_template(messages, self.template)
+        text = chat_template.render(self.template, shown, variables)
+        if images := parts.images_in(messages):
+            text = parts.expanded(text, images, self.codec)
         return text.replace("\\ufdd0", BREAK) if self._broken else text  # JSON may escape it
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_llm.text.chat.conversation import with_arguments, with_fitting_arguments
+from keras_llm.text.chat.parts import joined
 from keras_llm.text.chat.replies import ReplyReader
 from keras_llm.text.chat.reply_formats import ReplyFormat, format_of
 from keras_llm.text.chat.schemas import Schema
@@ -30,6 +31,7 @@ class Dialogue:
             includes those that do not say, if `strict_unless_told`.
         continues: The reply goes on from the last message.
         unread: The variables that have no effect.
+        images: As `Chat` has them.
         is_thinking: The prompt has opened the reasoning.
         may_think: Or the reply may open it.
     """
@@ -58,7 +60,7 @@ class Dialogue:
         if choice is not None and self.tools and "tools" not in read:
             messages = _with_tools(messages, tools, self.format)
         chat = with_fitting_arguments(codec, messages, variables, decode=choice is not None)
-        self.unread, text = chat.unread(), chat.text()
+        self.unread, self.images, text = chat.unread(), chat.images, chat.text()
         self.ids = np.array(chat.encode(text)[0], "int32")
         thought, end = self.format.thought, text.rstrip()
         self.continues = chat.continues
@@ -127,7 +129,8 @@ def _with_tools(messages: Sequence[Any], tools: Any, format: ReplyFormat) -> lis
     call = _written([("its_name", '{"its_parameter": "a value"}')], format)
     told = f"You can call these functions:\n{listed}\n\nTo call one, write:\n{call}\n\n"
     first = next((message for message in messages if message["role"] == "user"), messages[0])
-    return [m | {"content": f"{told}{m.get('content', '')}"} if m is first else m for m in messages]
+    content = joined(told, first.get("content", ""))
+    return [message | {"content": content} if message is first else message for message in messages]
 
 
 def _all_as_text(messages: list[dict[str, Any]], format: ReplyFormat) -> list[Message]:
@@ -136,7 +139,10 @@ def _all_as_text(messages: list[dict[str, Any]], format: ReplyFormat) -> list[Me
     for before, message in itertools.pairwise([{"role": None}, *messages]):
         turn = _as_text(message, format)
         if before["role"] == "tool" and turn["role"] == "user":
-            turn = {**turn, "content": f"{turns.pop()['content']}\n{turn.get('content', '')}"}
+            turn = {
+                **turn,
+                "content": joined(turns.pop()["content"], "\n", turn.get("content", "")),
+            }
         turns.append(turn)
     return turns
 
@@ -144,7 +150,8 @@ def _all_as_text(messages: list[dict[str, Any]], format: ReplyFormat) -> list[Me
 def _as_text(message: dict[str, Any], format: ReplyFormat) -> Message:
     content = message.get("content", "")
     if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+        content = joined("<tool_response>\n", content, "\n</tool_response>")
+        return {"role": "user", "content": content}
     if not (functions := list(map(function_of, message.get("tool_calls", ())))):
         return message
     calls = [(f["name"], json.dumps(f["arguments"], ensure_ascii=False)) for f in functions]

@@ -233,6 +233,13 @@ def _markings(index: int, message: dict[str, Any]) -> Iterator[dict[str, Any]]:
         start = min(len(content) - len(content.lstrip()), end)
         for at in [end] if message["role"] == "assistant" else [end, (start + end) // 2, start]:
             yield message | {"content": content[:at] + _mark(index) + content[at:]}
+    if isinstance(content, list):  # which has an image
+        for at in reversed([at for at, part in enumerate(content) if part["type"] == "text"]):
+            text = content[at]["text"]
+            end = len(text.rstrip())
+            marked = content[at] | {"text": text[:end] + _mark(index) + text[end:]}
+            yield message | {"content": [*content[:at], marked, *content[at + 1 :]]}
+        yield message | {"content": [*content, {"type": "text", "text": _mark(index)}]}
     yield message
 
 

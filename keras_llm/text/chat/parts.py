@@ -1,0 +1,111 @@
+"""Messages whose content is a list of parts, among which there may be images."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from keras_llm.text.chat_template import render
+from keras_llm.text.codec import Codec
+from keras_llm.vision.processor import PreparedImage, Token
+
+_IMAGE_TYPES = ("image", "image_url")
+_IMAGE_KEYS = ("image", "url", "path", "image_url")  # as transformers and OpenAI name it
+_REFUSED = ("audio", "video")
+Message = Mapping[str, Any]
+
+
+def _with_parts(messages: Any, change: Callable[[Mapping[str, Any]], Any]) -> Any:
+    """What is no conversation is left for `chat_template.checked` to refuse."""
+
+    def changed(message: Any) -> Any:
+        parts = message.get("content") if isinstance(message, Mapping) else None
+        if not isinstance(parts, list | tuple):
+            return message
+        return {**message, "content": [change(p) if isinstance(p, Mapping) else p for p in parts]}
+
+    return [*map(changed, messages)] if isinstance(messages, list | tuple) else messages
+
+
+def is_image(part: Mapping[str, Any]) -> bool:
+    kind = part.get("type")
+    return kind in _IMAGE_TYPES if kind else "image" in part or "image_url" in part
+
+
+def source_of(part: Mapping[str, Any]) -> Any:
+    """The image of such a part, or None."""
+    source = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+    return source.get("url", source) if isinstance(source, Mapping) else source
+
+
+def refuse_other_modalities(part: Mapping[str, Any]) -> None:
+    for name in _REFUSED:
+        if name in str(part.get("type") or list(part)):
+            raise ValueError(f"A message holds {name}. Only text and images are supported.")
+
+
+def with_images(messages: Any, change: Callable[[Any], Any]) -> Any:
+    """Each image part becomes `{"type": "image", "image": change(its image)}`."""
+
+    def changed(part: Mapping[str, Any]) -> Any:
+        refuse_other_modalities(part)
+        return {"type": "image", "image": change(source_of(part))} if is_image(part) else part
+
+    return _with_parts(messages, changed)
+
+
+def images_in(messages: Sequence[Message]) -> list[PreparedImage]:
+    lists = (m["content"] for m in messages if isinstance(m.get("content"), list | tuple))
+    found = (part.get("image") for parts in lists for part in parts if isinstance(part, Mapping))
+    return [image for image in found if isinstance(image, PreparedImage)]
+
+
+def for_template(messages: Sequence[Message], template: str) -> list[Message]:
+    """A template is a stranger's program, so it sees only that there is an image."""
+    messages = _with_parts(messages, lambda part: {"type": "image"} if is_image(part) else part)
+    if not _needs_parts(template):
+        return list(messages)
+    return [{**m, "content": as_parts(m["content"])} if "content" in m else m for m in messages]
+
+
+@functools.lru_cache(maxsize=8)
+def _needs_parts(template: str) -> bool:
+    """Some templates for images drop a content that is a string."""
+
+    def shows(content: Any) -> bool:
+        try:
+            return "KerasLlmText" in render(template, [{"role": "user", "content": content}], {})
+        except ValueError:
+            return False
+
+    return "image" in template and not shows("KerasLlmText") and shows(as_parts("KerasLlmText"))
+
+
+def as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def joined(*contents: Any) -> Any:
+    """One content of several. It is a string, unless one of them has parts."""
+    if any(isinstance(content, list | tuple) for content in contents):
+        return [part for content in contents for part in as_parts(content)]
+    return "".join(map(str, contents))
+
+
+def spelt(token: Token, codec: Codec) -> str:
+    if isinstance(token, str):
+        return token
+    if (text := codec.added_tokens.get(token)) is None:
+        raise ValueError(f"config.json has {token} for an image's token. The tokenizer does not.")
+    return text
+
+
+def expanded(text: str, images: Sequence[PreparedImage], codec: Codec) -> str:
+    """Each image's marker becomes its whole text."""
+    first, *rest = text.split(marker := spelt(images[0].processor.marker, codec))
+    if len(rest) != len(images):
+        raise ValueError(
+            f"There are {len(images)} image(s), but the prompt has {marker} {len(rest)} times. A "
+            "text, or the chat template, has to write it once for each."
+        )
+    words = ("".join(spelt(token, codec) for token in image.layout.text) for image in images)
+    return first + "".join(own + after for own, after in zip(words, rest, strict=True))
