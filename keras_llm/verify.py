@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import safetensors
 
+from keras_llm.architecture.vision import Tower
 from keras_llm.checkpoints.gguf.source import GgufSource
 from keras_llm.checkpoints.opening import open_source
 from keras_llm.checkpoints.writer import write_file
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 TOLERANCE = 1e-3
 LENGTH = 24
+TOWER = "vision tower"
 _KEPT_COLUMNS = 128  # of each recorded array, so that a file is small enough to commit
 
 
@@ -27,8 +31,8 @@ _KEPT_COLUMNS = 128  # of each recorded array, so that a file is small enough to
 class Reference:
     """What transformers computed in float32 for `token_ids` [1, T].
 
-    `outputs` has the embeddings, each block's output and the logits, in order, as [T, N]. They
-    are the columns `columns[name]` of the whole arrays.
+    `outputs` has the embeddings, each block's output and the logits, in order, as [T, N]. The
+    features of a picture may follow, as `TOWER`. Each is the columns `columns[name]` of the whole.
     """
 
     token_ids: np.ndarray
@@ -51,7 +55,9 @@ class Reference:
     def load(cls, path: Path) -> Reference:
         try:
             with safetensors.safe_open(path, "numpy") as file:
-                names = _stage_names((len(file.keys()) - 1) // 2 - 2)
+                keys = list(file.keys())
+                names = _stage_names(sum(key.startswith("block ") for key in keys) // 2)
+                names += [TOWER] * (TOWER in keys)
                 return cls(
                     file.get_tensor("token_ids"),
                     {name: file.get_tensor(name) for name in names},
@@ -120,12 +126,47 @@ def record(
     with torch.no_grad():
         logits = judge(input_ids=torch.from_numpy(token_ids), use_cache=False).logits
     named = dict(zip(_stage_names(len(blocks)), [*outputs, logits], strict=True))
+    if (vision := config.vision()) and not isinstance(files, GgufSource):
+        named |= _of_tower(transformers, judge, source, given, vision.tower)
     return Reference(
         token_ids.astype("int32"),
         {name: output[0].numpy() for name, output in named.items()},
         {name: np.arange(output.shape[-1]) for name, output in named.items()},
         transformers.__version__,
     )
+
+
+def _picture(tower: Tower) -> Any:
+    """Seeded noise, of 8 by 12 tokens."""
+    from PIL import Image
+
+    shape = 8 * tower.token_size, 12 * tower.token_size, 3
+    return Image.fromarray(np.random.default_rng(0).integers(256, size=shape, dtype="uint8"))
+
+
+def _of_tower(
+    transformers: Any, judge: Any, source: Any, given: dict[str, Any], tower: Tower
+) -> dict[str, Any]:
+    """What its own processor and tower make of a picture, [1, tokens, width]."""
+    import torch
+
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(source, backend="pil", **given)
+    except (ImportError, OSError, ValueError) as error:
+        reason = " ".join(str(error).split())
+        warnings.warn(f"The vision tower is not checked: {reason:.200}", stacklevel=3)
+        return {}
+    # Pixtral's processor gives its image processor this.
+    options = {"patch_size": tower.token_size} if judge.config.model_type == "mistral3" else {}
+    inputs = processor([_picture(tower)], return_tensors="pt", **options)
+    taken = inspect.signature(judge.get_image_features).parameters
+    inputs = {name: x for name, x in inputs.items() if name in taken}
+    with torch.no_grad():
+        found = judge.get_image_features(
+            **inputs | {"pixel_values": inputs["pixel_values"].float()}
+        )
+    features = torch.cat([each.reshape(-1, each.shape[-1]) for each in found.pooler_output])
+    return {TOWER: features[None]}
 
 
 def _load_judge(transformers: Any, source: str | os.PathLike[str], given: dict[str, Any]) -> Any:
@@ -152,23 +193,28 @@ def compare(model: CausalLM, reference: Reference, tolerance: float = TOLERANCE)
     from keras_llm.backends.kernel_calls import in_plain_call, setting
     from keras_llm.generation.tokens import check_ids
     from keras_llm.models.decoder import decoder_of
+    from keras_llm.models.images import encoder_of, preparer
+    from keras_llm.models.io.tower import required_vision
 
     decoder = decoder_of(model)
     names = _stage_names(len(decoder.layers))
-    if names != list(reference.outputs):
+    if names != [name for name in reference.outputs if name != TOWER]:
         raise ValueError(
-            f"The reference has {len(reference.outputs) - 2} blocks and the model "
+            f"The reference has {len(reference.outputs.keys() - {TOWER}) - 2} blocks and the model "
             f"{len(decoder.layers)}: it was recorded from another model."
         )
     check_ids(reference.token_ids[0], decoder.architecture.vocab_size, "The reference")
     with backend.exact_products(), setting(in_plain_call, False):
         trace = model.trace(reference.token_ids, ["layers.0.input", "layers.*.output", "logits"])
-    stages = []
-    for name, output in zip(names, trace.values(), strict=True):
+        outputs, stages = dict(zip(names, trace.values(), strict=True)), []
+        if TOWER in reference.outputs:
+            image = preparer(decoder)(_picture(required_vision(decoder).tower))
+            outputs[TOWER] = encoder_of(decoder).encode(image)[None]
+    for name, output in outputs.items():
         expected, columns = reference.outputs[name], reference.columns[name]
-        if columns.max() >= output.shape[-1]:
+        if columns.max() >= output.shape[-1] or len(expected) != output.shape[1]:
             raise ValueError(
-                f"The reference's {name} is wider than the model's: it is another model's."
+                f"The reference's {name} is not of the model's size: it is another model's."
             )
         errors = np.abs(output[0][:, columns] - expected).max(axis=1)
         allowed = np.full(len(errors), tolerance)

@@ -101,10 +101,11 @@ def bounded_memory():
     """Compiled programs would add up to 7 GB."""
     yield
     if psutil.Process().memory_info().rss > 3 * 2**30:
-        from helpers import published, shared_model
+        from helpers import published, shared_model, shared_vision
         from keras_llm.backends import heap
 
         shared_model.cache_clear()
+        shared_vision.cache_clear()
         published.cache_clear()
         if "jax" in sys.modules:
             sys.modules["jax"].clear_caches()

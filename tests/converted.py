@@ -4,12 +4,14 @@
 """
 
 import json
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
+import tiny_vision
 from keras_llm.families.tiny import CONFIGS, LLAMA3, YARN
 from tiny import FIXTURES, judged_logits, write_checkpoint
 
@@ -59,6 +61,9 @@ MODELS["granite_without_mamba"] = MODELS["granitemoehybrid"] | {
     "position_embedding_type": "rope",
 }
 MODELS["nemotron_h_dense"] = MODELS["nemotron_h"] | {"hybrid_override_pattern": "M-*-"}
+WITH_MMPROJ = (
+    "idefics3 gemma3 gemma4 gemma4_moe gemma4_unified mistral3 llama4 qwen2_5_vl qwen3_vl qwen3_5"
+).split()
 
 
 def convert(folder, file):
@@ -97,8 +102,35 @@ def write(name):
         np.save(FOLDER / f"{name}.npy", logits[0, -4:])
 
 
+def write_mmproj(name):
+    """Of a tiny multimodal checkpoint."""
+    import conversion
+    import gguf
+    from safetensors.torch import load_file, save_file
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(shutil.copytree(tiny_vision.FOLDER / name, Path(scratch, name)))
+        config = json.loads((folder / "config.json").read_text())
+        if name == "gemma4_unified":  # the converter takes one for granted
+            config["audio_config"] = {"audio_embed_dim": 8}
+        (folder / "config.json").write_text(json.dumps(config))
+        kind = conversion.get_model_class(config["architectures"][0], mmproj=True)
+        if name == "gemma3":  # as it was published
+            found = load_file(file := folder / "model.safetensors")
+            save_file(
+                {k.replace("tower.", "tower.vision_model."): v for k, v in found.items()}, file
+            )
+        model = kind(folder, gguf.LlamaFileType.ALL_F32, FOLDER / f"mmproj/{name}.gguf")
+        # It numbers a projector's layers no higher than the tower's.
+        model.tensor_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 4)
+        model.write()
+
+
 if __name__ == "__main__":
     sys.path[:0] = [sys.argv[1], f"{sys.argv[1]}/gguf-py"]
     for name in MODELS:
         if not (FOLDER / f"{name}.npy").exists():
             write(name)
+    for name in WITH_MMPROJ:
+        if not (FOLDER / f"mmproj/{name}.gguf").exists():
+            write_mmproj(name)

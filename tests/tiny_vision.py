@@ -229,14 +229,9 @@ def judged(folder, inputs):
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     auto = transformers.AutoModelForImageTextToText
     model = auto.from_pretrained(folder, dtype="float32", **options).eval()
-    return model, judged_by(model, {k: torch.as_tensor(v) for k, v in inputs.items()})
-
-
-def judged_by(model, inputs):
-    import torch
-
     with torch.no_grad():
-        return model(**inputs).logits[0].numpy()
+        logits = model(**{k: torch.as_tensor(v) for k, v in inputs.items()}).logits
+    return model, logits[0].numpy()
 
 
 def record(name):

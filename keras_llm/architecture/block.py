@@ -81,14 +81,12 @@ class Block(Dials):
         output_scalar: A stored number multiplies the block's output.
         borrows_from: The index of the block whose keys and values `self_attn` reads.
         dropout: The rate on each branch's output, in training.
-        two_way: The tokens of an image attend to each other, if the context has a `lookahead`.
     """
 
     stages: Stages
     output_scalar: bool = False
     borrows_from: int | None = None
     dropout: float = 0.0
-    two_way: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -49,7 +49,7 @@ class Patches(Dials):
 
     @property
     def pixel_shape(self) -> tuple[int, ...]:
-        return (3, *[self.frames] * bool(self.frames), self.size, self.size)  # type: ignore[return-value]
+        return (3, self.frames, self.size, self.size) if self.frames else (3, self.size, self.size)
 
     @property
     def table_shape(self) -> tuple[int, ...]:

@@ -186,7 +186,7 @@ class KernelCalls(ABC):
             earlier = positions % window if chunked else ops.minimum(positions, window - 1)
         if context.lookbehind is not None:
             earlier = ops.maximum(earlier, context.lookbehind)
-        last = last if context.lookahead is None else last + context.lookahead
+        last = last if (ahead := context.ahead(window)) is None else last + ahead
         bounds = ops.maximum(slots - earlier, 0), last
         return self._attend(query, keys, values, table, bounds, scale, soft_cap, sinks)
 

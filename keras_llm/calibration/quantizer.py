@@ -26,14 +26,18 @@ from keras_llm.calibration.workspace import Workspace, workspace_for
 from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.gguf import blocks
 from keras_llm.checkpoints.gguf.imatrix import imatrix_named, read_imatrix, write_imatrix
+from keras_llm.checkpoints.gguf.mmproj.reader import name_for
 from keras_llm.checkpoints.opening import open_checkpoint, open_source, paths_read
 from keras_llm.data.datafiles import Data, gathered
 from keras_llm.data.layouts import checked_columns
 from keras_llm.models import CausalLM
 from keras_llm.models.changes import quantizing
 from keras_llm.models.decoder import decoder_of
+from keras_llm.models.io.filling import DEQUANTIZED
 from keras_llm.models.io.gguf_files import GgufFile
+from keras_llm.models.io.gguf_tower import plan_mmproj
 from keras_llm.models.io.loading import take_text_settings
+from keras_llm.models.io.tower import find_tower
 from keras_llm.models.placement import AS_STORED
 from keras_llm.quantization import BY_NAME, ROUNDED, Format
 from keras_llm.utils.fields import Config
@@ -136,6 +140,8 @@ def quantize(
         data = None if imatrix or calibration is None else calibration
         data = None if data is None else stack.enter_context(gathered(data, verbose=verbose))
         model = stack.enter_context(_streamed(source, revision, token, path))
+        if model.decoder.vision:
+            _check_outputs([path.with_name(name_for(path.name))], [], overwrite)
         plan = Plan(model, GgufFile(model.decoder, path, strict), allowed)
         budget = plan.budget(bits, gigabytes)
         importance = plan.importance_from(sums, str(imatrix)) if imatrix else {}
@@ -155,7 +161,9 @@ def quantize(
         )
         _choose_types(plan, workspace, rows.calibration, budget, verbose)
         _round(plan, workspace, None if sums else rows.calibration, importance, verbose)
-        plan.file.write(tensors := plan.tensors(lambda w, index: workspace.tensors(w)[index]))
+        tensors = plan.tensors(lambda w, index: workspace.tensors(w)[index])
+        embedding = model.checkpoint.row_reader(model.decoder.table()[0])
+        plan.file.write(tensors, plan_mmproj(model.decoder, in_q8=True, embedding=embedding))
         for file in extra:
             own = ((w, workspace.squares(w)) for w in model.matrices.values())
             squares = {p.name: found for w, found in own if found for p in plan.pieces[w.path]}
@@ -207,6 +215,7 @@ def _streamed(
         source = open_source(name, revision, token)
         model = StreamedModel(open_checkpoint(source, source.config()))
         take_text_settings(model.decoder, source.tokenizer(), source.generation_config())
+        find_tower(model.decoder, source, model.checkpoint, DEQUANTIZED)
         yield model
 
 

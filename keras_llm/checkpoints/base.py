@@ -12,7 +12,6 @@ import numpy as np
 from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.families import ModelConfig
-from keras_llm.families.vision.config import VisionConfig
 from keras_llm.quantization.stored import StoredPart
 
 ReadRows = Callable[[int, int], np.ndarray]
@@ -27,25 +26,14 @@ class Floats(NamedTuple):
     is_bfloat16: bool
 
 
-class Checkpoint(ABC):
-    """Its tensors are all there, all used and of the right shapes.
-
-    Attributes:
-        config: Its config, untied if the checkpoint has a head of its own.
-        dequantized: Names for the quantized types in it that no kernel reads.
-    """
+class Weights(ABC):
+    """Tensors that are all there, all used and of the right shapes."""
 
     name: str
-    config: ModelConfig
-    dequantized: frozenset[str] = frozenset()
 
     @abstractmethod
     def files(self) -> set[Path]:
         """Those that hold its tensors."""
-
-    @abstractmethod
-    def dtype_of(self, weight: Weight) -> str | None:
-        """The narrowest that holds it. None, if it is quantized and only float32 does."""
 
     @abstractmethod
     def read_into(self, weight: Weight, value: np.ndarray) -> None: ...
@@ -58,13 +46,25 @@ class Checkpoint(ABC):
     def parts(self, weight: Weight) -> list[StoredPart | Floats]:
         """Of a large matrix."""
 
+
+class Checkpoint(Weights):
+    """A text model's.
+
+    Attributes:
+        config: Its config, untied if the checkpoint has a head of its own.
+        dequantized: Names for the quantized types in it that no kernel reads.
+    """
+
+    config: ModelConfig
+    dequantized: frozenset[str] = frozenset()
+
+    @abstractmethod
+    def dtype_of(self, weight: Weight) -> str | None:
+        """The narrowest that holds it. None, if it is quantized and only float32 does."""
+
     @abstractmethod
     def mtp(self) -> OpenMtp | None:
         """None if it has no such layer. Nothing is checked or read before that is called."""
-
-    @abstractmethod
-    def tower(self, vision: VisionConfig) -> "Checkpoint":
-        """One that has the tower's weights, which have been checked but not read."""
 
     def score(self) -> np.ndarray | None:
         """A classifier's head, [labels, width]."""

@@ -1,17 +1,19 @@
 """From the name that a user gives to the files that it stands for."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
 
 from keras_llm.checkpoints import adapters
-from keras_llm.checkpoints.base import Checkpoint
+from keras_llm.checkpoints.base import Checkpoint, Weights
 from keras_llm.checkpoints.gguf.header import is_gguf
 from keras_llm.checkpoints.gguf.source import GgufSource
 from keras_llm.checkpoints.hub import could_be_hub_id
 from keras_llm.checkpoints.reader import SafetensorsCheckpoint
 from keras_llm.checkpoints.source import OTHER_FORMATS, Source
 from keras_llm.families import ModelConfig, presets
+from keras_llm.families.vision.config import VisionConfig
 from keras_llm.utils.files import peek_json, read_json
 
 Name = str | os.PathLike[str]
@@ -40,13 +42,24 @@ def open_checkpoint(source: Source, config: ModelConfig) -> Checkpoint:
     return SafetensorsCheckpoint(source, config)
 
 
+def open_tower(source: Source, checkpoint: Checkpoint, vision: VisionConfig) -> Weights:
+    if isinstance(source, GgufSource):
+        return source.tower(vision)
+    assert isinstance(checkpoint, SafetensorsCheckpoint)
+    return checkpoint.tower(vision)
+
+
 def config_fields(name: Name, revision: str | None = None) -> dict[str, Any]:
     """Of a config file, a preset, a folder, a Hub id or a GGUF model. No weights are downloaded."""
     path = Path(name).expanduser()
     if found := gguf_place(name):
         source = GgufSource(*found, revision)
         source.downloads = not source.hub
-        return source.config().fields
+        config = source.config()
+        with contextlib.suppress(ValueError):
+            if vision := source.vision(config):
+                return vision.around(config.fields)
+        return config.fields
     if path.is_file() and path.suffix not in (*OTHER_FORMATS, ".safetensors", ".keras"):
         return read_json(path)
     if presets.is_preset(name) and not path.exists():

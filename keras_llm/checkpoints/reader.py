@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_llm.architecture import Weight
 from keras_llm.checkpoints import prediction
-from keras_llm.checkpoints.base import Checkpoint, Floats, OpenMtp, ReadRows
+from keras_llm.checkpoints.base import Checkpoint, Floats, OpenMtp, ReadRows, Weights
 from keras_llm.checkpoints.quantized.coded import Coded
 from keras_llm.checkpoints.quantized.methods import Method
 from keras_llm.checkpoints.quantized.mxfp4 import Mxfp4
@@ -176,7 +176,8 @@ class SafetensorsCheckpoint(Checkpoint):
             self._check_tensor(link)
         return own, [*map(self._read_tensor, prediction.JOINING)]
 
-    def tower(self, vision: VisionConfig) -> Checkpoint:
+    def tower(self, vision: VisionConfig) -> Weights:
+        """They are checked, but not read."""
         table = tower_table(vision, self._tensors)
         (own := copy.copy(self))._table = {weight.path: links for weight, links in table}
         links = [*itertools.chain(*own._table.values())]

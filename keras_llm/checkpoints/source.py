@@ -137,15 +137,6 @@ def warn_of_revision(name: str | os.PathLike[str], revision: str | None) -> None
         warnings.warn(f"{name} is not on the Hub, so revision has no effect.", stacklevel=3)
 
 
-def warn_of_other_modalities(name: str, skipped: int) -> None:
-    if skipped:
-        warnings.warn(
-            f"{name} is multimodal. Only its text model is loaded: {skipped} vision and audio "
-            "tensors are skipped.",
-            stacklevel=3,
-        )
-
-
 def read_config_file(path: Path) -> ModelConfig:
     fields = read_json(path)
     try:

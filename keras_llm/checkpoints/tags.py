@@ -20,27 +20,31 @@ def without_shard(name: str) -> str:
     return PurePosixPath(_SHARD.sub("", name)).stem
 
 
-def _models_among(names: Iterable[str]) -> list[str]:
+def models_among(names: Iterable[str]) -> list[str]:
     """The first file of each. An mmproj file is only the part that reads images."""
     files = (name for name in names if name.lower().endswith(".gguf"))
     return sorted({shards_of(name)[0] for name in files if "mmproj" not in name.lower()})
 
 
-def _tag_of(name: str) -> str:
+def tag_of(name: str) -> str:
     return found[0] if (found := _TYPE.search(without_shard(name))) else without_shard(name)
 
 
+def without_type(name: str) -> str:
+    return _TYPE.sub("", without_shard(name).removesuffix("-mmproj"))
+
+
 def tags_among(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(map(_tag_of, _models_among(names))))
+    return list(dict.fromkeys(map(tag_of, models_among(names))))
 
 
 def tagged(owner: str, names: Iterable[str], tag: str) -> str:
     """`tag` is a type, such as Q4_K_M, or a file's name."""
-    files, wanted = _models_among(names), tag.lower()
+    files, wanted = models_among(names), tag.lower()
     ending = re.compile(rf"(^|[-._]){re.escape(wanted)}$")
     for matches in (
         lambda name: shards_of(wanted)[0] in (name.lower(), PurePosixPath(name).name.lower()),
-        lambda name: _tag_of(name).lower() == wanted,
+        lambda name: tag_of(name).lower() == wanted,
         lambda name: ending.search(without_shard(name).lower()),
     ):
         if len(found := list(filter(matches, files))) == 1:

@@ -120,6 +120,10 @@ def generate(
 def chat(
     source: SourceName,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Goes with the first message. Can be repeated."),
+    ] = None,
     template_variable: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="For the chat template: enable_thinking=false."),
@@ -127,36 +131,60 @@ def chat(
     sanitize_control_tokens: Sanitize = True,
     **params: Any,
 ) -> None:
-    """Talk with a model. Ctrl-C stops a reply, /new starts over, and Ctrl-D or /exit leaves."""
+    """Talk with a model. Ctrl-C stops a reply, /new starts over, and Ctrl-D or /exit leaves.
+
+    /image FILE adds an image to the next message.
+    """
+    for file in image or ():  # a mistake shows now, and not after a download
+        file.expanduser().open("rb").close()
     options = _generation_options(params)
     options["sanitize_control_tokens"] = sanitize_control_tokens
     options |= dict(map(_variable, template_variable or []))
     opening = [{"role": "system", "content": system}] if system else []
     with steered_model(params | {"source": source}) as model:
-        _converse(model, opening, options | {"draft": draft_of(params)})
+        _converse(model, opening, image or [], options | {"draft": draft_of(params)})
 
 
-def _converse(model: Any, opening: list[dict[str, str]], options: dict[str, Any]) -> None:
+def _converse(model: Any, opening: list[Any], files: list[Path], options: dict[str, Any]) -> None:
+    from keras_llm.models.decoder import decoder_of
     from keras_llm.models.generating import reply_call
+    from keras_llm.models.images import preparer
+
+    def image_part(file: Path) -> dict[str, Any]:
+        return {"type": "image", "image": preparer(decoder_of(model))(file)}
 
     reply_call(model, [*opening, {"role": "user", "content": "Hi"}], options)  # only checks
-    messages = opening
+    messages, images = opening, [*map(image_part, files)]
+    if decoder_of(model).vision and sys.stdin.isatty():
+        note("/image FILE adds an image to the next message.")
     for line in _user_lines():
         if line == "/new":
-            messages = opening
+            messages, images = opening, []
             continue
-        asked = [*messages, {"role": "user", "content": line}]
+        content = [*images, {"type": "text", "text": line}] if images else line
+        asked = [*messages, {"role": "user", "content": content}]
         reply = {"role": "assistant", "content": ""}
         try:
+            if line.split()[:1] == ["/image"]:
+                images.append(image_part(_typed_path(line.removeprefix("/image").strip())))
+                continue
             _print_reply(reply_call(model, asked, options), reply)
         except KeyboardInterrupt:
             note("[stopped]")
-        except ValueError as error:
+        except (ValueError, FileNotFoundError, IsADirectoryError, PermissionError) as error:
             if not sys.stdin.isatty():
                 raise
             note(f"error: {error} /new starts over.")
             continue
-        messages = [*asked, reply]
+        messages, images = [*asked, reply], []
+
+
+def _typed_path(text: str) -> Path:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    if not text:
+        raise ValueError("/image needs a file: /image photo.jpg.")
+    unquoted = text.strip("'\"").replace("\\ ", " ")
+    return Path(text if Path(text).expanduser().exists() else unquoted)
 
 
 def _user_lines() -> Iterator[str]:

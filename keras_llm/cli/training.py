@@ -116,6 +116,9 @@ def _of_tuning(
     new_tokens: Annotated[
         list[str] | None, _of_data("A token to add and learn. Can be repeated.")
     ] = None,
+    train_vision: Annotated[
+        bool, _of_data("Train the vision tower too. By default it is frozen.", "--train-vision")
+    ] = False,
     raw: Annotated[
         bool, _of_data("String prompts skip the chat template, as in TRL.", "--raw")
     ] = False,

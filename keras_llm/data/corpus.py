@@ -16,14 +16,17 @@ import numpy as np
 
 from keras_llm.data import token_files
 from keras_llm.data.datafiles import Data, Files, gathered
+from keras_llm.data.images import ImageStore, with_prepared
 from keras_llm.data.layouts import Record
 from keras_llm.data.records import read_records
 from keras_llm.data.targets import Encoder
 from keras_llm.migrations import tokens_of_older_run
 from keras_llm.text import Tokenizer
+from keras_llm.text.chat.parts import images_in
 from keras_llm.text.tokenizer import codec_of
 from keras_llm.utils.outputs import recover, staged
 from keras_llm.utils.progress import if_slow
+from keras_llm.vision.processor import ImageProcessor, PreparedImage
 
 _VERSION = 3  # raise it when the same data comes to give other tokens
 
@@ -65,6 +68,7 @@ class Corpus:
         digest: Of the tokens. If one is `expected`, any other is an error that changes no file.
         date: What the chat template took for today.
         ends: The tokens with which the model learns to end a turn.
+        images: Each example's, if there is a `processor` for them.
     """
 
     def __init__(
@@ -75,9 +79,11 @@ class Corpus:
         folder: Path,
         expected: str | None = None,
         date: str | None = None,
+        processor: ImageProcessor | None = None,
     ) -> None:
         recover(folder)
         self._rows: list[dict[str, Any]] = []
+        self.images = ImageStore(None if layout.packed or layout.kind == "prompts" else processor)
         about, damaged = token_files.read_about(folder)
         with gathered(data) as source:
             key = _key(source, tokenizer, layout)
@@ -85,6 +91,7 @@ class Corpus:
                 about = tokens_of_older_run(about, key)
             stale = key["origin"] is None or any(about.get(name) != key[name] for name in key)
             stale = stale or layout.kind == "prompts"  # their columns are kept only in memory
+            stale = stale or bool(about.get("images") or (processor and not expected))  # these too
             if damaged and expected and layout.kind != "prompts":
                 warnings.warn(
                     f"{damaged} is damaged, so the data is tokenized again.", stacklevel=2
@@ -92,7 +99,7 @@ class Corpus:
             if stale or damaged or expected not in (None, about["digest"]):
                 date = date or (expected and about.get("date")) or datetime.now().isoformat()
                 with staged(folder) as new:
-                    about = _write(source, tokenizer, layout, new, date, self._rows)
+                    about = _write(source, tokenizer, layout, new, date, self._rows, self.images)
                     if expected not in (None, about["digest"]):
                         raise OtherData(
                             "data differs" + f", and {damaged} is damaged" * bool(damaged)
@@ -163,6 +170,7 @@ def _write(
     folder: Path,
     date: str,
     kept: list[dict[str, Any]],
+    store: ImageStore,
 ) -> dict[str, Any]:
     now = datetime.fromisoformat(date)
     encoder = Encoder(tokenizer, layout.replies_only, layout.sanitize, now, layout.raw)
@@ -172,9 +180,16 @@ def _write(
         unread = read_records(data, layout.kind, layout.columns)
         for record in if_slow(unread, "Tokenizing", " rows"):
             try:
+                if store.processor and record.messages:
+                    record = with_prepared(record, store.processor)
                 records, rows = records + record.opens, _rows_of(record, encoder, layout)
             except ValueError as error:
                 raise ValueError(f"{record.where}: {error}") from error
+            if record.images:
+                problems["have a column of images, which is not read"] += 1
+            if rows and (images := images_in(record.messages)):
+                store.add((len(bounds) - 1) // len(rows), images)
+                digest.update(b"".join(image.digest for image in images))
             if rows and record.row:
                 kept.append(record.row)
                 digest.update(json.dumps(record.row, default=_plain).encode())
@@ -197,7 +212,7 @@ def _write(
         )
     np.save(folder / token_files.ROWS, bounds)
     about = {"digest": digest.hexdigest(), "records": records, "problems": problems}
-    return about | {"ends": encoder.ends}
+    return about | {"ends": encoder.ends} | ({"images": store.count} if store.count else {})
 
 
 def _plain(value: Any) -> Any:
@@ -211,7 +226,10 @@ def _rows_of(record: Record, encoder: Encoder, layout: Layout) -> list[np.ndarra
         encoded = [~np.array(encoder.prompt(record), "int32")]
     else:
         encoded = encoder.with_replies(record) if record.replies else [encoder.encode(record)]
-    if (highest := max(np.maximum(t, ~t).max(initial=0) for t in encoded)) >= layout.vocab_size:
+    images = images_in(record.messages)
+    encoded = [_without_images_to_learn(tokens, images) for tokens in encoded]
+    words = [t[t != ~images[0].processor.image_token] for t in encoded] if images else encoded
+    if (highest := max(np.maximum(t, ~t).max(initial=0) for t in words)) >= layout.vocab_size:
         raise ValueError(
             f"its token id {highest} is outside the model's vocabulary of {layout.vocab_size}. The "
             "tokenizer is another model's."
@@ -231,6 +249,16 @@ def _rows_of(record: Record, encoder: Encoder, layout: Layout) -> list[np.ndarra
     rows = [row for tokens in encoded for row in _rows(tokens, not record.messages, layout, found)]
     problems.update(found.keys())
     return rows if len(rows) >= len(encoded) else []
+
+
+def _without_images_to_learn(tokens: np.ndarray, images: list[PreparedImage]) -> np.ndarray:
+    """A row ends with a target, so it is then never cut within an image."""
+    ids, done = np.maximum(tokens, ~tokens), 0
+    for image in images:
+        places = np.flatnonzero(ids == image.processor.image_token)[done:][: image.token_count]
+        tokens[places[0] : places[-1] + 1] = ~ids[places[0] : places[-1] + 1]
+        done += image.token_count
+    return tokens
 
 
 def _inputs(tokens: np.ndarray) -> int:

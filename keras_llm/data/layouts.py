@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from keras_llm.data import nulls
@@ -17,6 +18,7 @@ _DECIDING = (
     "text messages conversations prompt completion instruction output chosen rejected".split()
 )
 COLUMNS = (*_DECIDING, "input", "history", "system", "tools", "documents", "chat_template_kwargs")
+COLUMNS += ("images", "image")
 _REPLIES = ("completion", "output", "chosen", "rejected")
 _QUESTIONS = {"question", "query", "input", "system"}  # then a shared beginning is chance
 _WANTED = {
@@ -41,6 +43,8 @@ class Record:
         replies: A chosen and a rejected one, which follow the messages.
         row: All of a prompt's columns.
         has_nulls: In a call's arguments, where they may be meant or may be Arrow's padding.
+        images: Those of its own column.
+        folder: From which the paths of its images start.
     """
 
     where: str
@@ -55,6 +59,8 @@ class Record:
     replies: tuple[list[Any], ...] = ()
     row: Fields = field(default_factory=dict)
     has_nulls: bool = False
+    images: tuple[Any, ...] = ()
+    folder: Path = Path()
 
 
 def checked_columns(columns: Mapping[str, str] | None) -> dict[str, str]:
@@ -91,8 +97,14 @@ def record_of(where: str, row: Any, kind: str, columns: Mapping[str, str]) -> Re
             f"{where} needs {_WANTED[kind]}, as strings or messages. It has {found}. Map other "
             "names with --columns, as in prompt=question."
         )
-    record = _without_padding(record)
+    record = replace(_without_padding(record), images=_images(fields | mapped))
     return replace(record, row={**row, **record.row}) if kind == "prompts" else record
+
+
+def _images(fields: Fields) -> tuple[Any, ...]:
+    given = fields.get("images", fields.get("image", ()))
+    each = given if isinstance(given, list | tuple) else [given]
+    return tuple(image for image in each if not (isinstance(image, str) and not image.strip()))
 
 
 def _spellings(where: str, row: Fields, names: set[str]) -> dict[str, str]:

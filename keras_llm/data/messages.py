@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_llm.text.chat.conversation import OPTIONS
+from keras_llm.text.chat.parts import is_image, refuse_other_modalities
 from keras_llm.text.chat_template import function_of
 
 _SPEAKERS = {"human": "user", "observation": "tool", "function_response": "tool"}  # ShareGPT's
@@ -52,13 +53,27 @@ def as_messages(where: str, name: str, messages: Any) -> list[Any]:
             raise ValueError(
                 f"{where}: {name}[{index}] has a function_call. Give it in tool_calls."
             )
-        if not isinstance(content, str) and not calls:
+        if isinstance(content, list):
+            _check_parts(f"{where}: {name}[{index}]", content, message["role"])
+        elif not isinstance(content, str) and not calls:
             raise ValueError(f"{where}: {name}[{index}] needs a string as its content.")
         if calls and not (isinstance(calls, list | tuple) and all(map(_is_call, calls))):
             raise ValueError(f"{where}: {name}[{index}] needs tool_calls to list named functions.")
         if message.get("weight") not in (None, 0, 1):
             raise ValueError(f"{where}: {name}[{index}] needs a weight of 0 or 1.")
     return messages
+
+
+def _check_parts(where: str, content: list[Any], role: str) -> None:
+    for part in content:
+        try:
+            refuse_other_modalities(part if isinstance(part, Mapping) else {})
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from None
+        if not (_is_text(part) or (isinstance(part, Mapping) and is_image(part))):
+            raise ValueError(f"{where} needs a string as its content, or parts of text and images.")
+    if role == "assistant":
+        raise ValueError(f"{where} is a reply with an image, which a model cannot learn to give.")
 
 
 def _is_call(call: Any) -> bool:

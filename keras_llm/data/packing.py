@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_llm.vision.prompts import PromptImages
+
 Batch = dict[str, np.ndarray]
 _STEP = 32  # a row's length is a multiple of this, where a new shape has to be compiled
 
@@ -16,6 +18,7 @@ class Text:
 
     tokens: np.ndarray
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    images: PromptImages | None = None
 
     def __len__(self) -> int:
         return len(self.tokens) - 1

@@ -5,6 +5,7 @@ import itertools
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from keras_llm.data import nulls
@@ -51,7 +52,8 @@ def _of_file(
     if source.kind == "text" and columns and starts_as_rows(source.start(), columns.values()):
         source = replace(source, kind="json")
     if source.kind != "text":
-        yield from (_checked(where, row, kind, columns) for where, row in rows_of(source))
+        records = (_checked(where, row, kind, columns) for where, row in rows_of(source))
+        yield from (replace(record, folder=Path(source.name).parent) for record in records)
     elif kind == "texts":
         yield from _text_file(source, verbatim)
     else:
@@ -61,7 +63,7 @@ def _of_file(
 def _checked(where: str, row: Any, kind: str, columns: Mapping[str, str]) -> Record:
     fields = dict(row) if isinstance(row, Mapping) else {}
     try:
-        json.dumps(fields, ensure_ascii=False, default=str).encode()
+        json.dumps(fields, ensure_ascii=False, default=lambda _: "").encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"{where} holds half of a surrogate pair, which is not text.") from error
     return record_of(where, row, kind, columns)

@@ -12,11 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from keras_llm.data.images import has_images
 from keras_llm.data.layouts import Record
 from keras_llm.generation.tokens import shared_length
 from keras_llm.text import Tokenizer
 from keras_llm.text.chat.conversation import Chat, with_fitting_arguments
 from keras_llm.text.chat.loss_mask import CLOSING_TAG, Closings, Turns
+from keras_llm.text.chat.parts import images_in
 from keras_llm.text.tokenizer import codec_of
 
 _TAG = re.compile(r"<[^<>\s]+>")  # a template may lay out anew what lies between these
@@ -61,12 +63,14 @@ class Encoder:
     def encode(self, record: Record) -> np.ndarray:
         self.problems.update(f"have a column {name}, which is not read" for name in record.unread)
         self._count_doubts(record, record.messages[record.first_target :])
+        _refuse_unprepared(record)
         ids, learned = self._encode(record)
         tokens = np.array(ids, "int32")
         return np.where(learned, tokens, ~tokens) if self.replies_only else tokens
 
     def prompt(self, record: Record) -> list[int]:
         """As the model is given it, to reply to."""
+        _refuse_unprepared(record)
         if not record.replies:
             self._count_doubts(record, [])
         if record.pair and (self._is_raw or record.text):
@@ -93,7 +97,7 @@ class Encoder:
     def _count_doubts(self, record: Record, replies: list[Any]) -> None:
         def has_empty(messages: list[Any], role: str) -> bool:
             said = (m for m in messages if m["role"] == role and not m.get("tool_calls"))
-            return any(not message["content"].strip() for message in said)
+            return any(not str(message["content"]).strip() for message in said)
 
         if has_empty(replies, "assistant"):
             self.problems["have an empty reply"] += 1
@@ -183,6 +187,13 @@ class Encoder:
         said = [*(each[-1] for each in parts), *(part for each in parts[-1:] for part in each)]
         if any(part.strip() not in text for part in said):
             self.problems["have a reply of which the chat template leaves something out"] += 1
+
+
+def _refuse_unprepared(record: Record) -> None:
+    if has_images(record) and not images_in(record.messages):
+        raise ValueError(
+            "it has an image. Only finetune and dpo read those, for a model with a vision tower."
+        )
 
 
 def _without_end(message: Any, ends: tuple[str, ...]) -> Any:

@@ -27,7 +27,7 @@ LIBRARIES = {
 # The server's page has these too.
 SHARED_FILES = (
     *("index.html", "style.css", "chat.js", "conversation.js"),
-    *("markdown.js", "inline.js", "make.js", "get.js"),
+    *("markdown.js", "inline.js", "make.js", "get.js", "attachments.js"),
 )
 _OWN = (*SHARED_FILES, "worker.js", "download.js", "decoder.js")
 _FIRST_RELEASED = ("index.html", "style.css", "chat.js", "worker.js", "download.js", "decoder.js")

@@ -1,7 +1,5 @@
 """Gemma 3: Gemma 2 with QK-Norm for the attention cap, and five local layers to a global one."""
 
-from dataclasses import replace
-
 from keras_llm.architecture import Architecture
 from keras_llm.families import common, gemma, gemma2
 from keras_llm.families.family import Family, TensorNames
@@ -28,7 +26,6 @@ def read(config: Config) -> Architecture:
         gemma2.block(config, window=window, rope=local if window else full, qk_norm=norm)
         for window in common.windows(config, size, [(i + 1) % period > 0 for i in config.layers])
     ]
-    blocks = [replace(block, two_way=True) for block in blocks]
     cap = config.optional_number("final_logit_softcapping")
     return gemma.decoder(config, blocks, logit_soft_cap=cap)
 

@@ -135,7 +135,6 @@ def read(config: Config) -> dials.Architecture:
             after=common.norm(config),
             output_scalar=True,
             borrows_from=lender,
-            two_way=kinds[index] == SLIDING,
         )
         blocks.append(block)
     return gemma.decoder(

@@ -1,7 +1,5 @@
 """Gemma 4 Unified: Gemma 4 without per-layer embeddings or experts."""
 
-from dataclasses import replace
-
 from keras_llm.architecture import Architecture
 from keras_llm.families import gemma4
 from keras_llm.families.family import Family
@@ -17,9 +15,7 @@ DEFAULTS = gemma4.DEFAULTS | {
 def read(config: Config) -> Architecture:
     config.choice("hidden_size_per_layer_input", [0, None])
     config.choice("enable_moe_block", [False, None])
-    dials = gemma4.read(config)
-    # As in transformers' forward. Only with a static cache does it leave the global layers causal.
-    return replace(dials, blocks=tuple(replace(block, two_way=True) for block in dials.blocks))
+    return gemma4.read(config)
 
 
 FAMILY = Family(

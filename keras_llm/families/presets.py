@@ -108,6 +108,14 @@ _ROWS = {name: cells for name, *cells in map(str.split, _TABLE.strip().splitline
 NAMES = tuple(_ROWS)
 PUBLISHED = tuple(name for name in NAMES if not name.startswith("hamster"))
 
+_LARGE_TOWER = {"hidden_size": 1152, "intermediate_size": 4304}
+_TOWERS: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("qwen3.5-9b", "qwen3.5-35b-a3b"), _LARGE_TOWER | {"depth": 27}),
+    "gemma-3-27b": _LARGE_TOWER
+    | {"num_hidden_layers": 27, "num_attention_heads": 16, "image_size": 896, "patch_size": 14},
+    "gemma-4-e2b": {"hidden_size": 768, "num_hidden_layers": 16, "use_clipped_linears": True},
+}
+
 
 def is_preset(name: object) -> bool:
     return isinstance(name, str) and name.lower() in _ROWS
@@ -124,3 +132,12 @@ def preset(name: str) -> dict[str, Any]:
         if name.lower().startswith(prefix):
             fields |= copy.deepcopy(more)
     return fields
+
+
+def with_tower(name: str) -> dict[str, Any]:
+    """The whole config, of a preset that was published with a vision tower."""
+    fields = preset(name)
+    if (tower := _TOWERS.get(name.lower())) is None:
+        return fields
+    outer = {"model_type": fields["model_type"].removesuffix("_text"), "vision_config": tower}
+    return outer | {"text_config": fields}

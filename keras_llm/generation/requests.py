@@ -124,7 +124,7 @@ class Request:
         return first_difference(self.params.images, other.params.images, shared)
 
     def resumable(self, length: int) -> int:
-        """The most, up to that length, from which a prefill can go on: not a two-way span's part."""
+        """The most, up to that length, from which a prefill can go on: no two-way span is cut."""
         span = self.params.images and self.params.images.two_way_span(length)
         return span.start if span else length
 

@@ -82,9 +82,8 @@ def causal_mask(
 ) -> Tensor:
     """[B or 1, T, S]: whether each query may see each key."""
     queries, keys = context.positions[:, :, None], key_positions[:, None, :]
-    mask = keys <= (
-        queries if context.lookahead is None else queries + context.lookahead[..., None]
-    )
+    ahead = context.ahead(window)  # None, but for images
+    mask = keys <= (queries if ahead is None else queries + ahead[..., None])
     if window:
         mask = mask & variants.within_window(queries, keys, window, chunked, context.lookbehind)
     if context.segment_ids is not None:

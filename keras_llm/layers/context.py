@@ -33,7 +33,8 @@ class ForwardContext:
         image_features: [B, T, ...], from the tower, for the tokens that `is_image` [B, T] marks.
         rope_positions: [B, T, axes], if RoPE takes an image's rows and columns (M-RoPE).
         lookahead: [B, T]: how many later tokens each may see, within an image.
-        lookbehind: [B, T]: how many earlier ones, even past a window.
+        window_lookahead: Likewise, but only in the layers that have a sliding window.
+        lookbehind: [B, T]: how many earlier ones it sees, even past a window.
         key_mask: [B, T, S], if a layer narrows what its queries see.
         hooks: What `site` runs.
         site_prefix: Of the sites' names, such as `"layers.3."`.
@@ -52,6 +53,7 @@ class ForwardContext:
     is_image: Tensor | None = None
     rope_positions: Tensor | None = None
     lookahead: Tensor | None = None
+    window_lookahead: Tensor | None = None
     lookbehind: Tensor | None = None
     key_mask: Tensor | None = None
     hooks: Hooks = Hooks()  # noqa: RUF009  it is frozen
@@ -66,7 +68,6 @@ class ForwardContext:
             own = replace(self, cache=self.cache and self.cache[index], lends_kv=index in lenders)
             own.per_layer_input = self.per_layer_input and self.per_layer_input[index]
             own.shared_kv, own.lengths = lenders[block.borrows_from], lengths
-            own.lookahead = self.lookahead if block.two_way else None
             own.site_prefix = f"layers.{index}."
             yield own
             if own.lends_kv:
@@ -79,6 +80,10 @@ class ForwardContext:
             seen = self.cache.update(keys, values, window)
         self.shared_kv = seen  # in case a later block reuses them
         return seen
+
+    def ahead(self, window: int | None) -> Tensor | None:
+        """The lookahead of a layer with that window."""
+        return self.window_lookahead if window and self.lookahead is None else self.lookahead
 
     def site(self, name: str, x: Tensor) -> Tensor:
         """Name `x` [B, T, ...], so that a hook can read or replace it. With none, this is `x`."""
@@ -114,7 +119,7 @@ class ForwardContext:
     def tensors(self) -> dict[str, Any]:
         """The fields that are arguments when a block is traced alone."""
         names: tuple[str, ...] = ("positions", "segment_ids", "lengths", "per_layer_input")
-        names += ("rope_positions", "lookahead", "lookbehind")
+        names += ("rope_positions", "lookahead", "window_lookahead", "lookbehind")
         names += ("shared_kv",) if isinstance(self.shared_kv, tuple | list) else ()
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 

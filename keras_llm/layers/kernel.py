@@ -14,7 +14,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # The source that each kernel was tested against. If you edit one, your edit runs in its place.
 TESTED = {
     "attention": 0xEB3B16F0,
-    "causal_attention": 0xA1CD42DC,
+    "causal_attention": 0x7C49BB85,
     "dot_products": 0xF1909DA3,
     "gated_activation": 0x89ABF607,
     "grouped_matmul": 0xE59D70CD,

@@ -194,13 +194,16 @@ class DecoderGraph(DecoderModel):
         """Count the parameters, as transformers does.
 
         Returns:
-            The learned ones, quantized or not.
+            The learned ones, quantized or not, with any vision tower's.
 
         Example:
             >>> billions = model.count_params() / 1e9
         """
-        config = self._decoder.config
-        return count_parameters((config if self._has_head else config.without_head()).architecture)
+        config, vision = self._decoder.config, self._decoder.vision
+        if not self._has_head:
+            return count_parameters(config.without_head().architecture)
+        in_tower = vision.tower.count_parameters() if vision else 0
+        return count_parameters(config.architecture) + in_tower
 
     def get_config(self) -> dict[str, Any]:
         own = {"name": self.name, "trainable": self.trainable}

@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from keras_llm.generation.structured.grammar import enforceable_part
 from keras_llm.serving import limits
 from keras_llm.serving.refusals import Refusal
+from keras_llm.text.chat.parts import refuse_other_modalities
 
 # These change no answer. `model` is among them: there is only one.
 _IGNORED = re.compile(
@@ -45,8 +46,8 @@ class Body(BaseModel):
         return {k: v for k, v in without_ignored(fields).items() if k not in unset}
 
     @classmethod
-    async def read(cls, request: Request) -> Self:
-        raw = await _bytes_of(request)
+    async def read(cls, request: Request, most_bytes: int | None = None) -> Self:
+        raw = await _bytes_of(request, most_bytes or limits.BODY_BYTES)
         return await asyncio.to_thread(cls._parse, raw)
 
     @classmethod
@@ -60,6 +61,7 @@ class Body(BaseModel):
             steps = [str(step) for step in error["loc"] if not _names_a_type(step)]
             name, is_extra = ".".join(steps), error["type"] == "extra_forbidden"
             problem = "This field is not supported" if is_extra else error["msg"]
+            problem = problem.removeprefix("Value error, ").rstrip(".")
             raise Refusal(f"{name or 'The body'}: {problem}.", param=name or None) from None
 
 
@@ -71,16 +73,16 @@ def _names_a_type(step: int | str) -> bool:
     return "[" in str(step) or step in ("str", "int", "constrained-str")
 
 
-async def _bytes_of(request: Request) -> bytes:
-    too_large = Refusal(f"The body is larger than {limits.BODY_BYTES:,} bytes.", 413)
-    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
+async def _bytes_of(request: Request, most: int) -> bytes:
+    too_large = Refusal(f"The body is larger than {most:,} bytes.", 413)
+    if int(request.headers.get("content-length", 0)) > most:
         raise too_large
     raw = bytearray()
     try:
         async with asyncio.timeout(limits.BODY_SECONDS):
             async for chunk in request.stream():
                 raw += chunk
-                if len(raw) > limits.BODY_BYTES:
+                if len(raw) > most:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise Refusal(f"The body did not arrive in {limits.BODY_SECONDS} seconds.", 408) from None
@@ -161,9 +163,27 @@ class Generation(Body):
         return schema.value if schema.strict else dict(enforceable_part(schema.value))
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
+class ImageUrl(Body):
+    url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"  # the checkpoint decides that
+
+
+class Part(Body):
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: ImageUrl | str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _of_a_known_modality(cls, fields: Any) -> Any:
+        refuse_other_modalities(fields if isinstance(fields, dict) else {})
+        return fields
+
+    @model_validator(mode="after")
+    def _has_its_content(self) -> Self:
+        if self.model_fields_set != {"type", self.type}:
+            raise ValueError(f"a part of the type {self.type} needs that field, and no other")
+        return self
 
 
 class Called(Body):
@@ -179,7 +199,7 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] = ""
+    content: str | list[Part] = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None

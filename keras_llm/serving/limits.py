@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 BODY_BYTES, BODY_SECONDS = 4 * 2**20, 30
+BODY_BYTES_WITH_IMAGES, IMAGES = 32 * 2**20, 64
 NESTING = 64
 CHOICES = 16
 TOP_LOGPROBS = 20

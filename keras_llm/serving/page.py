@@ -22,6 +22,7 @@ def routes(model: Served) -> APIRouter:
     router, defaults = APIRouter(), model.caller.options({}, 1)
     manifest: dict[str, Any] = {"name": model.name, "temperature": defaults.temperature}
     manifest |= {"topK": defaults.top_k, "template": bool(model.caller.codec.templates)}
+    manifest["images"] = bool(model.caller.decoder.vision and model.caller.codec.templates)
 
     async def file(request: Request) -> Response:
         name = PATHS[request.scope["path"]]

@@ -2,14 +2,16 @@
 
 import functools
 import json
+import threading
 from dataclasses import dataclass, replace
 from typing import Any
 
 from keras_llm.generation import options
 from keras_llm.generation.calls import Call
 from keras_llm.models.calling import Caller
-from keras_llm.serving.bodies import ChatBody, CompletionBody, Message, as_list
-from keras_llm.serving.limits import Limits
+from keras_llm.models.images import preparer
+from keras_llm.serving.bodies import ChatBody, CompletionBody, Message, Part, as_list
+from keras_llm.serving.limits import IMAGES, Limits
 from keras_llm.serving.refusals import Refusal, too_long
 from keras_llm.text.chat import conversation, dialogue
 from keras_llm.text.chat_template import variables_of
@@ -18,6 +20,7 @@ from keras_llm.text.chat_template import variables_of
 _NOT_VARIABLES = {*options.NAMES, *conversation.OPTIONS, *dialogue.OPTIONS, "messages", "tools"}
 _REASONING_SWITCHES = ("enable_thinking", "thinking")
 _COMPLETION_TOKENS = 16  # OpenAI's default
+_decoding = threading.Lock()  # one image at a time, which bounds their memory
 
 
 @dataclass
@@ -31,10 +34,14 @@ class Preparer:
             raise Refusal("This model has no chat template. Use /v1/completions.")
         if body.top_logprobs and not body.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        messages = list(map(self._message, body.messages))
+        parts = [p for m in body.messages if not isinstance(m.content, str) for p in m.content]
+        if sum(part.type == "image_url" for part in parts) > IMAGES:
+            raise Refusal(f"A request may have {IMAGES} images.", param="messages")
         tools: list[Any] = body.tools
-        said = [message["content"] for message in messages]
+        said = [m.content for m in body.messages if isinstance(m.content, str)]
+        said += [part.text or "" for part in parts]
         self.check_size("".join([*said, *map(json.dumps, tools)]))
+        messages = [self._message(message, index) for index, message in enumerate(body.messages)]
         same = {"tool_choice", "parallel_tool_calls", "continue_final_message"}
         given = self._variables(body) | body.model_dump(include=same, exclude_none=True)
         asked = (
@@ -102,8 +109,24 @@ class Preparer:
             )
         return call
 
-    def _message(self, message: Message) -> dict[str, Any]:
+    def _message(self, message: Message, index: int) -> dict[str, Any]:
         fields = {k: v for k, v in message.model_dump(exclude_none=True).items() if v != []}
-        if not isinstance(message.content, str):
-            fields["content"] = "\n".join(part.text for part in message.content)
+        if not isinstance(parts := message.content, str):
+            fields["content"] = "\n".join(part.text or "" for part in parts)
+            if any(part.type == "image_url" for part in parts):
+                names = (f"messages.{index}.content.{at}.image_url" for at in range(len(parts)))
+                fields["content"] = [*map(self._part, parts, names)]
         return fields | {"role": "system"} if message.role == "developer" else fields
+
+    def _part(self, part: Part, name: str) -> dict[str, Any]:
+        """Only the bytes of a data URL go on: the library would take a string for a path."""
+        from keras_llm.vision.files import from_data_url  # a text model does without Pillow
+
+        if part.image_url is None:
+            return {"type": "text", "text": part.text}
+        url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
+        try:
+            with _decoding:
+                return {"type": "image", "image": preparer(self.caller.decoder)(from_data_url(url))}
+        except ValueError as error:
+            raise Refusal(f"{name}: {error}", param=name) from error

@@ -17,7 +17,7 @@ from keras_llm.generation.structured import grammar
 from keras_llm.serving import limits as fixed
 from keras_llm.serving.answers import Answer, ChatAnswer, TextAnswer
 from keras_llm.serving.bodies import ChatBody, CompletionBody, EmbeddingBody, Generation, as_list
-from keras_llm.serving.limits import Limits
+from keras_llm.serving.limits import BODY_BYTES_WITH_IMAGES, Limits
 from keras_llm.serving.metrics import Metrics
 from keras_llm.serving.preparing import Preparer
 from keras_llm.serving.refusals import Refusal, as_json, in_a_clients_words, too_long
@@ -45,7 +45,8 @@ class Service:
         return as_json(self._card)
 
     async def chat(self, request: Request) -> Response:
-        body = await ChatBody.read(request)
+        sees = self.model.caller.decoder.vision
+        body = await ChatBody.read(request, BODY_BYTES_WITH_IMAGES if sees else None)
         self._check_room(body.n)
         call = await self._beside(self.preparer.chat, body)
         return await self._answer(request, call, body, ChatAnswer)

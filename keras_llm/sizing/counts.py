@@ -6,7 +6,14 @@ from collections.abc import Iterator
 
 from keras_llm.architecture import Architecture, Kept, Weight
 from keras_llm.architecture.parameters import count_parameters, weights
-from keras_llm.sizing.quantized import SCALED, choose_quantization, model_bytes, weight_bytes
+from keras_llm.architecture.vision import Tower
+from keras_llm.sizing.quantized import (
+    SCALED,
+    choose_quantization,
+    model_bytes,
+    tower_quantization,
+    weight_bytes,
+)
 from keras_llm.utils.units import size_of
 
 
@@ -47,6 +54,14 @@ def stored_bytes(architecture: Architecture, dtype: str) -> int:
     if dtype in SCALED:
         return model_bytes(architecture, choose_quantization(architecture, dtype))
     return size_of(count_parameters(architecture), dtype)
+
+
+def tower_bytes(tower: Tower | None, dtype: str) -> int:
+    """Beside a text model in that dtype."""
+    if tower and dtype in SCALED:
+        quantization = tower_quantization(tower, dtype)
+        return sum(weight_bytes(weight, quantization, "float32") for weight in tower.weights())
+    return size_of(tower.count_parameters(), dtype) if tower else 0
 
 
 def read_bytes(architecture: Architecture, dtype: str, every_expert: bool = False) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, overload
 
+from keras_llm.architecture.parameters import count_parameters
 from keras_llm.sizing import counts, dials, explain
 from keras_llm.sizing.quantized import SCALED
 from keras_llm.sizing.reading import Reading, read_source
@@ -28,7 +29,7 @@ class Inspection(Displayed):
 
     Attributes:
         name: The source's short name.
-        parameters: All learned numbers, as transformers counts them.
+        parameters: All learned numbers, as transformers counts them, with any vision tower.
         active_parameters: Those without the experts that a token does not choose.
         parameters_by_component: `parameters`, divided up.
         weight_bytes: The parameters in `dtype`. For q8 and q4, what the quantized model holds.
@@ -54,9 +55,11 @@ class Inspection(Displayed):
         self.context, self.batch_size = context or a.context, batch_size
         self.dtype, self.kv_dtype = dtype, kv_dtype
         self.parameters_by_component = counts.parameters_by_component(a)
+        if reading.tower:
+            self.parameters_by_component["vision tower"] = reading.tower.count_parameters()
         self.parameters = sum(self.parameters_by_component.values())
-        self.active_parameters = counts.active_parameters(a)
-        self.weight_bytes = counts.stored_bytes(a, dtype)
+        self.active_parameters = counts.active_parameters(a) + self.parameters - count_parameters(a)
+        self.weight_bytes = counts.stored_bytes(a, dtype) + counts.tower_bytes(reading.tower, dtype)
         self.flops_per_token = counts.flops_per_token(a, self.context)
         self.kv_cache_elements_per_token = counts.cache_elements(a, 1)
         self.kv_cache_bytes = self._cache_bytes(self.context)

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from keras_llm.architecture import Architecture
 from keras_llm.architecture.parameters import count_parameters
-from keras_llm.families import presets, read_config
+from keras_llm.families import ModelConfig, presets, read_config
 from keras_llm.sizing import counts, dials
 from keras_llm.sizing.tables import Displayed, Table
 from keras_llm.utils import units
@@ -46,13 +45,16 @@ class _Needs:
     bandwidth: int | None
     least_speed: float
 
-    def fit(self, name: str, a: Architecture) -> Fit | None:
-        total, active = count_parameters(a), counts.active_parameters(a)
+    def fit(self, name: str, config: ModelConfig) -> Fit | None:
+        a, tower = config.architecture, vision.tower if (vision := config.vision()) else None
+        in_tower = tower.count_parameters() if tower else 0
+        total, active = count_parameters(a) + in_tower, counts.active_parameters(a) + in_tower
         one_cache = counts.cache_bytes(a, self.context, self.kv_dtype)
         cache = self.batch_size * one_cache
         for dtype in PRECISIONS:
             # A step reads each weight once, and at best all rows choose the same experts.
             weights, read = counts.stored_bytes(a, dtype), counts.read_bytes(a, dtype)
+            weights += counts.tower_bytes(tower, dtype)
             if self._allows(weights, read, cache):
                 break
         else:
@@ -157,9 +159,9 @@ def pick(
         bandwidth=None if bandwidth is None else count * units.parse_bytes(bandwidth, "bandwidth"),
         least_speed=least,
     )
-    models = {name: read_config(presets.preset(name)).architecture for name in presets.PUBLISHED}
-    short = [name for name, a in models.items() if a.context < needs.context]
-    fits: Iterable[Fit | None] = (needs.fit(k, a) for k, a in models.items() if k not in short)
+    models = {name: read_config(presets.with_tower(name)) for name in presets.PUBLISHED}
+    short = [name for name, own in models.items() if own.architecture.context < needs.context]
+    fits: Iterable[Fit | None] = (needs.fit(k, c) for k, c in models.items() if k not in short)
     picks = Picks(sorted(filter(None, fits), key=lambda fit: -fit.parameters))
     picks._summary = (
         f"{count} x {each / 1e9:,.4g} GB is {units.show_bytes(each * count)}, of which "

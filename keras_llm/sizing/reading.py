@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from keras_llm.architecture.vision import Tower
 from keras_llm.checkpoints.opening import config_fields
-from keras_llm.families import FAMILIES, ModelConfig, is_multimodal, read_config
+from keras_llm.families import FAMILIES, ModelConfig, is_multimodal, presets, read_config
 from keras_llm.families.rope import KINDS
 from keras_llm.utils.fields import Config
 
@@ -19,6 +20,7 @@ _SAME_SIZES = {
     r"qwen3_vl_moe(_text)?": "qwen3_moe",
     r"kimi_k2": "deepseek_v3",
 }
+_TEXT_ONLY = "The checkpoint is multimodal. Only its text model is counted."
 _SIZES = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
     "num_key_value_heads max_position_embeddings n_embd n_layer n_head"
@@ -32,12 +34,15 @@ class Reading:
     name: str
     config: ModelConfig
     notes: tuple[str, ...]
+    tower: Tower | None = None
 
 
 def read_source(
     source: str | os.PathLike[str], family: str | None, revision: str | None
 ) -> Reading:
     fields, name = config_fields(source, revision), os.fspath(source)
+    if presets.is_preset(source) and not Path(source).exists():
+        fields = presets.with_tower(name)
     notes: list[str] = []
     try:
         config = read_config(_without_unknown_rope(_text_model(fields, family, notes), notes))
@@ -63,16 +68,30 @@ def read_source(
         name = path.resolve().parent.name if path.name == "config.json" else path.stem
     elif path.is_dir():
         name = path.resolve().name
-    return Reading(name, config, tuple(notes))
+    tower = _tower(config, notes)
+    return Reading(name, config, tuple(notes), tower)
+
+
+def _tower(config: ModelConfig, notes: list[str]) -> Tower | None:
+    if config.outer.get("audio_config"):
+        notes.append("Its audio tower is not loaded, and not counted.")
+    try:
+        if vision := config.vision():
+            return vision.tower
+        notes += [_TEXT_ONLY] if config.outer else []
+    except ValueError as error:
+        notes.append(f"{_TEXT_ONLY} {error}")
+    return None
 
 
 def _text_model(fields: dict[str, Any], family: str | None, notes: list[str]) -> dict[str, Any]:
     outer = Config(fields, {})
     inner = outer.section(outer.spelling("llm_config", "language_config", "text_config"))
-    if inner or "vision_config" in fields:
-        notes.append("The checkpoint is multimodal. Only its text model is counted.")
-    if inner and is_multimodal(fields.get("model_type")):
+    is_flat = fields.get("model_type") == "qwen2_5_vl"  # as it was published
+    if (inner or is_flat) and is_multimodal(fields.get("model_type")):
         return fields
+    if inner or "vision_config" in fields:
+        notes.append(_TEXT_ONLY)
     if inner:
         shared = {k: v for k, v in fields.items() if k in ("tie_word_embeddings", "model_type")}
         fields = shared | inner

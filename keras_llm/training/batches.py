@@ -5,6 +5,7 @@ import inspect
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ from keras_llm.data.packing import Batch, Packer, Text
 from keras_llm.models.building import LAYER_FOR
 from keras_llm.models.changes.replacing import replaced_paths
 from keras_llm.models.decoder import Decoder
+from keras_llm.training.images import add_images, text_of, trained_tower
 from keras_llm.training.log import Row
 from keras_llm.training.settings import Settings
 from keras_llm.training.step import Scorer, Step
@@ -111,7 +113,11 @@ class Batches:
 
     def examples(self, corpus: Corpus, indices: Sequence[int]) -> list[Example]:
         """Their weights add up to 1, so that the loss is a mean over their tokens."""
-        return by_token([Text(corpus[index][0]) for index in indices])
+        return by_token([self.texts(corpus, index)[0] for index in indices])
+
+    def texts(self, corpus: Corpus, index: int) -> list[Text]:
+        images = corpus.images.of(index)
+        return [text_of(self.decoder, row, images) for row in corpus[index]]
 
     def of_step(self, step: int) -> tuple[list[Batch], Row]:
         """With what the log is to say of them."""
@@ -144,7 +150,9 @@ class Batches:
         return [group[device * size :][:size] for device in range(self.devices)]
 
     def _collate(self, group: Sequence[Example]) -> tuple[Batch, list[tuple[int, int]]]:
-        return self.packer.collate([list(chain(*own)) for own in self._shares(group)])
+        batch, places = self.packer.collate([list(chain(*own)) for own in self._shares(group)])
+        add_images(batch, list(chain(*group)), places, bool(trained_tower(self.decoder)))
+        return batch, places
 
     def _own(self, group: Sequence[Example], scale: int, seed: int) -> Batch:
         """This process's part."""
@@ -176,4 +184,4 @@ def _can_pack(decoder: Decoder, longest: int) -> bool:
 
 def by_token(texts: Sequence[Text]) -> list[Example]:
     weight = np.float32(1 / max(sum(int(text.learned.sum()) for text in texts), 1))
-    return [[Text(t.tokens, {**t.columns, "weights": t.learned * weight})] for t in texts]
+    return [[replace(t, columns={**t.columns, "weights": t.learned * weight})] for t in texts]

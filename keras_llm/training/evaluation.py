@@ -87,7 +87,8 @@ def evaluate(
         tokenizer, size = decoder_of(models[0]).required_tokenizer(), _shared_tokens(models)
         readers, totals = [_Reader(each, length) for each in models], Counter[str]()
         with progress_bar(verbose, most, "token") as bar:
-            for row, size_in_bytes in _rows(source, tokenizer, of_texts, length, columns):
+            sees = any(decoder_of(each).vision for each in models)
+            for row, size_in_bytes in _rows(source, tokenizer, of_texts, length, columns, sees):
                 totals.update({"bytes": size_in_bytes})
                 if np.maximum(row, ~row).max() >= size:
                     raise ValueError("The data has a token that is outside the vocabulary.")
@@ -116,11 +117,18 @@ def _shared_tokens(models: list[CausalLM]) -> int:
 
 
 def _rows(
-    data: Data, tokenizer: Tokenizer, of_texts: int, of_chats: int, columns: Mapping[str, str]
+    data: Data,
+    tokenizer: Tokenizer,
+    of_texts: int,
+    of_chats: int,
+    columns: Mapping[str, str],
+    reads_images: bool,
 ) -> Iterator[tuple[np.ndarray, float]]:
     """Of up to so many inputs, with `~id` for context, and the bytes of each one's targets."""
     encoder, held = Encoder(tokenizer, replies_only=True), np.zeros((2, 0))
     for record in read_records(data, columns=columns, verbatim=True):
+        if record.images and reads_images:
+            raise ValueError(f"{record.where}: it has images, which evaluate does not read.")
         try:
             new = _of_chat(encoder, record) if record.messages else _of_text(tokenizer, record)
         except ValueError as error:

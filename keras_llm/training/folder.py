@@ -106,6 +106,7 @@ class RunFolder:
             for folder in (new, new / "best"):
                 _touch(folder, names)
                 saving.write_description(decoder, folder, decoder.policy.variable_dtype)
+                _touch(folder, list(decoder.vision.files) if decoder.vision else [])
                 if lora:
                     saving.write_text_settings(decoder, folder / "adapter")
             _touch(new, [_STATE, _UNFINISHED, *_TOKENS, *_RECORD])

@@ -54,6 +54,7 @@ class Run:
     Attributes:
         settings_for: Gives the settings, for so many examples to train on.
         tunes: The weights that it starts from are a given model's.
+        trains_vision: The vision tower is trained too.
     """
 
     model: CausalLM
@@ -62,6 +63,7 @@ class Run:
     lora: Lora | None = None
     tunes: bool = False
     method: Method = field(default_factory=Method)
+    trains_vision: bool = False
 
     def identity(self) -> Identity:
         model, decoder = self.model, decoder_of(self.model)
@@ -70,6 +72,7 @@ class Run:
             value = getattr(self.lora, name, None)
             identity[f"lora_{name}"] = sorted(value) if isinstance(value, Sequence) else value
         identity |= {**self.method.choices, WHOLE: bool(self.layout.longest)}
+        identity |= {"train_vision": self.trains_vision} if decoder.vision else {}
         identity["config"] = json.dumps(decoder.config.fields)
         frozen = [index for index, weight in enumerate(model.weights) if not weight.trainable]
         identity["choice of frozen weights"] = json.dumps(frozen)

@@ -60,6 +60,7 @@ class TuningOptions(RunSettings, total=False):
         lora_targets: Names such as `["q_proj", "v_proj"]`. The default is all.
         quantize: `"q8"`, `"q4"` or `"bf16"`, in which the frozen weights stay: QLoRA.
         new_tokens: Tokens to add to the vocabulary, and to learn with LoRA too.
+        train_vision: Train the vision tower too, or with LoRA its blocks. By default it is frozen.
         raw: A prompt that is a string does not go through the chat template, as in TRL.
         validation: This and the rest are as for `pretrain`: `columns`, `sanitize_control_tokens`,
             `dtype`, `resume`, `overwrite`, `dry_run`, `callbacks` and `verbose`.
@@ -70,6 +71,7 @@ class TuningOptions(RunSettings, total=False):
     lora_targets: Sequence[str] | None
     quantize: str | None
     new_tokens: Sequence[str] | None
+    train_vision: bool
     raw: bool
     validation: Data | None
     columns: Mapping[str, str] | None

@@ -15,6 +15,7 @@ from keras_llm.checkpoints.quantized.methods import Method
 from keras_llm.data.corpus import Corpus, Layout
 from keras_llm.data.datafiles import Data
 from keras_llm.families import ModelConfig, read_config
+from keras_llm.families.vision.config import VisionConfig
 from keras_llm.models import placement
 from keras_llm.models.causal_lm import CausalLM
 from keras_llm.models.changes import vocabulary
@@ -40,19 +41,25 @@ class Weights(NamedTuple):
     quantized_bytes: int = 0
 
 
-def described(model: Any, quantize: Any, tokens: Sequence[str]) -> tuple[ModelConfig, Any, int]:
-    """Its config and tokenizer with `tokens`, and its bytes if quantized. No weight is read."""
+def described(
+    model: Any, quantize: Any, tokens: Sequence[str]
+) -> tuple[ModelConfig, Any, int, VisionConfig | None]:
+    """Its config and tokenizer with `tokens`, its bytes if quantized, and its tower's config.
+
+    No weight is read.
+    """
     if not isinstance(model, CausalLM) and _is_stored_otherwise(model):
         model = load(CausalLM, model, "auto")
     if isinstance(model, CausalLM):
         decoder, size = decoder_of(model), 0
-        config, tokenizer = decoder.config, decoder.tokenizer
+        config, tokenizer, vision = decoder.config, decoder.tokenizer, decoder.vision
         quantization = (
             decoder.quantization() if mode_of(decoder) else quantization_for(config, quantize)
         )
     else:
         source = open_source(model)
         config, tokenizer = source.config(), source.tokenizer()
+        vision = source.vision(config)
         own = {} if quantize is DEQUANTIZED else Method(config).least_quantization()
         quantization = quantization_for(config, quantize) | own
         size = (
@@ -68,6 +75,7 @@ def described(model: Any, quantize: Any, tokens: Sequence[str]) -> tuple[ModelCo
         config,
         tokenizer,
         size or (model_bytes(config.architecture, quantization) if quantization else 0),
+        vision,
     )
 
 
@@ -83,11 +91,13 @@ def preview(
     layout: Layout,
     settings_for: Callable[[int], Settings],
     weights: Weights,
+    vision: VisionConfig | None = None,
 ) -> None:
     if tokenizer is None:
         raise ValueError(f"This model has no tokenizer to read the data with: it has {NO_FILES}.")
     with tempfile.TemporaryDirectory() as scratch:
-        corpus = Corpus(data, tokenizer, layout, Path(scratch, "tokens"))
+        processor = vision.processor if vision else None
+        corpus = Corpus(data, tokenizer, layout, Path(scratch, "tokens"), processor=processor)
         held = settings_for(0).held_out(len(corpus))
         settings, lengths = settings_for(len(corpus) - held), corpus.lengths()
         print("What is learned stands between ⟦ and ⟧.\n")
@@ -99,10 +109,14 @@ def preview(
         if validation is None:
             print(f"{len(corpus):,} examples, of which {held:,} are held out")
         else:
-            held = len(Corpus(validation, tokenizer, layout, Path(scratch, "held")))
+            held = len(
+                Corpus(validation, tokenizer, layout, Path(scratch, "held"), processor=processor)
+            )
             print(f"{len(corpus):,} examples, and {held:,} more to validate on")
         learned = sum(np.count_nonzero(row >= 0) for example in corpus for row in example)
         print(f"{lengths.sum():,} tokens, of which {learned:,} are learned")
+        if corpus.images.count:
+            print(f"{corpus.images.count:,} images, whose tokens are among those")
         print(f"Tokens in a row: least {low}, median {middle}, 95th percentile {high}, most {most}")
         batch = f"{settings.batch_size}" + f" x {settings.accumulation}" * (
             settings.accumulation > 1

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import keras
 
@@ -15,6 +16,7 @@ from keras_llm.data.datafiles import Data
 from keras_llm.models import CausalLM
 from keras_llm.models.changes import lora, quantizing
 from keras_llm.models.decoder import decoder_of
+from keras_llm.models.io.tower import tower_of
 from keras_llm.training import state
 from keras_llm.training.callbacks import Guests
 from keras_llm.training.folder import RunFolder
@@ -48,9 +50,8 @@ def train(
         corpus, settings = _resumed(run, data, folder, place, progress)
         held = None
         if validation is not None:
-            held = Corpus(
-                validation, model.tokenizer, run.layout, scratch / "held", date=corpus.date
-            )
+            same: dict[str, Any] = {"date": corpus.date, "processor": corpus.images.processor}
+            held = Corpus(validation, model.tokenizer, run.layout, scratch / "held", **same)
         if progress.identity.setdefault(HELD, digest := held and held.digest) != digest:
             raise folder.other_run(f"{HELD} differs")
         batches = run.method.batches(corpus, held, settings, decoder, verbose and first)
@@ -59,6 +60,11 @@ def train(
         decoder.stop_also_at(corpus.ends)
         decoder.provenance.tuned_from = progress.identity.get(START)
 
+        if run.trains_vision:
+            if not corpus.images.count:
+                raise ValueError("train_vision needs rows with images, and the data has none.")
+            stack.callback(setattr, tower := tower_of(decoder), "trainable", tower.trainable)
+            tower.trainable = True
         adapters = stack.enter_context(contextlib.ExitStack())
         if own := run.lora:
             lora.enable(decoder, own.rank, own.alpha, own.targets, settings.seed, own.token_ids)
@@ -101,8 +107,10 @@ def _resumed(
     later = ("steps", "warmup_steps") if settings.epochs else ()  # they depend on the data
     check(identity | {name: progress.identity.get(name) for name in later})
     assert run.model.tokenizer
+    vision, expected = decoder_of(run.model).vision, progress.identity.get("data")
     try:
-        corpus = Corpus(data, run.model.tokenizer, run.layout, place, progress.identity.get("data"))
+        processor = vision.processor if vision else None
+        corpus = Corpus(data, run.model.tokenizer, run.layout, place, expected, None, processor)
     except OtherData as error:
         raise folder.other_run(str(error)) from None
     settings = run.settings_for(len(corpus) - settings.held_out(len(corpus)))

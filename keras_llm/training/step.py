@@ -19,23 +19,23 @@ from keras_llm.models import CausalLM
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.edits import Edits, edits_of
 from keras_llm.models.hooks.scope import adding, hooks_of
-from keras_llm.models.inputs import as_tensors
+from keras_llm.models.inputs import IDS, as_tensors
 from keras_llm.models.recompiling import FollowsEdits
 from keras_llm.training.checkpointing import checkpointed
+from keras_llm.training.images import image_fields, trained_tower
 from keras_llm.training.losses import Softmax, balancing_loss, head_matrix
 from keras_llm.training.objectives import Batch, Objective
 
-_SCORED = ("tokens", "targets", "real", "positions")
-
 
 class Step(FollowsEdits, keras.Model):
-    """Its weights are the model's. It adds none."""
+    """Its weights are the model's, and those of its vision tower if that is trained."""
 
     def __init__(
         self, model: CausalLM, balancing: float, remat: bool, objective: Objective = Objective()
     ) -> None:
         super().__init__(dtype="float32", name="objective")
         self.model, self.objective = model, objective
+        self.tower = trained_tower(decoder_of(model))
         self.balancing, self.rematerializes = balancing, remat
         self.built = True
 
@@ -92,7 +92,8 @@ class Step(FollowsEdits, keras.Model):
         self, batch: Batch, training: bool, routings: list[Tensor]
     ) -> tuple[Tensor, ForwardContext]:
         decoder, lengths = decoder_of(self.model), ops.sum(batch["real"], axis=1)
-        context = decoder.context(positions=batch.get("positions"), lengths=lengths)
+        images = image_fields(batch, self.tower, training and self.rematerializes)
+        context = decoder.context(positions=batch.get("positions"), lengths=lengths, **images)
         context.training = training and self.objective.drops_out
         if "positions" in batch:
             context.segment_ids = ops.cumsum(ops.cast(batch["positions"] == 0, "int32"), axis=1)
@@ -136,11 +137,15 @@ class Step(FollowsEdits, keras.Model):
         positions = backend.to_numpy(batch["positions"]) if "positions" in batch else range(width)
         starts = np.flatnonzero((real & (np.array(positions) == 0))[real])
         places, scores, found = np.split(np.flatnonzero(real), starts[1:]), [], list[Tensor]()
+        images = image_fields(batch, self.tower, recomputes=False)
+        images = {name: ops.reshape(x, (-1, *x.shape[2:])) for name, x in images.items()}
         for own in places:
             tokens, targets = (ops.take(ops.ravel(batch[k]), own) for k in ("tokens", "targets"))
             noting = adding(decoder_of(self.model), *self._noting(found))
             with noting, setting(in_plain_call, False):
-                logits = self.model(tokens[None], training=training and self.objective.drops_out)
+                given = {name: ops.take(x, own, axis=0)[None] for name, x in images.items()}
+                inputs = {IDS: tokens[None], **given} if given else tokens[None]
+                logits = self.model(inputs, training=training and self.objective.drops_out)
             scores.append(self._of_targets(logits[0], targets))
         each = len(found) // len(places)
         routings += [ops.concatenate(found[index::each]) for index in range(each)]
@@ -180,16 +185,18 @@ class Scorer:
     """The targets' log-probabilities, with no gradient and no dropout."""
 
     def __init__(self, step: Step) -> None:
-        def score(state: Any, *arrays: Tensor) -> tuple[Any, Tensor]:
+        def score(names: tuple[str, ...], state: Any, *arrays: Tensor) -> tuple[Any, Tensor]:
             in_step.set(False)  # the kernels round their inputs, and training does not
-            return state, step.logprobs(dict(zip(_SCORED, arrays, strict=False)))
+            return state, step.logprobs(dict(zip(names, arrays, strict=True)))
 
-        self._step, self._score = step, backend.compile(score, step.model.weights)
+        self._step = step
+        self._score = functools.cache(
+            lambda names: backend.compile(functools.partial(score, names), step.weights)
+        )
 
     def __call__(self, batch: dict[str, np.ndarray]) -> np.ndarray:
         self._step.follow_edits()
         if self._step.has_eager_edits:
             with backend.no_gradients():
                 return backend.to_numpy(self._step.logprobs(as_tensors(batch)))
-        arrays = (batch[name] for name in _SCORED if name in batch)
-        return backend.to_numpy(self._score([], *arrays)[1])
+        return backend.to_numpy(self._score((*batch,))([], *batch.values())[1])

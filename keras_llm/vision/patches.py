@@ -75,10 +75,11 @@ def _learned_positions(
     """Each patch's vector is a weighted sum of rows of the table."""
     if d.positions == "none":
         return {}
+    shares: np.ndarray
     if d.positions == "grid":
         rows, shares = places @ [[d.side], [1]], np.ones((len(places), 1))
     elif d.positions == "interpolated":  # bilinearly, with the corners aligned
-        at = np.float32(places * (d.side - 1)) / np.maximum(np.float32(grid) - 1, 1)
+        at = (places * (d.side - 1)).astype("float32") / (np.array(grid, "float32") - 1).clip(1)
         corners = np.floor(at)[:, None].astype(int) + np.indices((2, 2)).reshape(2, -1).T
         rows = corners.clip(0, d.side - 1) @ [d.side, 1]
         shares = (1 - np.abs(at[:, None] - corners)).prod(axis=-1)

@@ -49,8 +49,8 @@ class ImageProcessor:
         resample: Pillow's number for the filter.
         like_torchvision: transformers resizes this family's images with that alone.
         stand_in: The id that the model looks up in the image token's place, if that is another.
-        two_way: The tokens of an image attend to each other, in the blocks that are `two_way`.
-        past_windows: They do so even if a sliding window is shorter than the image.
+        two_way: If an image's tokens attend to each other, the fields of a `ForwardContext` that
+            say so: `"lookahead"` or `"window_lookahead"`, and perhaps `"lookbehind"`.
     """
 
     lay_out: Callable[[int, int], Layout]
@@ -60,8 +60,7 @@ class ImageProcessor:
     resample: int
     like_torchvision: bool = False
     stand_in: int | None = None
-    two_way: bool = False
-    past_windows: bool = False
+    two_way: tuple[str, ...] = ()
 
     def prepare(self, image: Any) -> PreparedImage:
         from keras_llm.vision import files  # text alone does without Pillow

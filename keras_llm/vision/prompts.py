@@ -12,7 +12,14 @@ from keras_llm.vision.processor import PreparedImage
 
 Features = Mapping[bytes, np.ndarray]  # each image's [tokens, feature width], by its digest
 Fields = dict[str, np.ndarray]  # of a `ForwardContext`
-FIELDS = ("image_features", "is_image", "rope_positions", "lookahead", "lookbehind")
+FIELDS = (
+    "image_features",
+    "is_image",
+    "rope_positions",
+    "lookahead",
+    "window_lookahead",
+    "lookbehind",
+)
 
 
 class Encoder(Protocol):
@@ -91,7 +98,10 @@ class PromptImages:
         return split[0].span if split else None
 
     def fields(self, start: int, stop: int, features: Features | None = None) -> Fields:
-        """For those tokens, each [stop - start, ...]. What they do not need is left out."""
+        """For those tokens, each [stop - start, ...]. What they do not need is left out.
+
+        Without `features` the images are encoded now. If those are empty, the result has none.
+        """
         fields, positions = Fields(), np.arange(start, stop)
         if self._axes is not None and stop > self.placed[0].span.start:
             axes = (positions + (self.rope_shift or 0))[:, None].repeat(3, axis=1)
@@ -103,13 +113,13 @@ class PromptImages:
         is_image, ahead, behind = np.zeros((3, stop - start), "int32")
         for image, places in placed:
             here = (start <= places) & (places < stop)
-            own = self.encoder.encode(image) if features is None else features[image.digest]
-            at = places[here] - start
-            vectors[at], is_image[at] = own[here], 1
+            is_image[at := places[here] - start] = 1
+            if features != {}:
+                own = features[image.digest] if features else self.encoder.encode(image)
+                vectors[at] = own[here]
             ahead[at], behind[at] = places[-1] - places[here], places[here] - places[0]
-        fields |= {"image_features": vectors, "is_image": is_image}
-        fields |= {"lookahead": ahead} if self._processor.two_way else {}
-        return fields | {"lookbehind": behind} if self._processor.past_windows else fields
+        fields |= {"is_image": is_image} | ({} if features == {} else {"image_features": vectors})
+        return fields | {n: ahead if "ahead" in n else behind for n in self._processor.two_way}
 
     def digest(self, start: int, stop: int) -> bytes:
         """Of what shapes those tokens besides their ids, for the prompt cache."""

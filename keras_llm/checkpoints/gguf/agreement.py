@@ -57,4 +57,5 @@ def _of_effect(rope: Rope, names: list[str], kind: Kind) -> list[str]:
     """Those that the settings decide. The rest are in the divisors, or change nothing."""
     if divided_as(rope, kind):
         return ["theta", "interleaved"]
+    names = [name for name in names if name != "sections"]  # the file counts each axis' pairs
     return [name for name in names if name != "original_context" or rope.kind == "yarn"]

@@ -58,6 +58,9 @@ _KINDS = (
     Kind("qwen2moe", ("qwen2_moe",)),
     Kind("qwen3", ("qwen3",)),
     Kind("qwen3moe", ("qwen3_moe",), _NORMALIZED),
+    Kind("qwen2vl", ("qwen2",)),
+    Kind("qwen3vl", ("qwen3",)),
+    Kind("qwen3vlmoe", ("qwen3_moe",), _NORMALIZED),
     Kind("qwen3next", ("qwen3_next",), _NORMALIZED, fused=("ssm_ba",), renames=_LATE_NORM),
     Kind("qwen35", ("qwen3_5_text",), renames=_LATE_NORM),
     Kind("qwen35moe", ("qwen3_5_moe_text",), renames=_LATE_NORM),
@@ -88,6 +91,7 @@ _KINDS = (
     Kind("nemotron_h_moe", ("nemotron_h",), **_NEMOTRON),
 )
 KINDS = {kind.name: kind for kind in _KINDS}
+WITH_MROPE = ("qwen2vl", "qwen3vl", "qwen35")  # how their names begin
 
 
 def kind_named(name: object) -> Kind:
@@ -107,6 +111,8 @@ def kind_of(config: ModelConfig) -> Kind:
         return KINDS["granitemoe" if Experts in bodies else "granite"]
     if family.model_type == "nemotron_h" and Experts in bodies:
         return KINDS["nemotron_h_moe"]
+    if config.architecture.has_mrope:
+        written.sort(key=lambda kind: not kind.name.startswith(WITH_MROPE))
     if found := next((kind for kind in written if family.model_type in kind.model_types), None):
         return found
     known = ", ".join(dict.fromkeys(name for kind in written for name in kind.model_types))

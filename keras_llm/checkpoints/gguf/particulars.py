@@ -4,6 +4,8 @@ import math
 import statistics
 from collections.abc import Callable
 
+import numpy as np
+
 from keras_llm.checkpoints.gguf.described import Described, Fields
 from keras_llm.families.common import LINEAR
 from keras_llm.families.rope import FULL, SLIDING
@@ -52,13 +54,18 @@ def _of_mistral3(file: Described, fields: Fields) -> Fields:
 
 
 def _of_qwen(file: Described, fields: Fields) -> Fields:
-    file.settings.get("rope.dimension_sections")  # for text, an image's three axes are one
+    file.settings.get("n_deepstack_layers")  # the tower's own file says that too
+    rope = {}
+    if file.settings.get("rope.dimension_sections") is not None:
+        counts = np.ravel(file.settings.get("rope.dimension_sections")).tolist()[:3]
+        axes = {"mrope_section": counts, "mrope_interleaved": file.kind.name != "qwen2vl"}
+        rope = {"rope_scaling": fields["rope_scaling"] | axes}
     file.settings.choice("norm_top_k_prob", [None, True])
     file.settings.choice("ssm.v_head_reordered", [None, file.kind.name.startswith("qwen35")])
     if "linear_key_head_dim" not in fields:
-        return {}
+        return rope
     heads = file.settings.count("ssm.time_step_rank")
-    return {
+    return rope | {
         "layer_types": [LINEAR if file.has("ssm_a", i) else FULL for i in file.layers],
         "linear_value_head_dim": file.settings.count("ssm.inner_size") // heads,
         "partial_rotary_factor": fields.get("partial_rotary_factor", 1.0),
@@ -95,6 +102,7 @@ def _of_gemma4(file: Described, fields: Fields) -> Fields:
     heads = file.each("attention.head_count_kv", fields["num_attention_heads"])
     widths, last = file.each("feed_forward_length"), file.layers[-1]
     full = next((i for i, kind in enumerate(fields["layer_types"][:last]) if kind == FULL), last)
+    is_small = bool(fields.get("hidden_size_per_layer_input"))
     ropes = {
         SLIDING: {"rope_type": "default", "rope_theta": fields.get("rope_local_base_freq", 1e4)},
         FULL: fields["rope_scaling"] | {"rope_theta": fields["rope_theta"]},
@@ -111,6 +119,7 @@ def _of_gemma4(file: Described, fields: Fields) -> Fields:
         "enable_moe_block": bool(file.settings.get("expert_count")),
         "rope_scaling": None,
         "rope_parameters": ropes,
+        "use_bidirectional_attention": None if is_small else "vision",  # which no file says
     }
 
 

@@ -84,9 +84,6 @@ class GgufCheckpoint(Checkpoint):
     def _guesses(self, layer: int) -> bool:
         return f"blk.{layer}.nextn.eh_proj.weight" in self._tensors
 
-    def tower(self, vision):
-        raise ValueError("TODO")
-
     def mtp(self) -> OpenMtp | None:
         depth = len(self.config.architecture.blocks)
         tensors = prediction.as_a_model(self._tensors, depth, "output_norm")

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from keras_llm import architecture as dials
 from keras_llm.architecture import Architecture, Attention, Experts, Rope
 from keras_llm.checkpoints.gguf import agreement
-from keras_llm.checkpoints.gguf.kinds import Kind
+from keras_llm.checkpoints.gguf.kinds import WITH_MROPE, Kind
 from keras_llm.checkpoints.gguf.particulars import SIGMOID, SOFTMAX
 from keras_llm.families.rope import yarn_magnitude
 
@@ -48,10 +50,9 @@ def _particular(a: Architecture, kind: Kind, usual: Settings) -> Settings:
             "final_logit_softcapping": float(a.logit_soft_cap or 0),  # else it is 30
             "embedding_length_per_layer_input": per_layer.width if per_layer else 0,
         }
-    if kind.name.startswith("qwen35"):
-        pairs = usual["rope.dimension_count"] // 2
-        # An image's three axes take the pairs in turn. For text they are all the same.
-        return {"rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]}
+    if kind.name.startswith(WITH_MROPE) and (rope := a.first(Attention).rope):
+        axes = rope.axes(usual["rope.dimension_count"])
+        return {"rope.dimension_sections": np.bincount(axes, minlength=4).tolist()}
     if kind.name.startswith("granite"):
         attention = a.first(Attention)
         return {

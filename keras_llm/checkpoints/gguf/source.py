@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,10 +18,13 @@ from keras_llm.checkpoints.gguf.described import Described
 from keras_llm.checkpoints.gguf.fields import config_of
 from keras_llm.checkpoints.gguf.header import Header, Tensor, parse_header, read_header
 from keras_llm.checkpoints.gguf.kinds import kind_named
+from keras_llm.checkpoints.gguf.mmproj.fields import vision_of
+from keras_llm.checkpoints.gguf.mmproj.reader import MmprojWeights, mmproj_among
 from keras_llm.checkpoints.gguf.reader import GgufCheckpoint
 from keras_llm.checkpoints.hub import Repository
-from keras_llm.checkpoints.source import Source, warn_of_other_modalities, warn_of_revision
+from keras_llm.checkpoints.source import Source, warn_of_revision
 from keras_llm.families import ModelConfig
+from keras_llm.families.vision.config import VisionConfig
 
 if TYPE_CHECKING:
     from keras_llm.checkpoints.gguf.vocabulary.reading import Vocabulary
@@ -92,12 +96,12 @@ class GgufSource(Source):
             tensors |= header.tensors
         return Header(settings, tensors)
 
-    def _header_of(self, name: str) -> Header:
+    def _header_of(self, name: str, downloads: bool = True) -> Header:
         if not self.hub:
             if not (self.folder / name).is_file():
                 raise FileNotFoundError(f"{self.folder / name} is missing. Download every part.")
-            return read_header(self.folder / name)
-        if not (self.downloads or self.hub.is_cached(name)):
+            return read_header((self.folder / name).absolute())  # it may be read much later
+        if not ((downloads and self.downloads) or self.hub.is_cached(name)):
             with self.hub.stream(name) as (chunks, size):
                 return parse_header(chunks, Path(name), size)
         if not (path := self.hub.download(name)):
@@ -152,6 +156,33 @@ class GgufSource(Source):
         with self._named():
             return self._vocabulary.tokenizer()
 
+    @functools.cached_property
+    def _mmproj(self) -> tuple[str, Header] | None:
+        """On the Hub, only its header is fetched until an image comes."""
+        names = self.hub.files() if self.hub else [file.name for file in self.folder.glob("*.gguf")]
+        name = mmproj_among(names, self.files[0])
+        return (name, self._header_of(name, downloads=False)) if name else None
+
+    def vision(self, config: ModelConfig) -> VisionConfig | None:
+        if not self._mmproj or not self._mmproj[1].settings.get("clip.has_vision_encoder"):
+            return None
+        name, (settings, tensors) = self._mmproj
+        tokens = self._header.settings.get("tokenizer.ggml.tokens") or []
+        shapes = {key: tensor.shape for key, tensor in tensors.items()}
+        try:
+            return vision_of(
+                settings, shapes, config, lambda t: tokens.index(t) if t in tokens else None
+            )
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from error
+
+    def tower(self, vision: VisionConfig) -> MmprojWeights:
+        assert self._mmproj
+        name, header = self._mmproj
+        return MmprojWeights(
+            name, vision, header, lambda: self._header_of(name) if self.hub else header
+        )
+
     def generation_config(self) -> dict[str, Any]:
         return defaults.generation_config_of(self._header.settings)
 
@@ -160,8 +191,9 @@ class GgufSource(Source):
             return embedding.recipe_of(self._described.settings, self._header.settings)
 
     def checkpoint(self, config: ModelConfig) -> GgufCheckpoint:
-        skipped = sum(name.startswith(ollama.OTHER_MODALITY) for name in self._as_written.tensors)
-        warn_of_other_modalities(self.name, skipped)
+        if any(name.startswith(ollama.OTHER_MODALITY) for name in self._as_written.tensors):
+            message = "is multimodal. Only its text model is loaded: a tower needs an mmproj file."
+            warnings.warn(f"{self.name} {message}", stacklevel=2)
         return GgufCheckpoint(self.name, self._described.kind, config, self._header.tensors)
 
 

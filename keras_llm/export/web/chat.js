@@ -1,5 +1,6 @@
 // The page's controls. worker.js gets the replies: from a model in this browser, or from a server.
 
+import { Attachments, contentOf } from "./attachments.js";
 import { Conversation } from "./conversation.js";
 import { failureOf, get } from "./get.js";
 
@@ -9,6 +10,7 @@ const element = (id) => document.getElementById(id);
 const [input, key, progress] = ["input", "key", "progress"].map(element);
 const settings = ["temperature", "top-k"].map(element);
 const conversation = new Conversation(element("messages"));
+const attachments = new Attachments(element("attached"), element("picker"), save, (text) => say(text, true));
 
 let worker, watchdog;
 let ready = false;
@@ -43,7 +45,8 @@ function save() {
   const changed = settings.filter((field) => field.value !== field.defaultValue);
   const chosen = Object.fromEntries(changed.map(({ id, value }) => [id, value]));
   try {
-    sessionStorage.setItem(STORE, JSON.stringify({ messages, draft: input.value, key: key.value, chosen }));
+    const state = { messages, draft: input.value, images: attachments.urls, key: key.value, chosen };
+    sessionStorage.setItem(STORE, JSON.stringify(state));
     onbeforeunload = null;
   } catch {
     // There is no room, or storage is off. The browser then asks before it leaves the page.
@@ -58,6 +61,7 @@ function restore() {
     key.value = saved.key;
     for (const message of saved.messages) conversation.add(message);
     for (const field of settings) if (saved.chosen?.[field.id]) field.value = saved.chosen[field.id];
+    attachments.set(saved.images ?? []);
   } catch {
     // Nothing was saved.
   }
@@ -73,7 +77,8 @@ function finishReply(note) {
 // A message that got no reply goes back into the box, before whatever has been typed since.
 function withdraw(note = "Failed") {
   if (conversation.messages.includes(reply) && !reply.content && !reply.reasoning) {
-    const [{ content }] = conversation.cut(-2);
+    const [{ content, images = [] }] = conversation.cut(-2);
+    attachments.set([...images, ...attachments.urls]);
     input.setRangeText(input.value ? `${content}\n` : content, 0, 0, input.value ? "preserve" : "end");
   }
   finishReply(note);
@@ -89,7 +94,8 @@ function awaitDownload() {
 }
 
 const handlers = {
-  manifest({ name, temperature, topK, template, welcome }) {
+  manifest({ name, temperature, topK, template, images, welcome }) {
+    show("attach", (attachments.isOn = Boolean(images)));
     document.title = element("name").textContent = name;
     element("temperature").defaultValue = temperature;
     element("top-k").defaultValue = topK;
@@ -182,9 +188,10 @@ function start() {
 
 element("composer").onsubmit = (event) => {
   event.preventDefault();
-  if (!ready || reply || !input.value.trim()) return;
-  conversation.add({ role: "user", content: input.value });
-  const messages = conversation.messages.map(({ role, content }) => ({ role, content }));
+  if (!ready || reply || !(input.value.trim() || attachments.urls.length)) return;
+  conversation.add({ role: "user", content: input.value, images: attachments.urls });
+  attachments.set([]);
+  const messages = conversation.messages.map((m) => ({ role: m.role, content: contentOf(m) }));
   reply = conversation.add({ role: "assistant", content: "", reasoning: "" });
   input.value = "";
   say("");
@@ -210,6 +217,7 @@ function stop() {
   if (stopping) worker.postMessage({ type: "stop" });
 }
 
+element("attach").onclick = () => element("picker").click();
 element("stop").onclick = stop;
 document.onkeydown = (event) => {
   if (event.key === "Escape" && !event.isComposing) stop();

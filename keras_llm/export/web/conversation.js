@@ -6,7 +6,7 @@ import { render } from "./markdown.js";
 const PAUSE = 60; // milliseconds between two drawings of a reply, which take time from the model
 
 export class Conversation {
-  messages = []; // { role, content, reasoning, note }
+  messages = []; // { role, content, images, reasoning, note }
   #views = new WeakMap();
   #following = true;
 
@@ -27,7 +27,8 @@ export class Conversation {
     this.messages.push(message);
     const node = make(message.role === "user" ? "p" : "div", { className: message.role, dir: "auto" });
     const body = make("div", { className: "answer" });
-    if (message.role === "user") node.textContent = message.content;
+    const picture = (src) => make("img", { src, alt: "An attached image", onload: () => this.#follow() });
+    if (message.role === "user") node.append(...(message.images ?? []).map(picture), message.content);
     else node.append(body);
     this.#views.set(message, { node, body, shown: "" });
     this.log.append(node);

@@ -7,7 +7,7 @@ from keras_llm.architecture.vision import Merger, MergerLayer, Tower
 from keras_llm.families.vision import common
 from keras_llm.families.vision.family import TowerNames, VisionFamily
 from keras_llm.utils.fields import Config
-from keras_llm.vision.processor import ImageProcessor, Layout, Tile
+from keras_llm.vision.processor import ImageProcessor, Layout, Tile, Token
 
 DEFAULTS = {
     "mm_tokens_per_image": 256,
@@ -48,11 +48,12 @@ def processor(config: Config, text: Config, settings: Config, tower: Tower) -> I
     common.same(settings, "size", {"height": side, "width": side})
     settings.choice("do_pan_and_scan", [False, None])
     begin, image, end = (common.token_id(config, name) for name in ("boi", "image", "eoi"))
-    words = ["\n\n", begin, *[image] * (side // tower.token_size) ** 2, end, "\n\n"]
-    layout = Layout([Tile.whole((side, side))], words)  # type: ignore[arg-type]
+    words: list[Token] = ["\n\n", begin, *[image] * (side // tower.token_size) ** 2, end, "\n\n"]
+    layout = Layout([Tile.whole((side, side))], words)
     stand_in = None if image < text.count("vocab_size") else 0
+    own = common.pixels(settings)
     return ImageProcessor(
-        lambda *_: layout, begin, image, stand_in=stand_in, two_way=True, **common.pixels(settings)
+        lambda *_: layout, begin, image, stand_in=stand_in, two_way=("lookahead",), **own
     )
 
 

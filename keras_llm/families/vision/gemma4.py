@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from keras_llm.architecture import GatedFeedForward, Norm
+from keras_llm.architecture import Attention, GatedFeedForward, Norm
 from keras_llm.architecture.vision import Merger, MergerLayer, Patches, Tower
 from keras_llm.families.common import activation
 from keras_llm.families.vision import common
@@ -28,15 +28,21 @@ TOWER = {
     "position_embedding_size": 10_240,
 }
 UNIFIED = TOWER | {"mm_embed_dim": 3840, "mm_posemb_size": 1120}
-SETTINGS = {"resample": common.BICUBIC, "do_normalize": False, "max_soft_tokens": 280}
-SETTINGS |= {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
+SETTINGS = {
+    "resample": common.BICUBIC,
+    "do_normalize": False,
+    "max_soft_tokens": 280,
+    "image_mean": [0.0] * 3,
+    "image_std": [1.0] * 3,
+}
 
 
 def _rope_orders(tower: Tower) -> dict[str, np.ndarray]:
     """Its RoPE pairs channels within each half of a head. Swapping two quarters gives the usual."""
-    d, orders = tower.blocks[0].bodies[0], {}
-    for name, heads in (("q", d.num_heads), ("k", d.num_kv_heads)):  # type: ignore[attr-defined]
-        order = np.arange(heads * d.head_dim).reshape(heads, 2, 2, -1).swapaxes(1, 2)  # type: ignore[attr-defined]
+    d, orders = tower.blocks[0].bodies[0], dict[str, np.ndarray]()
+    assert isinstance(d, Attention)
+    for name, heads in (("q", d.num_heads), ("k", d.num_kv_heads)):
+        order = np.arange(heads * d.head_dim).reshape(heads, 2, 2, -1).swapaxes(1, 2)
         orders |= {f"{name}_proj.linear": order.ravel(), f"{name}_norm": order[0].ravel()}
     return orders
 
@@ -144,21 +150,31 @@ def processor(config: Config, text: Config, settings: Config, tower: Tower) -> I
     is_unified = not tower.blocks
     if is_unified:
         settings.choice("resample", [common.BILINEAR, common.BICUBIC])
-    two_way = text.fields.get("use_bidirectional_attention", "vision" if is_unified else None)
+    # Unified is as in transformers' forward. With a static cache, that treats it as the other.
+    two_way = ("lookahead", "lookbehind") if is_unified else ("window_lookahead",)
+    asked = text.fields.get("use_bidirectional_attention", "vision" if is_unified else None)
     return ImageProcessor(
         lay_out,
         image,
         image,
         like_torchvision=is_unified,
         stand_in=text.get("pad_token_id") or 0,
-        two_way=two_way == "vision",
-        past_windows=two_way == "vision" and is_unified,
+        two_way=two_way if asked == "vision" else (),
         **common.pixels(settings),
     )
 
 
 FAMILIES = [
-    VisionFamily(kind, f"{stem}ForConditionalGeneration", DEFAULTS, own, processor, SETTINGS, names)
+    VisionFamily(
+        kind,
+        f"{stem}ForConditionalGeneration",
+        DEFAULTS,
+        own,
+        processor,
+        SETTINGS,
+        names,
+        text_type=f"{kind}_text",
+    )
     for kind, stem, own, names in [
         ("gemma4", "Gemma4", tower, NAMES),
         ("gemma4_unified", "Gemma4Unified", unified_tower, UNIFIED_NAMES),

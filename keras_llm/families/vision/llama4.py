@@ -71,7 +71,7 @@ def _canvas(size: Size, side: int, most: int, fills: bool) -> Size:
     """The smallest that holds the image, or if it `fills` the largest. Else the nearest."""
     grids = [(r, c) for r in range(1, most + 1) for c in range(1, most // r + 1)]
     canvases = np.array(sorted(grids, key=math.prod)) * side
-    scales = (np.float32(canvases) / np.float32(size)).min(axis=1)
+    scales = (canvases.astype("float32") / np.array(size, "float32")).min(axis=1)
     enough = scales[scales >= 1]
     chosen = enough.min() if len(enough) and not fills else scales.max()
     return tuple(canvases[scales == chosen][0].tolist())
@@ -80,8 +80,9 @@ def _canvas(size: Size, side: int, most: int, fills: bool) -> Size:
 def _fitted(size: Size, canvas: Size, least: int | None) -> Size:
     """In its proportions, and grown only to the `least` side, if there is one."""
     # transformers' canvas is in float32, and its rounding can cost a pixel.
-    room: list[Any] = [*np.float32(canvas)]
-    room = [min(max(own, least), most) if least else most for own, most in zip(size, room)]  # noqa: B905
+    room: list[Any] = [*np.array(canvas, "float32")]
+    if least:
+        room = [min(max(own, least), most) for own, most in zip(size, room, strict=True)]
     down, across = room[0] / size[0], room[1] / size[1]
     if across < down:
         return max(int(min(size[0] * across, room[0])), 1), int(room[1])
@@ -93,7 +94,7 @@ def processor(config: Config, text: Config, settings: Config, tower: Tower) -> I
     common.same(settings, "size", {"height": side, "width": side})
     settings.choice("resample", [common.BILINEAR, common.BICUBIC])
     most, fills = settings.count("max_patches", most=256), settings.flag("resize_to_max_canvas")
-    tokens = [image] * (side // tower.token_size) ** 2
+    tokens: list[Token] = [image] * (side // tower.token_size) ** 2
 
     def lay_out(height: int, width: int) -> Layout:
         canvas = _canvas((height, width), side, most, fills)
@@ -104,7 +105,7 @@ def processor(config: Config, text: Config, settings: Config, tower: Tower) -> I
                 tiles.append(Tile((fitted,), (side, side), (top, left)))
                 words += [*tokens, "<|tile_x_separator|>"]
             words[-1] = "<|tile_y_separator|>"
-        ending = [_MARKER, *tokens, "<|image_end|>"]
+        ending: list[Token] = [_MARKER, *tokens, "<|image_end|>"]
         if len(tiles) == 1:
             return Layout(tiles, [words[0], *ending])
         return Layout([*tiles, Tile.whole((side, side))], [*words, *ending])

@@ -91,10 +91,7 @@ def windowed_tower(config: Config, text: Config) -> Tower:
     vision, norm = common.vision_config(config, WINDOWED_TOWER), Norm(1e-6)
     patches, attention, projector = _parts(vision, text, norm)
     mlp = GatedFeedForward(vision.count("intermediate_size"), activation(vision), bias=True)
-    blocks, full = (
-        common.blocks(vision, attention, mlp, norm, depth="depth"),
-        "fullatt_block_indexes",
-    )
+    blocks = common.blocks(vision, attention, mlp, norm, depth="depth")
     unit = patches.size * projector.size
     return Tower(
         vision.count("hidden_size"),
@@ -102,7 +99,7 @@ def windowed_tower(config: Config, text: Config) -> Tower:
         blocks,
         projector,
         window=vision.count("window_size", least=unit) // unit,
-        windowed=tuple(sorted({*range(len(blocks))} - vision.indices(full))),
+        windowed=tuple(sorted({*range(len(blocks))} - vision.indices("fullatt_block_indexes"))),
     )
 
 
@@ -131,7 +128,7 @@ def processor(config: Config, text: Config, settings: Config, tower: Tower) -> I
 
 def _family(model_type: str, stem: str, **own: Any) -> VisionFamily:
     size = {"shortest_edge": 2**16, "longest_edge": 2**24}
-    usual = {
+    usual: dict[str, Any] = {
         "defaults": {"image_token_id": 151_655 if "vl" in model_type else 248_056},
         "tower": functools.partial(tower, has_deepstack="vl" in model_type),
         "settings": common.HALVES | {"resample": common.BICUBIC, "size": size},

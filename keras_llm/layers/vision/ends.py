@@ -38,8 +38,9 @@ class PatchEmbedding(DialledLayer[Patches]):
         x = maybe(self.projected_norm, self.projection(x))
         if table_rows is not None:
             if d.class_token:  # which has the table's last row
-                x = ops.where(table_rows == d.side**2, self.class_embedding, x)
-            rows = ops.take(ops.reshape(self.position_table, (-1, self.width)), table_rows, axis=0)
+                x = ops.where(table_rows == d.side**2, ops.cast(self.class_embedding, x.dtype), x)
+            table = ops.reshape(ops.cast(self.position_table, x.dtype), (-1, self.width))
+            rows = ops.take(table, table_rows, axis=0)
             x = x + ops.sum(rows * table_shares[..., None], axis=2)
         return maybe(self.norm, x)
 

@@ -12,7 +12,7 @@ from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend, heap
 from keras_llm.backends.cpu import panels
 from keras_llm.checkpoints import weight_cache
-from keras_llm.checkpoints.base import Checkpoint, Floats
+from keras_llm.checkpoints.base import Checkpoint, Floats, Weights
 from keras_llm.families import ModelConfig
 from keras_llm.models.building import zero_weights
 from keras_llm.models.changes import quantizing
@@ -79,7 +79,7 @@ def from_checkpoint(
 
 
 def read_weights(
-    decoder: Decoder, checkpoint: Checkpoint, kept: dict[str, list[StoredPart]], table: list[Weight]
+    decoder: Decoder, checkpoint: Weights, kept: dict[str, list[StoredPart]], table: list[Weight]
 ) -> None:
     def fill(weight: Weight) -> None:
         if not (matrix := decoder.quantized(weight)):
@@ -95,7 +95,7 @@ def read_weights(
 
 
 def kept_parts(
-    checkpoint: Checkpoint, table: list[Weight], quantize: Any
+    checkpoint: Weights, table: list[Weight], quantize: Any
 ) -> dict[str, list[StoredPart]]:
     """What stays as the checkpoint holds it. `quantize` is for the rest."""
     kept, spare, rest = {}, dict[float, Format](), MODES.get(quantize)
@@ -111,7 +111,7 @@ def kept_parts(
     return kept
 
 
-def _stored_parts(checkpoint: Checkpoint, weight: Weight, rest: Format | None) -> list[StoredPart]:
+def _stored_parts(checkpoint: Weights, weight: Weight, rest: Format | None) -> list[StoredPart]:
     """Of a matrix that stays quantized. Floats in it become `rest`, or else lose nothing."""
     (*_, outputs, inputs), stored = weight.matrix_shape, list[StoredPart]()
 

@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from keras_llm.backends import backend
 from keras_llm.checkpoints.gguf import blocks, defaults, rope
 from keras_llm.checkpoints.gguf.embedding import embedding_settings
 from keras_llm.checkpoints.gguf.kinds import Kind, kind_of
+from keras_llm.checkpoints.gguf.mmproj.reader import name_for
 from keras_llm.checkpoints.gguf.settings import settings_of
 from keras_llm.checkpoints.gguf.table import gguf_table
 from keras_llm.checkpoints.gguf.vocabulary import round_trip
@@ -25,6 +26,7 @@ from keras_llm.models.changes import quantizing
 from keras_llm.models.changes.replacing import refuse_replaced
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.io.gguf_tensors import Planned, Planner
+from keras_llm.models.io.gguf_tower import plan_mmproj
 from keras_llm.quantization import F32
 from keras_llm.sizing.quantized import MODES
 from keras_llm.text.tokenizer import codec_of
@@ -49,7 +51,9 @@ def save_gguf(
     if quantize and not quantizing.is_quantized_as(decoder, quantize):
         quantizing.refuse_twice(decoder, quantize)
     file, planner = GgufFile(decoder, path, strict, recipe), Planner(decoder, quantize)
-    file.write([each for w, pieces in file.table for p in pieces for each in planner.tensors(w, p)])
+    tensors = [each for w, pieces in file.table for p in pieces for each in planner.tensors(w, p)]
+    in_q8 = (quantize or quantizing.mode_of(decoder)) not in (None, "bf16")
+    file.write(tensors, None if recipe else plan_mmproj(decoder, in_q8))
 
 
 class GgufFile:
@@ -70,32 +74,44 @@ class GgufFile:
         self.table = list(gguf_table(architecture, kind))
         shapes = {piece.name: piece.shape for _, pieces in self.table for piece in pieces}
         own = settings_of(architecture, kind, shapes)
+        if kind.name.startswith("qwen3vl"):
+            own["n_deepstack_layers"] = len(decoder.vision.tower.deepstack) if decoder.vision else 0
         self._settings = {f"{kind.name}.{key}": value for key, value in own.items()}
         self._settings |= _text_settings(decoder, kind, path.stem, strict)
         self._settings |= embedding_settings(recipe, kind.name) if recipe else {}
         self._path, self._kind, self._divisors = path, kind, list(_divisors(architecture, kind))
 
-    def write(self, tensors: list[Planned]) -> None:
-        if not backend.is_first_process():
-            for tensor in tensors:  # the first process gathers each weight's shards from the others
+    def write(
+        self, tensors: list[Planned], mmproj: tuple[dict[str, Any], list[Planned]] | None = None
+    ) -> None:
+        """With the settings and tensors of an `mmproj` file, that is written beside it."""
+        files = {self._path: (self._kind.name, self._settings, [*self._divisors, *tensors])}
+        if mmproj:
+            files[self._path.with_name(name_for(self._path.name))] = "clip", *mmproj
+        if not backend.is_first_process():  # the first gathers each weight's shards from the others
+            for tensor in (tensor for *_, own in files.values() for tensor in own):
                 tensor.read()
             return
-        with staged_file(self._path) as new:
-            self._write(new, tensors, with_data=True)
+        with ExitStack() as stack:  # neither is replaced until both are written
+            for path, content in files.items():
+                _write(stack.enter_context(staged_file(path)), *content, with_data=True)
 
     def overhead(self, tensors: list[Planned]) -> int:
         """The most bytes that it has beside those tensors' own."""
         with tempfile.TemporaryDirectory() as folder:
-            self._write(header := Path(folder, "header"), tensors, with_data=False)
+            header, listed = Path(folder, "header"), [*self._divisors, *tensors]
+            _write(header, self._kind.name, self._settings, listed, with_data=False)
             own = sum(4 * tensor.shape[0] for tensor in self._divisors)
             return header.stat().st_size + own + gguf.GGUF_DEFAULT_ALIGNMENT * (len(tensors) + 3)
 
-    def _write(self, path: Path, tensors: list[Planned], with_data: bool) -> None:
-        tensors = [*self._divisors, *tensors]
-        with closing(gguf.GGUFWriter(path, self._kind.name)) as writer:
-            _write_header(writer, self._settings, tensors)
-            for tensor in if_slow(tensors if with_data else [], "Writing", "tensor"):
-                writer.write_tensor_data(np.ascontiguousarray(tensor.read()).view("uint8"))
+
+def _write(
+    path: Path, kind: str, settings: dict[str, Any], tensors: list[Planned], with_data: bool
+) -> None:
+    with closing(gguf.GGUFWriter(path, kind)) as writer:
+        _write_header(writer, settings, tensors)
+        for tensor in if_slow(tensors if with_data else [], "Writing", "tensor"):
+            writer.write_tensor_data(np.ascontiguousarray(tensor.read()).view("uint8"))
 
 
 def _text_settings(decoder: Decoder, kind: Kind, name: str, strict: bool) -> dict[str, Any]:

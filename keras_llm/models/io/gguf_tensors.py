@@ -71,7 +71,7 @@ class Planner:
         format = max((parts[i].format for i in touched), key=lambda f: f.bits, default=None)
         if format in blocks.TYPE_OF and not piece.shape[-1] % blocks.block_size(format):
             if not self._decoder.quantized(weight):
-                return planned(format, lambda: _rounded(floats(), format, piece.name))
+                return planned(format, lambda: rounded(floats(), format, piece.name))
             places = self._blocks(weight, touched[0], piece) if len(touched) == 1 else None
             if places is not None:
                 rows = piece.rows - starts[touched[0]]
@@ -103,7 +103,7 @@ def in_floats(
     return Planned(piece.name, piece.shape, F32, lambda: floats().astype("float32"))
 
 
-def _rounded(matrix: np.ndarray, format: Format, name: str) -> np.ndarray:
+def rounded(matrix: np.ndarray, format: Format, name: str) -> np.ndarray:
     rows = matrix.reshape(-1, matrix.shape[-1])
     part, inputs = Part(format, len(rows)), rows.shape[1]
     arrays = [np.empty(*each) for each in panels.panel_arrays(part, inputs).values()]

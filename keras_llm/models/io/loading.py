@@ -27,7 +27,7 @@ from keras_llm.models.decoder import Decoder, decoder_of
 from keras_llm.models.io import keras_files, tower_files
 from keras_llm.models.io.filling import DEQUANTIZED, IF_LOSSLESS, from_checkpoint, quantization_for
 from keras_llm.models.io.saving import DTYPES, fits
-from keras_llm.models.io.serialization import LOW_BITS, REPLACED
+from keras_llm.models.io.serialization import REPLACED
 from keras_llm.models.io.tower import drop_tower, find_tower, tower_of
 from keras_llm.models.placement import AS_STORED, CHOICES, check_memory, choose_dtype
 from keras_llm.models.provenance import sample_of
@@ -203,7 +203,7 @@ def take_text_settings(
 
 def _changes_dtype(saved: dict[str, Any], asked: Any) -> bool:
     saved = saved.get("backbone", {}).get("config", saved)
-    if "config_json" not in saved or saved["format_version"] in (REPLACED, LOW_BITS):
+    if "config_json" not in saved or saved["format_version"] >= REPLACED:
         return False
     if saved.get("packed") or saved.get("quantized"):
         return False

@@ -9,7 +9,8 @@ import keras
 
 from keras_llm.architecture.vision import TOWER
 from keras_llm.backends import backend
-from keras_llm.checkpoints.base import Checkpoint, Floats
+from keras_llm.checkpoints.base import Checkpoint, Floats, Weights
+from keras_llm.checkpoints.opening import open_tower
 from keras_llm.checkpoints.source import Source
 from keras_llm.families.vision.config import VisionConfig
 from keras_llm.layers.base import Blank
@@ -35,8 +36,8 @@ def find_tower(
         if not (config := source.vision(decoder.config)):
             return
         config.processor  # noqa: B018  which checks it
-        own = checkpoint and checkpoint.tower(config)
-    except ValueError as error:
+        own = checkpoint and open_tower(source, checkpoint, config)
+    except (OSError, ValueError) as error:
         message = f"{source.name} is multimodal, but only its text model is loaded. {error}"
         return warnings.warn(message, stacklevel=2)
     decoder.vision = config
@@ -47,7 +48,7 @@ def find_tower(
 class _Reader:
     """Fills a decoder's tower, if the files are still those that its text model came from."""
 
-    def __init__(self, checkpoint: Checkpoint, dequantizes: bool) -> None:
+    def __init__(self, checkpoint: Weights, dequantizes: bool) -> None:
         self._checkpoint, self._dequantizes = checkpoint, dequantizes
         self._stamps = self._stamps_now()
 

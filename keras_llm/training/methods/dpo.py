@@ -1,13 +1,13 @@
 """DPO, and its batches: pairs of replies, with what the starting model made of each."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 
 from keras_llm.data.corpus import Corpus, Layout
 from keras_llm.data.datafiles import Data
-from keras_llm.data.packing import Text
 from keras_llm.models.causal_lm import CausalLM
 from keras_llm.training.batches import Batches, Example
 from keras_llm.training.identity import Method
@@ -83,7 +83,7 @@ class Pairs(Batches):
             self.verbose and bool(indices), len(indices), "pair", desc="Reference"
         ) as bar:
             for group in self._groups(indices):
-                pairs = [[Text(row) for row in corpus[index]] for index in group]
+                pairs = [self.texts(corpus, index) for index in group]
                 texts = (text for pair in pairs for text in pair)
                 each = zip(texts, self.logprobs(scorer, pairs), strict=True)
                 sums = [scores[text.learned].sum(dtype="float64") for text, scores in each]
@@ -95,7 +95,7 @@ class Pairs(Batches):
         """Each pair has the same weight."""
         pairs: list[Example] = []
         for place, index in enumerate(indices):
-            texts = [Text(row) for row in corpus[index]]
+            texts = self.texts(corpus, index)
             weight = 1 / len(indices) / sum(int(text.learned.sum()) for text in texts)
             references = self._references[id(corpus)][index]
             pair = []
@@ -107,6 +107,6 @@ class Pairs(Batches):
                     "reference": learned * np.float32(reference / learned.sum()),
                     "pairs": np.full(len(text), place % self.settings.batch_size, "int32"),
                 }
-                pair.append(Text(text.tokens, columns))
+                pair.append(replace(text, columns=columns))
             pairs.append(pair)
         return pairs

@@ -44,6 +44,7 @@ def tune(
     lora_targets: Sequence[str] | None = None,
     quantize: str | None = None,
     new_tokens: Sequence[str] | None = None,
+    train_vision: bool = False,
     validation: Data | None = None,
     columns: Mapping[str, str] | None = None,
     raw: bool = False,
@@ -69,7 +70,8 @@ def tune(
             ids = vocabulary.add_tokens(decoder_of(model), tokens)
             refresh_graph(model)
             lora = lora and replace(lora, token_ids=ids)
-        config, tokenizer, quantized = described(model, quantize if lora else DEQUANTIZED, tokens)
+        as_held = quantize if lora else DEQUANTIZED
+        config, tokenizer, quantized, vision = described(model, as_held, tokens)
         # A quantized model's activations would otherwise take several times what its weights do.
         chosen = jobs.settings_for(settings, defaults | {"remat": bool(quantized)}, config, held)
         size, context = config.architecture.vocab_size, chosen(0).context
@@ -82,11 +84,13 @@ def tune(
             return chosen(examples * method.copies)
 
         if not folder:
-            checked_targets(config, lora.targets if lora else None)
+            checked_targets(
+                config, lora.targets if lora else None, vision if train_vision else None
+            )
             weights = Weights(jobs.training_dtype(dtype, bool(lora)), lora_rank, quantized)
-            return preview(config, tokenizer, data, held, layout, settings_for, weights)
+            return preview(config, tokenizer, data, held, layout, settings_for, weights, vision)
         assert isinstance(model, CausalLM)
-        run = Run(model, layout, settings_for, lora, True, method)
+        run = Run(model, layout, settings_for, lora, True, method, train_vision)
         return train(run, data, held, folder, callbacks, verbose)
 
 

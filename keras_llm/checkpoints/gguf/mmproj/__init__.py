@@ -1,0 +1,1 @@
+"""The mmproj file, in which llama.cpp keeps a model's vision tower."""
