@@ -119,10 +119,12 @@ def record(
     for block in blocks:
         block.register_forward_hook(lambda _, inputs, output: keep(output))
     a = config.architecture
-    # The top of a vocabulary holds the tokens that stand for images.
+    # The top of a vocabulary usually holds the tokens that stand for images.
     token_ids = np.random.default_rng(0).integers(
         0, int(a.vocab_size * 0.9), (1, min(length, a.context))
     )
+    placeholders = [config.outer.get(f"{kind}_token_id") for kind in ("image", "video", "audio")]
+    token_ids[np.isin(token_ids, [token for token in placeholders if token])] = 0
     with torch.no_grad():
         logits = judge(input_ids=torch.from_numpy(token_ids), use_cache=False).logits
     named = dict(zip(_stage_names(len(blocks)), [*outputs, logits], strict=True))

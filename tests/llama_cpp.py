@@ -122,12 +122,12 @@ def llama_cpp(file, *more):
         yield post
 
 
-def their_logprobs(post, ids):
-    reply = post("completion", prompt=ids, n_predict=1, n_probs=320, grammar='root ::= "a"')
+def their_logprobs(post, ids, size=320):
+    reply = post("completion", prompt=ids, n_predict=1, n_probs=size, grammar='root ::= "a"')
     found = {
         top["id"]: top["logprob"] for top in reply["completion_probabilities"][0]["top_logprobs"]
     }
-    return [found[token] for token in range(320)]
+    return [found[token] for token in range(size)]
 
 
 def run(program, *arguments):

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import keras
 
+from keras_llm.data.images import ImageStore
 from keras_llm.training.batches import Batches
 from keras_llm.training.objectives import Objective
 from keras_llm.training.settings import read_settings
@@ -16,6 +17,7 @@ class Rows:
     def __init__(self, examples, apart=False):
         self.examples = [each if isinstance(each, tuple) else (each,) for each in examples]
         self.layout = SimpleNamespace(packed=apart)
+        self.images = ImageStore(None)
 
     def overhang(self):
         return 0

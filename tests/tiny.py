@@ -20,6 +20,7 @@ MULTIMODAL = {
         "text_config": CONFIGS[name] | {"pad_token_id": 0},
         "vision_config": vision,
     }
+    | ({"mm_tokens_per_image": 4} if wrapper == "gemma3" else {})
     for wrapper, name, vision in [
         ("gemma3", "gemma3", _TOWER | {"image_size": 28, "patch_size": 14}),
         ("mistral3", "ministral3", _TOWER | {"model_type": "pixtral"}),

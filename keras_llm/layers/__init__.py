@@ -14,7 +14,6 @@ from keras_llm.layers.recurrent.convolution import GatedConvolution
 from keras_llm.layers.recurrent.delta_net import GatedDeltaNet
 from keras_llm.layers.recurrent.mamba import Mamba2
 from keras_llm.layers.rotary import RotaryEmbedding
-from keras_llm.layers.vision.tower import VisionTower
 
 __all__ = [
     "MLP",
@@ -34,7 +33,6 @@ __all__ = [
     "RMSNorm",
     "Rope",
     "RotaryEmbedding",
-    "VisionTower",
 ]
 
 patches.remember_our_code(ACTIVATIONS)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -31,6 +32,7 @@ from keras_llm.training.settings import Settings
 from keras_llm.utils.units import show_bytes
 
 _SHOWN, _MOST_CHARACTERS = 3, 600
+_REPEATED = re.compile(r"(<[^<>\s]{1,40}>|\[IMG\])\1{3,}")  # an image's tokens
 
 
 class Weights(NamedTuple):
@@ -136,6 +138,7 @@ def _marked(row: np.ndarray, tokenizer: Tokenizer) -> str:
     runs = itertools.groupby(row.tolist(), key=lambda token: token >= 0)
     texts = ((learned, tokenizer.decode(max(t, ~t) for t in run)) for learned, run in runs)
     text = "".join(f"⟦{text}⟧" if learned else text for learned, text in texts)
+    text = _REPEATED.sub(lambda run: f"{run[1]} x {len(run[0]) // len(run[1])} ", text)
     half = _MOST_CHARACTERS // 2
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} … {text[-half:]}"
 

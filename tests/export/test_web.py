@@ -1,5 +1,6 @@
 """The chat page, exported and served, in Chromium and Firefox, and in WebKit if it is there."""
 
+import base64
 import contextlib
 import http.client
 import json
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from scripted import saying, serving, speaking_model
 from selenium import webdriver
@@ -22,10 +24,11 @@ from web.relay import Relay
 from web.replies import LITERAL, MIXED, ORDINARY
 
 import keras_llm
-from helpers import PROSE, fresh_model, thorough
+from helpers import PROSE, fresh_model, shared_vision, thorough
 from keras_llm.export import page as page_files
 from keras_llm.export.preview import make_server
 from keras_llm.families.tiny import CONFIGS
+from tiny_vision import picture
 
 pytestmark = [pytest.mark.slow, pytest.mark.only_on("torch")]
 NODE_MODULES = Path(__file__).parents[1] / "web/node_modules"
@@ -308,6 +311,43 @@ def test_a_double_click_is_one_action_and_the_view_follows(page):
         page.dblclick("#stop", delay=80)
         expect(page.locator(".note")).to_have_text("Stopped")
         assert page.locator(".user").count() == 1 and page.input_value("#input") == "a draft"
+
+
+def test_an_image_is_attached_pasted_or_dropped(page, tmp_path):
+    hand_over = """([kind, bytes, type]) => {
+      const data = new DataTransfer();
+      data.items.add(new File([new Uint8Array(bytes)], "<b>.png", { type }));
+      const given = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+      input.dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, given));
+    }"""
+    files = [tmp_path / f"{seed}.png" for seed in range(4)]
+    for seed, file in enumerate(files):
+        Image.fromarray(picture(9, 9, seed)).save(file)
+    with serving(shared_vision("qwen3_vl"), context=128) as (address, _):
+        visit(page, address)
+        with page.expect_file_chooser() as chooser:
+            page.click("#attach")
+        chooser.value.set_files(files[:2])
+        page.click("[aria-label='Remove image 2']")
+        for count, (kind, file) in enumerate(zip(("paste", "drop"), files[2:], strict=True), 2):
+            page.evaluate(hand_over, [kind, list(file.read_bytes()), "image/png"])
+            expect(page.locator("#attached img")).to_have_count(count)
+        page.evaluate(hand_over, ["drop", [1], "text/plain"])
+        expect(page.locator("#status")).to_have_text("<b>.png is not an image.")
+        visit(page, address)  # they wait through a reload
+        with page.expect_request("**/chat/completions") as sent:
+            ask(page, "What?")
+        *images, text = sent.value.post_data_json["messages"][0]["content"]
+        contents = [base64.b64decode(i["image_url"]["url"].partition(",")[2]) for i in images]
+        assert contents == [files[n].read_bytes() for n in (0, 2, 3)] and text["text"] == "What?"
+        assert page.locator(".user img").count() == 3 and not page.locator("#attached img").count()
+        assert page.evaluate("document.querySelector('.user img').naturalWidth") == 9
+        page.click("#new-chat")
+        page.evaluate(hand_over, ["paste", [1], "image/png"])
+        expect(page.locator("#attached img")).to_have_count(1)
+        assert ask(page, "Broken?") == []
+        expect(page.locator("#status")).to_contain_text("damaged")
+        expect(page.locator("#attached img")).to_have_count(1)
 
 
 def start_chromium(program):

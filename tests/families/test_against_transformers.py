@@ -1,5 +1,7 @@
 """Comparisons that need transformers itself."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -80,10 +82,11 @@ def test_bfloat16_is_within_twice_transformers_own_error(name):
 @pytest.mark.parametrize("name", MULTIMODAL)
 def test_the_text_model_of_a_multimodal_checkpoint(name, tmp_path):
     folder = write_checkpoint(tmp_path / "whole", MULTIMODAL[name])
-    with pytest.warns(UserWarning, match="multimodal") as told:
-        model = keras_llm.from_pretrained(folder)
-    assert len([w for w in told if w.category is UserWarning]) == 1
-    recorded = verify.record(folder)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        model = keras_llm.from_pretrained(folder, vision=False)
+    with pytest.warns(UserWarning, match="tower is not checked"):  # it has no image processor
+        recorded = verify.record(folder)
+    assert all(stage.agrees for stage in verify.compare(model, recorded))
     assert_close(logits_of(model, recorded.token_ids)[0], recorded.outputs["logits"])
     model.save_pretrained(tmp_path / "text")
     assert_close(

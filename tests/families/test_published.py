@@ -1,5 +1,8 @@
 """Published weights. A test skips, with the Hub's reason, where it cannot have them."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,9 +10,11 @@ import keras_llm
 from helpers import SMOLLM2, assert_close, logits_of, on_torch, published
 from keras_llm import verify
 from tiny import FIXTURES, judge
+from tiny_vision import asking
 
 pytestmark = pytest.mark.slow
 GPT2, PYTHIA = "openai-community/gpt2", "EleutherAI/pythia-160m"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEXTS = [
     "def f(x):\n\treturn  x + 12345\n\n\n  7",
     "대한민국의 수도는 서울 🙂",
@@ -56,6 +61,35 @@ def test_pythias_greedy_text():
     """Its logits are too large for 1e-3: float32 moves transformers' own by more."""
     TestCheckpoint().test_token_ids(PYTHIA)
     TestCheckpoint().test_greedy_text(PYTHIA)
+
+
+@pytest.mark.further("jax")
+def test_smolvlms_greedy_text_for_real_pictures():
+    """They come with Matplotlib: a photograph, and a drawing with transparency."""
+    import matplotlib
+    import transformers
+    from PIL import Image
+
+    samples, model = Path(matplotlib.get_data_path(), "sample_data"), published(SMOLVLM)
+    smaller = {"size": {"longest_edge": 1024 if "THOROUGH" in os.environ else 512}}
+    model.image_processor |= smaller
+    theirs = transformers.Idefics3Processor(
+        transformers.Idefics3ImageProcessorPil.from_pretrained(SMOLVLM, **smaller),
+        transformers.AutoTokenizer.from_pretrained(SMOLVLM),
+        image_seq_len=64,
+        chat_template=transformers.Idefics3Processor.get_processor_dict(SMOLVLM)[0][
+            "chat_template"
+        ],
+    )
+    judge = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype="float32")
+    for file in (samples / "grace_hopper.jpg", samples / "Minduka_Present_Blue_Pack.png"):
+        messages = asking("Describe this image.", file)
+        text = theirs.apply_chat_template(messages, add_generation_prompt=True)
+        inputs = theirs(text=text, images=[Image.open(file)], return_tensors="pt")
+        assert model.prepare_inputs(messages)["token_ids"].tolist() == inputs.input_ids.tolist()
+        new = judge.generate(**inputs, max_new_tokens=16)[0, inputs.input_ids.shape[1] :]
+        reply = model.chat(messages, max_new_tokens=16)
+        assert reply.strip() == theirs.decode(new, skip_special_tokens=True).strip()
 
 
 def test_qwen3_reference_values():

@@ -87,7 +87,7 @@ def nested(depth):
         (CHAT, BRIEF | {"chat_template_kwargs": {"draft": "a"}}, 400, "cannot set draft"),
         (CHAT, BRIEF | {"tool_choice": "required"}, 400, "tool_choice"),
         (CHAT, BRIEF | {"logit_bias": {"999": 1}}, 400, "logit_bias holds"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "0.type"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "file"}]}]}, 400, "0.type"),
         (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, 400, "not valid Unicode"),
         (CHAT, {"messages": [{"role": "user", "content": "a" * 1024}]}, 400, "prompt is too long"),
         (CHAT, {"messages": [{"role": "user", "content": "a" * 5000}]}, 400, "prompt is too long"),

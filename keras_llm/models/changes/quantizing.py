@@ -69,8 +69,11 @@ def refuse_twice(decoder: Decoder, mode: str | None) -> None:
 
 
 def is_rounded(weight: Weight, format: Format) -> bool:
-    """Experts in MXFP4 are not: gpt-oss was trained for it, and has no wider original."""
-    return (weight.role, format) != ("experts", MXFP4)
+    """Experts in MXFP4 are not: gpt-oss was trained for it, and has no wider original.
+
+    Nor is a matrix that a streamed model does not hold.
+    """
+    return bool(format.bits) and (weight.role, format) != ("experts", MXFP4)
 
 
 def rounded_parts(decoder: Decoder) -> Quantization:

@@ -70,13 +70,13 @@ class MmprojWeights(Weights):
 
     @staticmethod
     def _by_name(header: Header, width: int) -> dict[str, Tensor]:
-        """Early files call the MLP's first matrix `ffn_down`."""
-        down = header.tensors.get("v.blk.0.ffn_down.weight")
-        if not down or down.shape[0] == width:
-            return header.tensors
-        other = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
-        each = header.tensors.items()
-        return {re.sub("ffn_(up|down)", lambda m: other[m[0]], name): one for name, one in each}
+        """Early files call the MLP's first matrix `ffn_down`, and some misname Llama 4's norm."""
+        tensors, names = header.tensors, {}
+        if (down := tensors.get("v.blk.0.ffn_down.weight")) and down.shape[0] != width:
+            names = {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
+        if "v.blk.0.ln2.weight" not in tensors:
+            names["attn_post_norm"] = "ln2"
+        return {".".join(names.get(x, x) for x in k.split(".")): v for k, v in tensors.items()}
 
     def files(self) -> set[Path]:
         return self._files

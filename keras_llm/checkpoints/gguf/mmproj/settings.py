@@ -47,7 +47,17 @@ def settings_of(
     for field in fields(tower):
         if getattr(tower, field.name) != getattr(theirs.tower, field.name):
             raise ValueError(f"llama.cpp's {kind} cannot have this tower's {field.name}.")
+    if kind.startswith("gemma4"):
+        _check_gemma4(vision, text)
     return settings
+
+
+def _check_gemma4(vision: VisionConfig, text: ModelConfig) -> None:
+    is_small = bool(text.architecture.per_layer_inputs)
+    if is_small == bool(vision.processor.two_way) or (is_small and vision.processor.stand_in):
+        raise ValueError(
+            "a file cannot say this Gemma 4's use_bidirectional_attention or pad_token_id."
+        )
 
 
 def _by_colour(value: Any) -> list[float]:

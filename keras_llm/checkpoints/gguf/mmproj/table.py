@@ -18,7 +18,7 @@ _NAMES = {
     "post_attention_layernorm": "attn_post_norm",
     "post_feedforward_layernorm": "ffn_post_norm",
     r"self_attn\.o_proj": "attn_out",
-    r"self_attn\.(q|k|v|qkv)(_proj)?": r"attn_\1",
+    r"self_attn\.(qkv|q|k|v)(_proj)?": r"attn_\1",
     r"mlp\.(\w+)_proj": r"ffn_\1",
     r"^embeddings\.projection": "v.patch_embd",
     r"^embeddings\.position_table": "v.position_embd.weight",
