@@ -151,7 +151,8 @@ def test_we_load_pefts_adapter_on_the_tower(name, tmp_path):
     )
     (adapted := peft.get_peft_model(base, config)).save_pretrained(tmp_path)
     (model := fresh_vision(name)).load_adapter(tmp_path)
-    assert np.abs((theirs := judged_with(adapted, name)) - before).max() > 0.05
+    theirs = judged_with(adapted, name)
+    assert np.abs(theirs - before).max() > 0.05
     assert_close(logits_for(model, name), theirs)
 
 
@@ -160,8 +161,8 @@ def test_peft_loads_our_adapter_on_the_tower(name, tmp_path):
     model, random = fresh_vision(name), np.random.default_rng(0)
     model.vision_tower.trainable = True
     model.enable_lora(2)
-    assert (own := model.vision_tower.trainable_weights)
-    for weight in [*own, *model.trainable_weights]:
+    assert model.vision_tower.trainable_weights
+    for weight in [*model.vision_tower.trainable_weights, *model.trainable_weights]:
         weight.assign(random.normal(0, 0.1, weight.shape))
     model.save_adapter(tmp_path / "adapter")
     model.save_pretrained(tmp_path / "merged")

@@ -81,6 +81,6 @@ def test_refusals(address, parts, message):
 
 
 def test_a_text_model_says_that_it_takes_none():
-    with serving(shared_model("llama")) as (address, _):
-        with pytest.raises(openai.BadRequestError, match="takes no images"):
-            ask(address, image_url(url_of(PICTURES[0])))
+    refused = pytest.raises(openai.BadRequestError, match="takes no images")
+    with serving(shared_model("llama")) as (address, _), refused:
+        ask(address, image_url(url_of(PICTURES[0])))

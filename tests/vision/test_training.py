@@ -110,10 +110,11 @@ def test_every_layout_of_images_gives_the_same_run(tmp_path, monkeypatch):
     assert run("others", rows_with(IMAGES[::-1])) != wanted
     pairs = [{"prompt": f"Is it {n}?", "completion": f"No, {n + 1}."} for n in range(3)]
     empty = json.loads(json.dumps(rows_with([None] * 3)).replace(', "image": null', ""))
+    turns = [[("human", f"<image>{p['prompt']}"), ("gpt", p["completion"])] for p in pairs]
     llava = [
-        {"image": name, "conversations": [{"from": "human", "value": f"<image>{pair['prompt']}"}, {"from": "gpt", "value": pair["completion"]}]}
-        for name, pair in zip(names, pairs, strict=True)
-    ]  # fmt: skip
+        {"image": name, "conversations": [{"from": who, "value": text} for who, text in own]}
+        for name, own in zip(names, turns, strict=True)
+    ]
     stored = [
         row | {"images": [{"bytes": png(i), "path": None}]}
         for row, i in zip(empty, IMAGES, strict=True)
