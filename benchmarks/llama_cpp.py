@@ -64,6 +64,15 @@ def quantized(folder: Path, type: str, scratch: Path, calibrated: bool = False) 
     return file
 
 
+def with_tower(source: str, type: str, scratch: Path) -> list[Path]:
+    """A multimodal model's two files. Only the matrices of the tower's blocks take the type."""
+    text = quantized(Path(source), type, scratch)
+    if not (tower := text.with_name(f"mmproj-{text.name}")).exists():
+        original = _unquantized(Path(source), scratch)
+        _run("llama-quantize", original.with_name(f"mmproj-{original.name}"), tower, type)
+    return [text, tower]
+
+
 def divergence(file: Path, reference: Path | str) -> float:
     options = ("--kl-divergence-base", reference, "--kl-divergence", "-c", 512, "-b", 512)
     said = _run("llama-perplexity", "-m", file, "-t", THREADS, *options)
@@ -170,14 +179,14 @@ class LlamaCpp:
         return divergence(self.file, reference)
 
 
-def _write_gguf(folder: Path, path: Path) -> None:
+def _write_gguf(source: str, path: str) -> None:
     """In bfloat16. llama.cpp needs a vocabulary, so a model without one gets SmolLM2's."""
     import keras_llm
 
-    model = keras_llm.from_pretrained(folder, quantize="bf16")
+    model = keras_llm.from_pretrained(source, quantize="bf16")
     model.tokenizer = model.tokenizer or Source(models.PUBLISHED[models.SMOLLM2]).tokenizer()
     model.save_gguf(path)
 
 
 if __name__ == "__main__":  # in a process of its own, whose memory is free again before any timing
-    _write_gguf(*map(Path, sys.argv[1:]))
+    _write_gguf(*sys.argv[1:])

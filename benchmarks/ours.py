@@ -93,6 +93,12 @@ class Ours(Contestant):
         """Or a later round would find its text in the cache."""
         generator_for(self.model).scheduler._start_over()
 
+    def look(self, question: str, photo: str) -> tuple[float, int]:
+        parts = [{"type": "image", "image": photo}, {"type": "text", "text": question}]
+        messages, started = [{"role": "user", "content": parts}], time.perf_counter()
+        self.model.chat(messages, max_new_tokens=1)
+        return time.perf_counter() - started, self.model.prepare_inputs(messages)["token_ids"].size
+
     def generate(self, prompts: list[list[int]], new: int, sample: bool) -> tuple[float, float]:
         """Seconds to the first token, and for each later one. It is `generate_ids`' own loop."""
         given = _GREEDY | ({"temperature": 0.8, "top_k": 50, "top_p": 0.9} if sample else {})

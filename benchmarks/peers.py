@@ -26,6 +26,29 @@ class Transformers(Contestant):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
         self.model = model.to(self.device)
 
+    def whole(self, source: str, dtype: str) -> None:
+        """An Idefics3, with the image processor that needs no torchvision."""
+        import transformers
+
+        kind = transformers.Idefics3Processor
+        self.processor = kind(
+            transformers.Idefics3ImageProcessorPil.from_pretrained(source),
+            transformers.AutoTokenizer.from_pretrained(source),
+            image_seq_len=64,
+            chat_template=kind.get_processor_dict(source)[0]["chat_template"],
+        )
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(source, dtype=dtype)
+
+    def look(self, question: str, photo: str) -> tuple[float, int]:
+        parts = [{"type": "image", "path": photo}, {"type": "text", "text": question}]
+        options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        started = time.perf_counter()
+        inputs = self.processor.apply_chat_template(
+            [{"role": "user", "content": parts}], add_generation_prompt=True, **options
+        )
+        self.model.generate(**inputs, max_new_tokens=1)
+        return time.perf_counter() - started, inputs.input_ids.shape[1]
+
     def make(self, fields: dict[str, Any], dtype: str, compiled: bool) -> None:
         """With a static cache, transformers compiles its step on a GPU."""
         import torch
