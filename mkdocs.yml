@@ -7,6 +7,7 @@ nav:
   - editing.md
   - interpretability.md
   - generation.md
+  - vision.md
   - kv-cache.md
   - serving.md
   - quantization.md

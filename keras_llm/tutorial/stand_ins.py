@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,11 @@ _TRAINING: dict[str, Any] = {
     "learning_rate": 5e-3,
     "validation_fraction": 0,
 }
+_WITH_IMAGES = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for part in m.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 @functools.cache
@@ -74,7 +80,7 @@ def tokenizer_folder() -> Path:
 
 def stand_in(name: str, **changes: Any) -> Path:
     """The folder of a family's stand-in, with `changes` to its config. It is made only once."""
-    return _made(name, json.dumps(changes))
+    return _with_tower() if name == "idefics3" else _made(name, json.dumps(changes))
 
 
 @functools.cache
@@ -96,6 +102,23 @@ def _made(name: str, changes: str) -> Path:
     if name == "gpt_oss":
         _draw_experts_in_mxfp4(folder)
     return folder
+
+
+@functools.cache
+def _with_tower() -> Path:
+    folder = Path(shutil.copytree(stand_in("llama"), Path(_home().name, "multimodal")))
+    pipeline = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    pipeline.add_special_tokens(["<image>", "<fake_token_around_image>", "<global-img>"])
+    pipeline.save(str(folder / "tokenizer.json"))
+    text = json.loads((folder / "config.json").read_bytes()) | {"vocab_size": _VOCAB + 3}
+    tower = _SMALL | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 128}
+    config = {"model_type": "idefics3", "image_token_id": pipeline.token_to_id("<image>")}
+    config |= {"text_config": text, "vision_config": tower | {"patch_size": 16}}
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    (folder / "chat_template.jinja").write_text(_WITH_IMAGES, encoding="utf-8")
+    model = CausalLM.from_pretrained(folder, "float32", load_weights=False)
+    model.save_pretrained(folder / "whole")
+    return folder / "whole"
 
 
 def _draw_experts_in_mxfp4(folder: Path) -> None:
