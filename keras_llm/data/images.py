@@ -64,8 +64,10 @@ def _source(given: Any, folder: Path) -> Any:
         given = given.get("bytes") or given.get("path")
     if isinstance(given, str) and given.lower().startswith(("data:", "http://", "https://")):
         return given
-    is_path = isinstance(given, str | os.PathLike)
-    return (folder / Path(given).expanduser()).absolute() if is_path else given
+    if not isinstance(given, str | os.PathLike):
+        return given
+    written = str(given).replace("\\", "/")  # the rows may have been made on Windows
+    return (folder / Path(written).expanduser()).absolute()
 
 
 class ImageStore:

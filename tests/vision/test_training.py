@@ -124,6 +124,7 @@ def test_every_layout_of_images_gives_the_same_run(tmp_path, monkeypatch):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(stored), tmp_path / "rows.parquet")
     layouts = [
         jsonl("parts.jsonl", rows_with(names)),
+        jsonl("windows.jsonl", rows_with([name.replace("/", "\\") for name in names])),
         jsonl("column.jsonl", [r | {"images": [n]} for r, n in zip(empty, names, strict=True)]),
         jsonl("llava.jsonl", llava),
         tmp_path / "rows.parquet",
@@ -131,7 +132,7 @@ def test_every_layout_of_images_gives_the_same_run(tmp_path, monkeypatch):
     ]
     for number, data in enumerate(layouts):
         assert run(f"run {number}", data) == wanted, data
-    for name in ("column.jsonl", "llava.jsonl"):
+    for name in ("windows.jsonl", "column.jsonl", "llava.jsonl"):
         (folder / name).unlink()
     assert run("folder", folder) == wanted
     monkeypatch.chdir(folder)
