@@ -112,7 +112,7 @@ def _with_tower() -> Path:
     pipeline.save(str(folder / "tokenizer.json"))
     text = json.loads((folder / "config.json").read_bytes()) | {"vocab_size": _VOCAB + 3}
     tower = _SMALL | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 128}
-    config = {"model_type": "idefics3", "image_token_id": pipeline.token_to_id("<image>")}
+    config = dict[str, Any](model_type="idefics3", image_token_id=pipeline.token_to_id("<image>"))
     config |= {"text_config": text, "vision_config": tower | {"patch_size": 16}}
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     (folder / "chat_template.jinja").write_text(_WITH_IMAGES, encoding="utf-8")
