@@ -5,7 +5,7 @@ BACKENDS := torch jax tensorflow
 TESTS := $(BACKENDS:%=test-%)
 JOBS := $(TESTS)
 
-.PHONY: demo test quick sample lint thorough differential fuzz notebooks docs benchmark benchmark-gpu test-oldest test-cuda browser llama.cpp bytecode tensorflow-by-file $(TESTS)
+.PHONY: demo test quick sample lint thorough differential fuzz notebooks docs benchmark benchmark-gpu test-oldest test-cuda clients browser llama.cpp bytecode tensorflow-by-file $(TESTS)
 
 # The demo has an environment of its own, with only what a plain `pip install .` brings.
 demo: .venv-demo/ready
@@ -73,6 +73,16 @@ notebooks: .venv/ready
 	for backend in $(BACKENDS); do \
 		ALL_NOTEBOOKS=1 KERAS_BACKEND=$$backend $(BIN)/python -m pytest -q tests/tutorial/test_notebooks.py || exit; \
 	done
+
+# Real agents, which get a network that has only our server. They take 1 GB, and need Linux.
+clients: .venv/ready
+	$(PYTHON) -m venv .venv/clients/python
+	.venv/clients/python/bin/pip install --quiet -r tests/serving/clients/requirements.txt
+	cp tests/serving/clients/package.json .venv/clients
+	cd .venv/clients && npm install --silent --no-package-lock --ignore-scripts
+	CLIENTS=.venv/clients KERAS_BACKEND=torch unshare --map-root-user --net \
+		$(BIN)/python tests/serving/clients/offline.py \
+		$(BIN)/python -m pytest -q tests/serving/test_real_clients.py
 
 docs: .venv/ready
 	$(BIN)/mkdocs build --strict

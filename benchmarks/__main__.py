@@ -40,6 +40,7 @@ PARTS = {
     "hybrid": generation.hybrid,
     "images": images.first_token,
     "many": applications.many,
+    "adapters": applications.adapters,
     "prefix": applications.prefix,
     "drafts": applications.drafts,
     "constraint": applications.constraint,

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import llama_cpp, models
+from benchmarks.generation import WORKS, in_turn
 from benchmarks.report import Table, beside, spread
 from benchmarks.worker import Worker
 
@@ -71,6 +75,26 @@ def many(options: Namespace, scratch: Path) -> Iterator[Table]:
         if format == "q8" and llama_cpp.can_serve():
             with Worker("llama.cpp", folder, format, scratch, 0) as peer:
                 measure("q8, llama-server", peer)
+    yield table
+
+
+def adapters(options: Namespace, scratch: Path) -> Iterator[Table]:
+    table = Table(
+        "adapters",
+        "Tokens/s of eight rows, each with an adapter of its own on every plain projection.",
+        ["", "No adapters", "Rank 8", "Rank 16"],
+    )
+    names, formats = options.models or models.QUANTIZED, {"q8", "q4"} & {*options.formats}
+    for name, format, backend in itertools.product(names, sorted(formats), options.backends):
+        folder = models.checkpoint(name, scratch / models.label(name))
+        with ExitStack() as stack:
+            workers = {}
+            for rank in (0, 8, 16):
+                workers[str(rank)] = stack.enter_context(Worker(backend, folder, "float32", format))
+                if rank:
+                    workers[str(rank)].call("adapt", 8, rank, scratch / "adapter")
+            rates = [*in_turn(workers, replace(WORKS["rows"], new=32), options.repeats).values()]
+        table.rows.append([f"{name}, {format}, {backend}", *(beside(r, rates[0]) for r in rates)])
     yield table
 
 

@@ -23,6 +23,7 @@ from keras_llm.generation.engine import SHORTEST_CHUNK
 from keras_llm.generation.requests import RequestParams
 from keras_llm.layers.context import ForwardContext
 from keras_llm.models.building import zero_weights
+from keras_llm.models.changes import lora
 from keras_llm.models.generating import caller_of
 from keras_llm.models.generators import generator_for
 from keras_llm.sizing.quantized import choose_quantization
@@ -104,6 +105,7 @@ class Ours(Contestant):
         given = _GREEDY | ({"temperature": 0.8, "top_k": 50, "top_p": 0.9} if sample else {})
         # A short prompt may be read a token in each step, while the other rows run.
         given["max_new_tokens"] = new + SHORTEST_CHUNK * (len(prompts) > 1)
+        given["adapter"] = [*self.model._decoder.adapters][: len(prompts)] or None
         if new == 1:
             self._forget_prompts()
         started, times = time.perf_counter(), [[] for _ in prompts]
@@ -113,6 +115,16 @@ class Ours(Contestant):
         first, last = max(row[0] for row in times), min(row[-1] for row in times)
         steady = [moment for moment in times[-1] if first <= moment <= last][:new]
         return first - started, (steady[-1] - steady[0]) / max(len(steady) - 1, 1)
+
+    def adapt(self, count: int, rank: int, folder: str) -> None:
+        """Row by row, `generate` then takes so many adapters, on every plain projection."""
+        self.model.enable_lora(rank)
+        for weight in self.model.trainable_weights:
+            weight.assign(_random_like(weight) / 10)
+        self.model.save_adapter(folder)
+        lora.remove(self.model._decoder)
+        for name in map(str, range(count)):
+            self.model.load_adapter(folder, name=name)
 
     def patch_heads(self, *task: Any) -> list[list[float]]:
         return keras_llm.interpret.activation_patching(self.model, *task).values.tolist()

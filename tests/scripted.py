@@ -105,6 +105,15 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}},
     {"type": "function", "function": {"name": "time", "parameters": {"type": "object"}}},
 ]
+# It writes a reply again just as the model did, as the published ones do.
+FAITHFUL = (
+    "{% if tools %}{{ tools | map(attribute='function.name') | join(' ') }}{% endif %}"
+    "{% for m in messages %}<go>{{ m.role }}:"
+    "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
+    "{{ m.content }}{% for c in m.tool_calls %}{{ '\n' }}<tool_call>\n{{ c.function | tojson }}\n"
+    "</tool_call>{% endfor %}<done>{% endfor %}{% if add_generation_prompt %}<go>assistant:"
+    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
 
 
 def chain_of_refs(links, link=lambda to: {"properties": {"a": to}, "required": ["a"]}):
@@ -131,7 +140,7 @@ def template_of(name, opening=""):
 
 
 @functools.cache
-def speaking_model():
+def speaking_model(context=4096):
     """Its tokens are bytes, and the markers of every format."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     pipeline = tokenizers.Tokenizer(
@@ -145,17 +154,23 @@ def speaking_model():
     pipeline.add_tokens(["<think>", "</think>"])
     tokenizer = keras_llm.Tokenizer(pipeline, {"eos_token": "<done>"}, template_of("qwen"))
     keras.utils.set_random_seed(0)
-    fields = {"vocab_size": 320, "eos_token_id": 256, "max_position_embeddings": 4096}
+    fields = {"vocab_size": 320, "eos_token_id": 256, "max_position_embeddings": context}
     fields |= {"rope_scaling": None, "initializer_range": 0.2}
     return keras_llm.Llama(**CONFIGS["llama"] | fields, tokenizer=tokenizer)
 
 
 @contextlib.contextmanager
 def saying(text, pause=0.0):
-    """Every row gives this text, and then stops."""
-    tokens = [*speaking_model().tokenizer.encode(text), 256]
+    """Every row gives this text, or what this function makes of its prompt, and then stops."""
+    tokenizer = speaking_model().tokenizer
+
+    @functools.cache
+    def tokens_for(request):
+        said = text(tokenizer.decode(request.params.prompt)) if callable(text) else text
+        return [*tokenizer.encode(said), 256]
 
     def token_at(place):
+        tokens = tokens_for(place.request)
         return tokens[len(place.request.events)] if place.known is None else place.known
 
     def choose(self, logits, places):
@@ -167,14 +182,14 @@ def saying(text, pause=0.0):
 
 
 @contextlib.contextmanager
-def serving(model, context=1024, slots=4, queue=8, draft=None, **access):
-    """Yields the address, and the service."""
+def serving(model, context=1024, slots=4, queue=8, draft=None, others=(), **access):
+    """Yields the address, and the service. `others` are further `Served` models."""
     from keras_llm.serving import app, guard, limits, service
     from keras_llm.serving.served import Served
 
-    served = Served(model, "tiny")
-    own = service.Service(served, limits.Limits(context, slots, queue), draft)
-    own.runner.scheduler.prepare_to_serve(slots, context)
+    models = dict.fromkeys([Served(model, "tiny"), *others], limits.Limits(context, slots, queue))
+    own = service.Service(models, draft)
+    own.targets["tiny"].runner.scheduler.prepare_to_serve(slots, context)
     server = app.make_server(app.make_app(own, guard.Access(**access)))
     (bound := app.bind("127.0.0.1", 0)).listen()
     (thread := threading.Thread(target=server.run, args=[[bound]], daemon=True)).start()

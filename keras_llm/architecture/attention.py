@@ -35,6 +35,7 @@ class Attention(Body):
         norm_across_heads: `qk_norm` takes all the heads together.
         sinks: Each head has a learned score that joins the softmax, and has no value.
         chunked: The window does not slide: a token sees its own chunk of that size.
+        two_way: A token sees as far ahead as back. Such a model embeds, and cannot generate.
     """
 
     num_heads: int
@@ -56,6 +57,7 @@ class Attention(Body):
     norm_across_heads: bool = False
     sinks: bool = False
     chunked: bool = False
+    two_way: bool = False
 
     mixes_tokens: ClassVar = True
     splits: ClassVar = {"qkv_proj/kernel": BY_OUTPUT, "o_proj/kernel": BY_INPUT}

@@ -76,6 +76,15 @@ class Architecture(Dials):
         return [rope for rope in ropes if rope and rope.follows_length]
 
     @property
+    def is_two_way(self) -> bool:
+        return any(getattr(body, "two_way", False) for body in self.bodies)
+
+    @property
+    def needs_lengths(self) -> bool:
+        """Its layers have to know where each row ends."""
+        return self.is_two_way or bool(self.ropes_that_follow_length)
+
+    @property
     def has_mrope(self) -> bool:
         return any(rope.sections for body in self.bodies if (rope := getattr(body, "rope", None)))
 

@@ -151,6 +151,20 @@ class KernelCalls(ABC):
         operands = rows, ops.convert_to_tensor(kernels), ops.cast(groups, "int32")
         return call and self.call_kernels(call, *operands)
 
+    def add_low_rank(
+        self,
+        y: Tensor,
+        x: Tensor,
+        a: Tensor,
+        b: Tensor,
+        chosen: Tensor,
+        parts: Sequence[int],
+        widest: int,
+    ) -> Tensor | None:
+        """`layers.storage.lora_stacks.add_low_rank`"""
+        call = self._takes_floats(y, x) and calls.add_low_rank((*x.shape,), (*parts,), widest)
+        return self.call_kernels(call, y, x, a, b, chosen) if call else None
+
     def attends_in_place(self, width: int, dtype: str) -> bool:
         """Whether a compiled step will read the KV cache's blocks where they lie."""
         return self.has_kernels() and calls.can_attend(width, dtype)

@@ -42,6 +42,7 @@ _ROLES = {
     _ROWS: "rows",
     "modules_to_save.weight": "whole",
 }
+_UNUSED = ".head."  # SigLIP's pooling, which no text model reads
 _START = "base_model.model."
 
 
@@ -268,7 +269,7 @@ def _modules(
         module = stored.removesuffix(f".{ending or 'weight'}")
         name = PREFIX.sub("", f"{module}.weight" if ending else stored).replace(head, HEAD)
         name = in_tower.get(name, name)
-        if AUDIO.match(name) or (VISION.match(name) and not in_tower):
+        if AUDIO.match(name) or (VISION.match(name) and (not in_tower or _UNUSED in name)):
             skipped += 1
             continue
         if stored == tensor.name or tensor.dtype not in DTYPES or not tensor.shape:

@@ -34,7 +34,23 @@ def is_for_embedding(source: Source) -> bool:
     """It is sentence-transformers', or was saved with no head."""
     kind = str((source.config().get("architectures") or [""])[0])
     is_bare = kind.endswith("Model") and not kind.endswith("LMHeadModel")
-    return is_bare or has_recipe(source)
+    return is_bare or source.config().architecture.is_two_way or has_recipe(source)
+
+
+def reranking_recipe(source: Source) -> dict[str, Any] | None:
+    """The arguments of a `Reranker`, for a `CrossEncoder`'s folder or a classifier's."""
+    general = _settings(source, PurePath(_GENERAL)) if source.holds(_MODULES) else Config({}, {})
+    kind = str((source.config().get("architectures") or [""])[0])
+    if general.get("model_type") != "CrossEncoder" and not kind.endswith("SequenceClassification"):
+        return None
+    variables = Config(_settings(source, PurePath(_READING)).section("processing_kwargs"), {})
+    words = _settings(source, PurePath("1_LogitScore/config.json"))
+    answers = [words.get(f"{truth}_token_id") for truth in ("true", "false")]
+    return {
+        "prompt": general.section("prompts").get(general.get("default_prompt_name")),
+        "variables": variables.section("chat_template"),
+        "answers": [token for token in answers if token is not None],
+    }
 
 
 def has_recipe(source: Source) -> bool:

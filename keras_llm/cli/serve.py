@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,7 +13,6 @@ from keras_llm.cli.common import (
     Backend,
     Reference,
     Revision,
-    SourceName,
     Token,
     note,
     taking,
@@ -41,7 +41,17 @@ LONGEST_USUAL_CONTEXT = 32768
 @taking(cache_options)
 def serve(
     context: typer.Context,
-    source: SourceName,
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE...",
+            help="Models that chat, embed or rerank. NAME=SOURCE gives one a name for requests.",
+        ),
+    ],
+    adapter: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=SOURCE", help="LoRA for the first model. Can be repeated."),
+    ] = None,
     host: Annotated[str, typer.Option(help="0.0.0.0 opens it to other machines.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -71,7 +81,7 @@ def serve(
     token: Token = None,
     **_: Any,
 ) -> None:
-    """Serve a model with OpenAI's API, and a chat page."""
+    """Serve models with OpenAI's and Anthropic's APIs, and a chat page."""
     extras.require("serve", "The server", "fastapi", "uvicorn", "prometheus_client")
     if api_key == "":
         raise ValueError("--api-key is empty. Give a key, or leave the option out.")
@@ -91,49 +101,92 @@ def serve(
     origins = [origin.rstrip("/") for origin in allow_origin or ()]
     access = guard.Access(api_key, [name.lower() for name in hosts], origins)
 
-    model = _served(params)
-    longest = model.caller.decoder.architecture.longest_text
-    if tokens and tokens > longest:
-        raise ValueError(f"--context is {tokens}, but this model's is {longest}.")
+    models = _models(params)
+    chosen = {
+        model: limits.Limits(_context(model, models, tokens), slots, queue) for model in models
+    }
     drafter = caller_of(own) if (own := draft_of(params)) and not isinstance(own, str) else draft
+    note("Warming up. The first time, that can take a minute.")
+    with contextlib.ExitStack() as stack:
+        for model, each in chosen.items():
+            stack.enter_context(
+                warming.warmed_up(model, each, drafter if model is models[0] else None)
+            )
+        application = app.make_app(service.Service(chosen, drafter), access)
+        bound.listen()
+        shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+        print(f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/", flush=True)
+        for model, each in chosen.items():
+            why = ", which is what --kv-cache-memory holds" * (
+                each.context == model.tokens_that_fit()
+            )
+            names = ", ".join([model.name, *model.caller.decoder.adapters])
+            note(f"Ready: {names}, with a context of {each.context:,} tokens{why}.")
+        note("The API is at /v1. Ctrl-C stops the server.")
+        app.run(application, bound)
+
+
+def _named(given: str) -> tuple[str, str]:
+    """Its name and its source. Clients are told no path."""
+    name, has_name, source = given.partition("=")
+    if has_name and not Path(given).expanduser().exists():
+        if not (name and source):
+            raise ValueError(f"{given!r} is not NAME=SOURCE.")
+        return name, source
+    return path.resolve().name if (path := Path(given).expanduser()).exists() else given, given
+
+
+def _models(params: dict[str, Any]) -> list[Served]:
+    """--revision, --steer, --draft and --adapter are for the first."""
+    sources, adapters = ([*map(_named, params[key] or ())] for key in ("sources", "adapter"))
+    names = [name for name, _ in sources + adapters]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"Two models are named {twice[0]}. Name each, as in NAME=SOURCE.")
+    first, *others = sources
+    models = [_served(first[0], params | {"source": first[1]}, adapters)]
+    plain = params | {"revision": None, "steer": None}
+    models += [_served(name, plain | {"source": source}, []) for name, source in others]
+    for model in models:
+        if budget := model.caller.generator().scheduler.budget:
+            budget.share_among(max(sum(each.purpose == "generate" for each in models), 1))
+    return models
+
+
+def _served(name: str, params: dict[str, Any], adapters: list[tuple[str, str]]) -> Served:
+    from keras_llm.checkpoints.opening import open_source
+    from keras_llm.checkpoints.sentence_folder import is_for_embedding, reranking_recipe
+    from keras_llm.models import Classifier, Embedder
+    from keras_llm.models.decoder import decoder_of
+    from keras_llm.serving.served import Served
+
+    try:
+        source = open_source(params["source"], params["revision"], params["token"])
+        recipe = reranking_recipe(source)
+        embeds = not recipe and is_for_embedding(source)
+        classifies = recipe and "Classification" in str(source.config().get("architectures"))
+    except OSError:  # an adapter or a .keras file. Of anything else, loading says what is wrong
+        recipe, embeds, classifies = None, False, False
+    if (recipe or embeds) and (params["steer"] or adapters):
+        raise ValueError(f"--steer and --adapter are for a model that generates, unlike {name}.")
+    if not (embeds or classifies):
+        with steered_model(params) as model:
+            for own, folder in adapters:
+                model.load_adapter(folder, name=own)
+            return Served(model, name, recipe)  # which keeps the hooks
+    given = {key: params[key] for key in ("dtype", "revision", "token", "quantize")}
+    kind: Any = Embedder if embeds else Classifier
+    settings, headed = cache_settings(params), kind.from_pretrained(params["source"], **given)
+    decoder_of(headed).cache_settings = settings
+    return Served(headed, name, recipe)
+
+
+def _context(model: Served, models: list[Served], asked: int | None) -> int:
+    longest = model.caller.decoder.architecture.longest_text
+    if asked and asked > longest and model is models[0]:
+        raise ValueError(f"--context is {asked}, but this model's is {longest}.")
     if (budget := model.caller.generator().scheduler.budget) and budget.tokens < 2:
         needed = show_bytes(model.caller.generator().engine.layout.bytes_for(2))
         raise ValueError(
             f"--kv-cache-memory is {show_bytes(budget.bytes)}, and one token needs {needed}."
         )
-    wanted = tokens or min(longest, LONGEST_USUAL_CONTEXT)
-    chosen = limits.Limits(min(wanted, model.tokens_that_fit()), slots, queue)
-    note("Warming up. The first time, that can take a minute.")
-    with warming.warmed_up(model, chosen, drafter):
-        application = app.make_app(service.Service(model, chosen, drafter), access)
-        bound.listen()
-        shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-        print(f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/", flush=True)
-        why = ", which is what --kv-cache-memory holds" * (chosen.context < wanted)
-        note(f"Ready, with a context of {chosen.context:,} tokens{why}.")
-        note("The API is at /v1. Ctrl-C stops the server.")
-        app.run(application, bound)
-
-
-def _served(params: dict[str, Any]) -> Served:
-    from keras_llm.checkpoints.opening import open_source
-    from keras_llm.checkpoints.sentence_folder import is_for_embedding
-    from keras_llm.models import Embedder
-    from keras_llm.models.decoder import decoder_of
-    from keras_llm.serving.served import Served
-
-    source, path = params["source"], Path(params["source"]).expanduser()
-    name = path.resolve().name if path.exists() else source  # clients are told no path
-    try:
-        embeds = is_for_embedding(open_source(source, params["revision"], params["token"]))
-    except OSError:  # an adapter or a .keras file. Of anything else, loading says what is wrong
-        embeds = False
-    if not embeds:
-        with steered_model(params) as model:
-            return Served(model, name)  # which keeps the hooks
-    if params["steer"]:
-        raise ValueError(f"--steer is for a model that generates, and {name} only embeds.")
-    given = {key: params[key] for key in ("dtype", "revision", "token", "quantize")}
-    settings, embedder = cache_settings(params), Embedder.from_pretrained(source, **given)
-    decoder_of(embedder).cache_settings = settings
-    return Served(embedder, name)
+    return min(asked or LONGEST_USUAL_CONTEXT, longest, model.tokens_that_fit())

@@ -28,9 +28,12 @@ def norm(config: Config) -> Norm:
     return common.norm(config, scale="one_plus_weight")
 
 
-def decoder(config: Config, blocks: Iterable[Block], **dials: Any) -> Architecture:
+def decoder(
+    config: Config, blocks: Iterable[Block], two_way: bool = False, **dials: Any
+) -> Architecture:
     # "vision" lets image tokens see each other, which leaves text causal.
-    config.choice("use_bidirectional_attention", [None, False, "vision"])
+    config.choice("use_bidirectional_attention", [None, False, "vision", *[True] * two_way])
+    dials["headless"] = two_way
     dials.setdefault("norm", norm(config))
     scale = config.count("hidden_size") ** 0.5
     return common.decoder(config, blocks, embedding_scale=scale, **dials)

@@ -21,13 +21,16 @@ def read(config: Config) -> Architecture:
     local, full = ropes_by_layer_type(config, config.number("rope_local_base_freq"))
     period = config.count("sliding_window_pattern")
     size = config.count("sliding_window", most=MAX_CONTEXT)
-    norm = gemma.norm(config)
+    norm, two_way = gemma.norm(config), config.get("use_bidirectional_attention") is True
+    size = size // 2 + 1 if two_way else size  # EmbeddingGemma's lies half on each side
     blocks = [
-        gemma2.block(config, window=window, rope=local if window else full, qk_norm=norm)
+        gemma2.block(
+            config, window=window, rope=local if window else full, qk_norm=norm, two_way=two_way
+        )
         for window in common.windows(config, size, [(i + 1) % period > 0 for i in config.layers])
     ]
     cap = config.optional_number("final_logit_softcapping")
-    return gemma.decoder(config, blocks, logit_soft_cap=cap)
+    return gemma.decoder(config, blocks, two_way, logit_soft_cap=cap)
 
 
 FAMILY = Family(

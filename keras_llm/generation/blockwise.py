@@ -12,6 +12,7 @@ from keras_llm.generation.cache.paged import PagedCache, PagedKV, Rows
 from keras_llm.layers.context import ForwardContext, call_in
 from keras_llm.layers.hooks import Hooks
 from keras_llm.layers.patches import blueprint
+from keras_llm.layers.storage.lora_stacks import LoraStacks
 
 _KEPT_PROGRAMS = 256
 
@@ -24,18 +25,23 @@ class Blockwise:
         prepare: Callable[[Step], Step],
         blocks: Sequence[keras.Layer],
         variables: Sequence[keras.Variable],
+        adapters: LoraStacks | None = None,
     ) -> None:
         # A block that was changed by hand may read weights that lie outside it.
         owned = {id(weight) for block in blocks for weight in block.weights}
         outside = [variable for variable in variables if id(variable) not in owned]
         first_of_kind: dict[object, keras.Layer] = {}
-        self._weights = {id(block): [*block.weights, *outside] for block in blocks}
-        self._alike = {id(b): first_of_kind.setdefault(blueprint(b), b) for b in blocks}
+        self._weights, self._alike, self._run = {}, {}, runner_for(adapters)
+        for block in blocks:
+            stacks = adapters.variables(block) if adapters else []
+            adapted = (*adapters.by_block.get(id(block), ()),) if adapters else ()
+            self._weights[id(block)] = [*block.weights, *stacks, *outside]
+            self._alike[id(block)] = first_of_kind.setdefault((blueprint(block), adapted), block)
         self._prepare_with(prepare)
 
     def _prepare_with(self, prepare: Callable[[Step], Step]) -> None:
         self._program = functools.lru_cache(_KEPT_PROGRAMS)(
-            lambda block, *rest: prepare(_as_function(block, self._weights[id(block)], *rest))
+            lambda b, *rest: prepare(_as_function(self._run, b, self._weights[id(b)], *rest))
         )
 
     def prepared_by(self, prepare: Callable[[Step], Step]) -> Self:
@@ -61,7 +67,18 @@ class Blockwise:
         return y
 
 
-def _as_function(block: keras.Layer, weights: list[Any], *static: Any) -> Step:
+def runner_for(adapters: LoraStacks | None) -> Callable[..., Tensor]:
+    """`call_in`, with each row's adapter."""
+
+    def run(context: ForwardContext, block: keras.Layer, x: Tensor) -> Tensor:
+        assert adapters
+        with adapters.applied(context.adapters):
+            return call_in(context, block, x)
+
+    return run if adapters else call_in
+
+
+def _as_function(run: Any, block: keras.Layer, weights: list[Any], *static: Any) -> Step:
     hooks, prefix, dtype, placed, lenders_placed = static
 
     def step(arrays: Tree, values: list[Tensor], x: Tensor, *rest: Tree) -> tuple[Tree, Tensor]:
@@ -73,7 +90,7 @@ def _as_function(block: keras.Layer, weights: list[Any], *static: Any) -> Step:
             lender = PagedCache(borrowed, dict(lenders_placed), dtype, cache.rows)
             context.shared_kv = PagedKV(lender, length=x.shape[1])
         with keras.StatelessScope(list(zip(weights, values, strict=True))):
-            y = call_in(context, block, x)
+            y = run(context, block, x)
         return cache.arrays, y
 
     return step

@@ -27,7 +27,10 @@ from keras_llm.vision.prompts import PromptImages
 
 
 class Prompt(NamedTuple):
-    """Token ids, of which the last `scored` get a log-probability, and what holds for its reply."""
+    """Token ids, of which the last `scored` get a log-probability, and what holds for its reply.
+
+    `adapter` is a digest. `ends` are the stop tokens that it adds.
+    """
 
     ids: Any
     scored: int = 0
@@ -36,6 +39,8 @@ class Prompt(NamedTuple):
     inputs_embeds: np.ndarray | None = None
     placeholders: int = 0
     images: PromptImages | None = None
+    adapter: bytes | None = None
+    ends: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -62,9 +67,10 @@ class Call:
         for prompt in self.prompts:
             images = [own.image.digest for own in prompt.images.placed] if prompt.images else []
             digest = hashlib.sha256(b"".join([np.int32(prompt.ids).tobytes(), *images])).digest()
+            ends = self.options.stop_token_ids | prompt.ends
             yield RequestParams(
                 prompt.ids,
-                self.options,
+                replace(self.options, stop_token_ids=ends) if prompt.ends else self.options,
                 copy=copies[digest],
                 scored=prompt.scored,
                 logprobs=self.logprobs,
@@ -74,6 +80,7 @@ class Call:
                 inputs_embeds=prompt.inputs_embeds,
                 placeholders=prompt.placeholders,
                 images=prompt.images,
+                adapter=prompt.adapter,
             )
             copies[digest] += 1
 

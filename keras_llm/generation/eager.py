@@ -1,6 +1,7 @@
 """Generation with nothing compiled, padded, batched or reused: for patches, and for debuggers."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from keras_llm.generation.requests import Request
 from keras_llm.generation.sampling.sampler import Sampler
 from keras_llm.layers.context import ForwardContext
 from keras_llm.layers.hooks import Hooks
+from keras_llm.layers.storage.lora_stacks import LoraStacks
 
 
 class EagerScheduler(BaseScheduler):
@@ -28,11 +30,16 @@ class EagerScheduler(BaseScheduler):
     """
 
     def __init__(
-        self, decoder: Steppable, model: Callable[..., Tensor], uses_cache: bool, hooks: Hooks
+        self,
+        decoder: Steppable,
+        model: Callable[..., Tensor],
+        uses_cache: bool,
+        hooks: Hooks,
+        adapters: LoraStacks | None = None,
     ) -> None:
         super().__init__(decoder.architecture)
         self._decoder, self._model, self._uses_cache = decoder, model, uses_cache
-        self._hooks = hooks
+        self._hooks, self._adapters = hooks, adapters
         self.sampler = Sampler(decoder.architecture.vocab_size, eager=True)
         self._caches: dict[Request, list[GrowingCache]] = {}
 
@@ -43,11 +50,16 @@ class EagerScheduler(BaseScheduler):
         for request in self.requests()[: self._most_requests]:
             try:
                 if not request.finished:
-                    with backend.no_gradients():
+                    with backend.no_gradients(), self._adapted(request):
                         self._step(request)
             except Exception as error:
                 request.error = error
         self.tidy()
+
+    def _adapted(self, request: Request) -> AbstractContextManager[None]:
+        if not (self._adapters and (adapter := request.params.adapter)):
+            return nullcontext()
+        return self._adapters.applied(ops.convert_to_tensor(self._adapters.chosen([adapter])))
 
     def tidy(self) -> None:
         for request in [request for request in self.requests() if request.finished]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import keras
@@ -14,7 +14,7 @@ from keras import ops
 from keras_llm.architecture import Architecture, Attention, Latent
 from keras_llm.backends import Step, Tensor, Tree, backend
 from keras_llm.backends.kernel_calls import rounds_to_bfloat16, setting
-from keras_llm.generation.blockwise import Blockwise
+from keras_llm.generation.blockwise import Blockwise, runner_for
 from keras_llm.generation.cache.layout import BLOCK, LONGEST_CHUNK, CacheLayout
 from keras_llm.generation.cache.manager import CacheManager, KVCache
 from keras_llm.generation.cache.paged import PagedCache, Rows, rows_of
@@ -22,6 +22,7 @@ from keras_llm.generation.tokens import power_of_two
 from keras_llm.layers.attention import causal_attention
 from keras_llm.layers.context import ForwardContext, call_in
 from keras_llm.layers.hooks import Hooks
+from keras_llm.layers.storage.lora_stacks import LoraStacks
 
 SHORTEST_CHUNK = 32
 _KEPT_HOOKS = 8  # the steps of so many stay compiled
@@ -66,13 +67,15 @@ class Engine:
         variables: Sequence[keras.Variable],
         cache_dtype: str | None = None,
         has_own_layers: bool = False,
+        adapters: LoraStacks | None = None,
     ) -> None:
         self.decoder, self.variables, dtype = decoder, list(variables), decoder.policy.compute_dtype
         self.layout = CacheLayout(decoder.architecture, dtype, cache_dtype or dtype)
-        self._has_own_layers = has_own_layers
-        self._traced_block: Callable[..., Any] = call_in
+        self._has_own_layers, self.adapters = has_own_layers, adapters
+        self._traced_block = runner_for(adapters)
         if backend.subroutine:
-            self._traced_block = traced = Blockwise(backend.subroutine, decoder.layers, variables)
+            traced = Blockwise(backend.subroutine, decoder.layers, variables, adapters)
+            self._traced_block = traced
             self._compiled_block = traced.prepared_by(lambda step: backend.compile(step, []))
         # If so, batches of every size will come, and none may stall to compile a whole step.
         self.is_served = False
@@ -93,8 +96,9 @@ class Engine:
         if fields not in self._steps:
             each = self._decode, self._chunk_by_blocks if backend.subroutine else self._chunk
             decode, chunk = (functools.partial(step, fields=fields) for step in each)
-            compiled = chunk if backend.subroutine else backend.compile(chunk, self.variables)
-            self._steps[fields] = backend.compile(decode, self.variables), compiled
+            read = [*self.variables, *(self.adapters.variables() if self.adapters else ())]
+            compiled = chunk if backend.subroutine else backend.compile(chunk, read)
+            self._steps[fields] = backend.compile(decode, read), compiled
         return self._steps[fields]
 
     def _attends_in_place(self) -> bool:
@@ -158,7 +162,7 @@ class Engine:
             token_ids[index, : len(chunk)] = chunk
         rows = rows_of(caches, [*map(len, chunks)], self._listed)
         totals = rows.start + rows.count if lengths is None else np.array(lengths, "int32")
-        fields = _after_images(caches, width) | fields
+        fields = self._fields_of(caches, width) | fields
         step, more = self._steps_with((*fields,))[1], [*self.hooks.tensors, *fields.values()]
         # Whoever keeps the KV cache in float32 wants exact results.
         is_rough = width >= SHORTEST_CHUNK and self.layout.dtype != "float32"
@@ -170,9 +174,14 @@ class Engine:
         """Add one token to each row, and give the logits [B, vocab] that follow."""
         rows, shape = self._rows_to_decode(caches)
         self._decoded_shapes.add(shape)
-        fields = _after_images(caches, 1)
+        fields = self._fields_of(caches, 1)
         step, more = self._steps_with((*fields,))[0], [*self.hooks.tensors, *fields.values()]
         return _run(step, caches, tokens, rows, *more)
+
+    def _fields_of(self, caches: Caches, width: int) -> dict[str, np.ndarray]:
+        own = [cache.adapter if cache else None for cache in caches]
+        chosen = {"adapters": self.adapters.chosen(own)} if self.adapters else {}
+        return chosen | _after_images(caches, width)
 
     def can_decode(self, caches: Caches, may_compile: bool) -> bool:
         """If not, `extend` by one token: that is slower, but has less to compile."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from keras_llm.families.generation_fields import UNSUPPORTED
-from keras_llm.generation.rules import TokenRules
+from keras_llm.generation.rules import ReasoningBudget, TokenRules
 from keras_llm.generation.structured import grammar
 from keras_llm.generation.tokens import check_ids
 from keras_llm.utils.fields import MAX_CONTEXT, Config
@@ -38,6 +38,8 @@ class GenerationOptions(TypedDict, total=False):
         choices: Or strings of which it is one.
         draft: For speculative decoding, which changes no token: `"ngram"`, `"mtp"`, `"auto"` or a
             small model.
+        adapter: The name of one that `load_adapter` keeps apart, or a list with one or None for
+            each prompt.
         batch_size: The most prompts of this call that are in progress at once. Else 32.
         progress: Whether to show a bar. By default it does for more prompts than `batch_size`.
     """
@@ -62,6 +64,7 @@ class GenerationOptions(TypedDict, total=False):
     regex: str | None
     choices: Sequence[str] | None
     draft: Any
+    adapter: str | Sequence[str | None] | None
     batch_size: int | None
     progress: bool | None
 
@@ -125,6 +128,7 @@ class Options:
     constraint: str | None
     batch_size: int
     progress: bool | None
+    reasoning_budget: ReasoningBudget | None = None
 
     def check_room(self, prompt: Sequence[int]) -> None:
         if self.max_length is not None and len(prompt) >= self.max_length:

@@ -28,6 +28,7 @@ class RequestParams:
         is_chat_turn: A later prompt may go on from this one, after rewriting its end.
         inputs_embeds: [prompt, hidden], in the place of its tokens' vectors.
         placeholders: So many of the prompt's ids only stand for those vectors.
+        adapter: The digest of one in the engine's `LoraStacks`.
     """
 
     prompt: Sequence[int]
@@ -41,6 +42,7 @@ class RequestParams:
     inputs_embeds: np.ndarray | None = None
     placeholders: int = 0
     images: PromptImages | None = None
+    adapter: bytes | None = None
 
 
 @dataclass(eq=False)
@@ -119,8 +121,10 @@ class Request:
         return self.text[len(self.params.prompt) :]
 
     def shared_with(self, other: "Request") -> int:
-        """How many tokens both begin with. Those of two images have the same ids, and differ."""
-        shared = shared_length(self.text, other.text)
+        """How many tokens both begin with. Equal ids differ by their image or adapter."""
+        shared = shared_length(self.text, other.text) * (
+            self.params.adapter == other.params.adapter
+        )
         return first_difference(self.params.images, other.params.images, shared)
 
     def resumable(self, length: int) -> int:

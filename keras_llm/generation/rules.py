@@ -86,6 +86,22 @@ class TokenRules:
         bias[_repeats(text, text[:prompt], self.encoder_no_repeat_ngram_size)] = -np.inf
 
 
+@dataclass(frozen=True)
+class ReasoningBudget:
+    """After so many `tokens` of a reply, reasoning that is open is given its `closing` token.
+
+    `opening` is None if the prompt has opened it.
+    """
+
+    tokens: int
+    opening: int | None
+    closing: int
+
+    def is_spent(self, new: Sequence[int]) -> bool:
+        has_begun = self.opening is None or self.opening in new[:2]
+        return len(new) >= self.tokens and has_begun and self.closing not in new
+
+
 def _repeats(text: Sequence[int], source: Sequence[int], size: int) -> Any:
     """The tokens with which `text` would end in an n-gram that `source` has."""
     if not 0 < size <= len(source):

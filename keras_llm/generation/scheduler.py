@@ -220,6 +220,7 @@ class Scheduler(BaseScheduler):
             return False
         request.note_reused(cache.length)
         cache.rope_shift = None  # each chunk of a prefill has its own
+        cache.adapter = request.params.adapter
         request.stored = self._stored_text(request)
         if request.params.drafter:
             request.params.drafter.start_over(self.manager)
@@ -260,7 +261,7 @@ class Scheduler(BaseScheduler):
         # If the weights have changed during its call, a shared prefix is of the old ones.
         key = files.model_key()
         revision.key = revision.key or key
-        own = request.text, request.rope_regime, request.params.images
+        own = request.text, (request.rope_regime, request.params.adapter), request.params.images
         return StoredText(files, *own) if revision.key == key else None
 
     def _advance(self, prefill: Prefill, widest: int, is_timed: bool) -> bool:

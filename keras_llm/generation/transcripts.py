@@ -86,7 +86,7 @@ class Transcript:
             piece = self._read(self._reader, text, event)
         else:
             piece = Piece(text, [Part("content", text)] if text else [], event)
-        if self._has_stopped():
+        if self.stop_string:
             self.request.removed = True
         self.pieces.append(piece)
         return piece
@@ -105,14 +105,16 @@ class Transcript:
         self._shown, self._content = self._shown + len(shown), self._content + size
         return Piece(shown, parts, event, spelling)
 
-    def _has_stopped(self) -> bool:
-        return self._text.stopped or bool(self._reader and self._reader.stopped)
+    @property
+    def stop_string(self) -> str:
+        """The one that ended it, or else empty."""
+        return self._text.stopped or (self._reader.stopped if self._reader else "")
 
     def _is_cut(self) -> bool:
         rules, is_full = self.request.options.rules, len(self.events) == self.request.budget
         was_forced = is_full and rules and rules.forced_eos_token_id
         has_ended = self.events and self.events[-1].reason == "stop" and not was_forced
-        return not (self._has_stopped() or has_ended)
+        return not (self.stop_string or has_ended)
 
     def text(self) -> str:
         return "".join(piece.text for piece in self.pieces)

@@ -24,7 +24,7 @@ class ForwardContext:
         cache: transformers' `past_key_values`, while generating: a `LayerCache` for each block,
             from `generation/cache/`. A block's context has only its own.
         segment_ids: [B, T], if a row packs several sequences. Each starts at position 0.
-        lengths: [B], of the whole sequences, for a RoPE that depends on them.
+        lengths: [B], of the whole sequences, for a RoPE or two-way attention that needs them.
         per_layer_input: For each block, Gemma's further embedding or Qwen4's token ids.
         shared_kv: What `update_cache` gave this block, or the block that it borrows from.
         lends_kv: A later block borrows this one's.
@@ -36,6 +36,7 @@ class ForwardContext:
         window_lookahead: Likewise, but only in the layers that have a sliding window.
         lookbehind: [B, T]: how many earlier ones it sees, even past a window.
         key_mask: [B, T, S], if a layer narrows what its queries see.
+        adapters: [B, 2]: where each row's lies in the `LoraStacks`.
         hooks: What `site` runs.
         site_prefix: Of the sites' names, such as `"layers.3."`.
     """
@@ -56,13 +57,14 @@ class ForwardContext:
     window_lookahead: Tensor | None = None
     lookbehind: Tensor | None = None
     key_mask: Tensor | None = None
+    adapters: Tensor | None = None
     hooks: Hooks = Hooks()  # noqa: RUF009  it is frozen
     site_prefix: str = ""
 
     def for_blocks(self, architecture: Architecture) -> Iterator[ForwardContext]:
         """Each block's own, with its part of the cache."""
         blocks = architecture.blocks
-        lengths = self.lengths if architecture.ropes_that_follow_length else None
+        lengths = self.lengths if architecture.needs_lengths else None
         lenders: dict[int | None, Any] = dict.fromkeys(block.borrows_from for block in blocks)
         for index, block in enumerate(blocks):
             own = replace(self, cache=self.cache and self.cache[index], lends_kv=index in lenders)
@@ -119,7 +121,7 @@ class ForwardContext:
     def tensors(self) -> dict[str, Any]:
         """The fields that are arguments when a block is traced alone."""
         names: tuple[str, ...] = ("positions", "segment_ids", "lengths", "per_layer_input")
-        names += ("rope_positions", "lookahead", "window_lookahead", "lookbehind")
+        names += ("rope_positions", "lookahead", "window_lookahead", "lookbehind", "adapters")
         names += ("shared_kv",) if isinstance(self.shared_kv, tuple | list) else ()
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 

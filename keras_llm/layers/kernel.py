@@ -13,6 +13,7 @@ from keras_llm.utils.reference import in_reference
 Function = TypeVar("Function", bound=Callable[..., Any])
 # The source that each kernel was tested against. If you edit one, your edit runs in its place.
 TESTED = {
+    "add_low_rank": 0x30F2C227,
     "attention": 0xEB3B16F0,
     "causal_attention": 0x7C49BB85,
     "dot_products": 0xF1909DA3,

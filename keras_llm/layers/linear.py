@@ -8,6 +8,7 @@ from keras import ops
 from keras_llm import migrations
 from keras_llm.backends import Tensor
 from keras_llm.layers.storage.lora import LowRank, TokenRows
+from keras_llm.layers.storage.lora_stacks import with_rows_adapters
 from keras_llm.layers.storage.products import project
 from keras_llm.layers.storage.quantized import OTHER_QUANTIZATION, QuantizedMatrix, quantize_weight
 
@@ -77,7 +78,8 @@ class Linear(_Quantizable, keras.layers.Dense):
             y = project(inputs, ops.convert_to_tensor(self.kernel))
         if self.bias is not None:
             y = y + ops.convert_to_tensor(self.bias)
-        return y + self.adapter.delta(inputs) if self.adapter.parts else y
+        y = y + self.adapter.delta(inputs) if self.adapter.parts else y
+        return with_rows_adapters(self, inputs, y)
 
 
 class Table(_Quantizable, keras.layers.ReversibleEmbedding):

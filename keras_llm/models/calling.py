@@ -17,6 +17,7 @@ from keras_llm.generation.speculative.mtp import MtpDrafter
 from keras_llm.generation.structured import reply_grammar
 from keras_llm.generation.structured.grammar import Grammar
 from keras_llm.generation.tokens import check_ids, shared_length
+from keras_llm.models.changes.named_adapters import NamedAdapter, chosen
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.images import (
     by_row,
@@ -90,7 +91,9 @@ class Caller:
         """`answer` is a schema that, unlike the option, leaves room for reasoning and calls."""
         tokenizer = self.decoder.required_tokenizer()
         variables = {name: value for name, value in given.items() if name not in NAMES}
-        prompts = (self._turn(self._dialogue(chat, variables), answer) for chat in chats)
+        chats = list(chats)
+        each = zip(chats, chosen(self.decoder, given.get("adapter"), len(chats)), strict=True)
+        prompts = (self._turn(self.dialogue(chat, variables, own), answer) for chat, own in each)
         asked = {name: given[name] for name in NAMES if given.get(name) is not None}
         if answer is not None:
             asked.setdefault("stop", ())  # the checkpoint's could cut the JSON short
@@ -105,12 +108,18 @@ class Caller:
         return replace(call, text_of=text_of, is_chat=True)
 
     def scoring(
-        self, pairs: Iterable[Any], batch_size: int | None, progress: bool | None, unread: int = 0
+        self,
+        pairs: Iterable[Any],
+        batch_size: int | None,
+        progress: bool | None,
+        unread: int = 0,
+        adapter: Any = None,
     ) -> Call:
         """A pair may pass the context by `unread`: its last token is predicted, and never read."""
         prompts, context = [], self.decoder.architecture.longest_text
-        for index, pair in enumerate(pairs):
-            pair = self._ids(*pair)
+        adapters = chosen(self.decoder, adapter, len(pairs := list(pairs)))
+        for index, (pair, own) in enumerate(zip(pairs, adapters, strict=True)):
+            pair = self._ids(pair[0], pair[1], own)
             before, after = (check_ids(ids, self.vocab_size, f"Pair {index}") for ids in pair)
             if not before or len(before + after) > context + unread:
                 raise ValueError(
@@ -118,7 +127,8 @@ class Caller:
                     f"least one, and both have to fit in the context of {context}."
                 )
             ids = np.array(before + after, "int32")
-            prompts.append(Prompt(ids, scored=len(after), images=images_of(pair[0])))
+            prompt = Prompt(ids, scored=len(after), images=images_of(pair[0]))
+            prompts.append(prompt._replace(adapter=own.digest) if own else prompt)
         given = {"max_new_tokens": 0, "batch_size": batch_size, "progress": progress}
         options = resolve(given, {}, end_ids=[], vocab_size=self.vocab_size, default_length=0)
         return Call(self._generator_for(prompts, 0), prompts, options, logprobs=0)
@@ -152,6 +162,10 @@ class Caller:
             ids = np.array(self.checked(prompt.ids, index, options), "int32")
             prompt = prompt._replace(grammar=grammar, dialogue=None) if grammar else prompt
             prompts.append(prompt._replace(ids=ids, images=images_of(prompt.ids)))
+        for index, own in enumerate(chosen(self.decoder, asked.get("adapter"), len(prompts))):
+            if own:
+                ends = own.ends if asked.get("stop_token_ids") is None else frozenset()
+                prompts[index] = prompts[index]._replace(adapter=own.digest, ends=ends)
         drafter = self._drafter(asked.get("draft"))
         least = min(max(options.min_new_tokens, 1), options.max_new_tokens)
         is_asked = asked.get("max_new_tokens") is not None and not self.as_openai
@@ -174,7 +188,19 @@ class Caller:
                 [0] * unknown if ids is None else ids, inputs_embeds=vectors, placeholders=unknown
             )
 
-    def _dialogue(self, messages: Messages, variables: dict[str, Any]) -> Dialogue:
+    def template(self, adapter: NamedAdapter | None, tools: Any) -> str:
+        """An adapter may have been trained with one of its own."""
+        own = adapter.templates if adapter else {}
+        for_tools = None if tools is None else own.get("tool_use")
+        return self.codec.template_for(for_tools or own.get("default"), tools)
+
+    def dialogue(
+        self, messages: Messages, variables: dict[str, Any], adapter: NamedAdapter | None = None
+    ) -> Dialogue:
+        if adapter and not variables.get("chat_template"):
+            variables = variables | {
+                "chat_template": self.template(adapter, variables.get("tools"))
+            }
         messages = with_prepared_images(self.decoder, messages)
         dialogue = Dialogue(self.codec, messages, variables, not self.as_openai)
         if "tools" in dialogue.unread:
@@ -198,10 +224,10 @@ class Caller:
     def _ids_of(self, dialogue: Dialogue) -> list[int]:
         return with_images(self.decoder, dialogue.ids.tolist(), dialogue.images)
 
-    def _ids(self, prompt: Any, continuation: Any) -> tuple[Any, Any]:
+    def _ids(self, prompt: Any, continuation: Any, adapter: NamedAdapter | None) -> tuple[Any, Any]:
         """Texts are encoded together, as in training. A token across the seam counts as new."""
         if is_conversation(prompt):
-            prompt = self._ids_of(self._dialogue(prompt, {}))
+            prompt = self._ids_of(self.dialogue(prompt, {}, adapter))
         if not (isinstance(prompt, str) or isinstance(continuation, str)):
             return prompt, continuation
         encode = self.decoder.required_tokenizer().encode

@@ -35,6 +35,7 @@ class Decoder(Transformer):
 
     Attributes:
         frozen_for_lora: The paths of the weights that are trained again once LoRA is merged.
+        adapters: Each `NamedAdapter`, by its name. It is replaced, and never changed.
         known_sites: Its sites, after the `Edits` for which they were found.
         prediction_layer: The one for `draft="mtp"`, once a call has used it.
         vision: The config of its vision tower, if it takes images.
@@ -51,6 +52,7 @@ class Decoder(Transformer):
         self.generation_config: dict[str, Any] = {}
         self.cache_settings = CacheSettings()
         self.frozen_for_lora: list[str] = []
+        self.adapters: Mapping[str, Any] = {}
         self.backbone: Any = None
         self.views: list[weakref.ref[keras.Model]] = []
         self.known_sites: tuple[object, dict[str, Site]] = None, {}

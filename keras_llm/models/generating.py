@@ -193,6 +193,7 @@ class Generating:
         prompts: Any,
         continuations: Any,
         *,
+        adapter: Any = None,
         batch_size: int | None = None,
         progress: bool | None = None,
     ) -> Any:
@@ -201,6 +202,7 @@ class Generating:
         Args:
             prompts: A list of texts, of conversations or of lists of ids. One text serves for all.
             continuations: A list of texts, or of lists of ids. One text gives one number.
+            adapter: As for `generate`.
             batch_size: The most pairs in progress at once.
             progress: Whether to show a bar.
 
@@ -211,13 +213,13 @@ class Generating:
             >>> rose, fell = model.score("The river", [" rose", " fell"])
         """
         if isinstance(continuations, str) and isinstance(prompts, str):
-            return self.score([prompts], [continuations])[0]
+            return self.score([prompts], [continuations], adapter=adapter)[0]
         if isinstance(prompts, str):
             prompts = [prompts] * len(continuations)
         if isinstance(continuations, str) or len(prompts) != len(continuations):
             raise ValueError("Give score a list of continuations, with one for each prompt.")
         pairs = zip(prompts, continuations, strict=True)
-        return caller_of(self).scoring(pairs, batch_size, progress).scores()
+        return caller_of(self).scoring(pairs, batch_size, progress, adapter=adapter).scores()
 
     def _text_call(self, prompts: Sequence[Any], options: Mapping[str, Any], chat: bool) -> Call:
         caller, options = caller_of(self), _with_caller_of_draft(options)

@@ -18,6 +18,7 @@ from keras_llm.generation.generator import Generator
 from keras_llm.generation.scheduler import Scheduler
 from keras_llm.layers import patches
 from keras_llm.layers.hooks import Hooks
+from keras_llm.models.changes.named_adapters import stacks_of
 from keras_llm.models.changes.quantizing import rounded_parts
 from keras_llm.models.decoder import Decoder, decoder_of
 from keras_llm.models.edits import can_use_cache, edits_of_code
@@ -42,7 +43,7 @@ def generator_for(model: keras.Model, scope: Scope | None = None) -> Generator:
         uses_cache = can_use_cache(decoder, edits)
         is_eager = edits.eager or not uses_cache
         settings = decoder.cache_settings
-        key = [*map(id, variables), edits, uses_cache, settings.kv_cache_dtype]
+        key = [*map(id, variables), edits, uses_cache, settings.kv_cache_dtype, decoder.adapters]
         # The compiled one is kept for when a patch is taken off again.
         known = vars(model).setdefault("_generators", _Generators()).by_eagerness
         old_key, old_settings, plain = known.get(is_eager, (None, None, None))
@@ -50,10 +51,11 @@ def generator_for(model: keras.Model, scope: Scope | None = None) -> Generator:
             engine = plain.engine
         else:
             warn_if_slow(variables)
-            engine = Engine(decoder, variables, cache_dtype_of(decoder), bool(edits.own_layers))
+            own = cache_dtype_of(decoder), bool(edits.own_layers), stacks_of(decoder)
+            engine = Engine(decoder, variables, *own)
         if not plain or (old_key, old_settings) != (key, settings):
             scheduler: BaseScheduler = (
-                _eager(model, Scope(Hooks(), {}), uses_cache)
+                _eager(model, engine, Scope(Hooks(), {}), uses_cache)
                 if is_eager
                 else Scheduler(
                     engine, None, settings.kv_cache_memory, _prompt_cache(decoder, engine)
@@ -69,7 +71,9 @@ def generator_for(model: keras.Model, scope: Scope | None = None) -> Generator:
             if frozen and not is_eager:
                 hooked = plain.with_hooks(frozen.hooks)
             else:
-                hooked = Generator(plain.engine, _eager(model, scope, uses_cache and bool(frozen)))
+                hooked = Generator(
+                    engine, _eager(model, engine, scope, uses_cache and bool(frozen))
+                )
             scope.generators[plain] = frozen, hooked
         return scope.generators[plain][1]
 
@@ -96,9 +100,9 @@ def _prompt_cache(decoder: Decoder, engine: Engine) -> PromptCache | None:
     return PromptCache(settings.prompt_cache, size, description, engine.variables)
 
 
-def _eager(model: keras.Model, scope: Scope, uses_cache: bool) -> EagerScheduler:
+def _eager(model: keras.Model, engine: Engine, scope: Scope, uses_cache: bool) -> EagerScheduler:
     call = functools.partial(_call_in, scope, model)
-    return EagerScheduler(decoder_of(model), call, uses_cache, scope.hooks)
+    return EagerScheduler(decoder_of(model), call, uses_cache, scope.hooks, engine.adapters)
 
 
 def _call_in(scope: Scope, model: keras.Model, *args: Any, **kwargs: Any) -> Tensor:

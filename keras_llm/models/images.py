@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_llm.backends import backend
+from keras_llm.generation.options import PromptTooLongError
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.generators import cache_dtype_of
 from keras_llm.models.image_encoder import ImageEncoder, key_of
@@ -44,7 +45,7 @@ def preparer(decoder: Decoder) -> Callable[[Any], PreparedImage]:
             raise ValueError('An image part needs its image: {"type": "image", "image": ...}.')
         prepared = image if isinstance(image, PreparedImage) else processor.prepare(image)
         if (room := room - prepared.token_count) < 0:
-            raise ValueError(f"The images have more tokens than the context of {context}.")
+            raise PromptTooLongError(f"{context - room} tokens or more in its images", context)
         return prepared
 
     return prepare

@@ -15,7 +15,7 @@ from keras_llm.families import FAMILIES, ModelConfig, read_config
 from keras_llm.generation.cache.settings import CacheSettings
 from keras_llm.models.backbone import Backbone
 from keras_llm.models.base import DecoderGraph
-from keras_llm.models.changes import lora, quantizing, replacing
+from keras_llm.models.changes import lora, named_adapters, quantizing, replacing
 from keras_llm.models.decoder import Decoder, decoder_of
 from keras_llm.models.io import loading, saving
 
@@ -54,6 +54,8 @@ class Pretrained(DecoderGraph):
         fitting = max(own, key=lambda kind: len(FAMILIES[kind].defaults.keys() & fields.keys()))
         config = read_config({"model_type": fitting, **copy.deepcopy(fields)})
         cls.class_for(config)
+        if config.architecture.is_two_way:
+            raise ValueError("With use_bidirectional_attention, a model can only be an Embedder.")
         if config.unknown and "model_type" not in fields:  # typed by hand, not read from a file
             raise TypeError(f"{cls.__name__} has no config field {config.unknown[0]!r}.")
         return config
@@ -172,23 +174,47 @@ class Pretrained(DecoderGraph):
         reduction = "mean_with_sample_weight"
         return keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction=reduction)
 
-    def load_adapter(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+    def load_adapter(
+        self,
+        source: str | os.PathLike[str],
+        revision: str | None = None,
+        *,
+        name: str | None = None,
+    ) -> None:
         """Merge an adapter in PEFT's format into the weights. A quantized model keeps it apart.
 
         Args:
             source: A folder or a Hub id.
             revision: A branch, tag or commit on the Hub.
+            name: Leaves the model as it is. The adapter then serves only where `generate`, `chat`
+                or `score` is given `adapter=name`, and is not saved.
 
         Example:
             >>> model.load_adapter("adapter")
         """
         files, decoder = Source(source, revision, marker=adapters.CONFIG), self._decoder
+        if name is not None:
+            decoder.adapters = {**decoder.adapters, name: named_adapters.read(decoder, files, name)}
+            return
         adapter, tokenizer = loading.adapter_for(decoder, files), files.tokenizer()
         (lora.attach if quantizing.mode_of(decoder) else lora.merge)(decoder, adapter)
         if tokenizer and decoder.tokenizer and tokenizer.vocab_size > decoder.tokenizer.vocab_size:
             decoder.tokenizer = tokenizer
         loading.take_generation_config(decoder, files)
         refresh_graph(self)
+
+    def delete_adapter(self, name: str) -> None:
+        """Forget an adapter that was loaded under a name.
+
+        Args:
+            name: As `load_adapter` was given it.
+
+        Example:
+            >>> model.load_adapter("adapter", name="first")
+            >>> model.delete_adapter("first")
+        """
+        named_adapters.named(decoder := self._decoder, name)
+        decoder.adapters = {key: own for key, own in decoder.adapters.items() if key != name}
 
     def replace_layer(self, path: str, layer: keras.Layer) -> None:
         """Put a layer of your own in the place of one of this model's.

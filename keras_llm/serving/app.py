@@ -3,6 +3,7 @@
 import signal
 import socket
 import threading
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import uvicorn
@@ -15,19 +16,35 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from keras_llm.serving import limits, page
+from keras_llm.serving.apis import chat, completions, models, retrieval
+from keras_llm.serving.apis.messages import answer as messages
+from keras_llm.serving.apis.responses import answer as responses
 from keras_llm.serving.guard import Access, Guard
 from keras_llm.serving.refusals import Refusal, as_json
 from keras_llm.serving.service import Service
 
+_ROUTES = {
+    ("GET", "/v1/models"): models.every,
+    ("GET", "/v1/models/{name:path}"): models.one,
+    ("POST", "/v1/chat/completions"): chat.create,
+    ("POST", "/v1/completions"): completions.create,
+    ("POST", "/v1/responses"): responses.create,
+    ("POST", "/v1/responses/input_tokens"): responses.count,
+    ("GET", "/v1/responses/{id}"): responses.retrieve,
+    ("DELETE", "/v1/responses/{id}"): responses.delete,
+    ("POST", "/v1/messages"): messages.create,
+    ("POST", "/v1/messages/count_tokens"): messages.count,
+    ("POST", "/v1/embeddings"): retrieval.embed,
+    ("POST", "/v1/rerank"): retrieval.rerank,
+    ("POST", "/v2/rerank"): retrieval.rerank,
+}
+
 
 def make_app(service: Service, access: Access) -> ASGIApp:
-    app = FastAPI(lifespan=lambda _: service.runner.running(), openapi_url=None)
-    app.get("/v1/models")(service.models)
-    app.get("/v1/models/{name:path}")(service.one_model)
-    app.post("/v1/chat/completions")(service.chat)
-    app.post("/v1/completions")(service.complete)
-    app.post("/v1/embeddings")(service.embed)
-    app.include_router(page.routes(service.model))
+    app = FastAPI(lifespan=lambda _: service.running(), openapi_url=None)
+    for (method, path), handler in _ROUTES.items():
+        app.add_api_route(path, _endpoint(handler, service), methods=[method])
+    app.include_router(page.routes(service))
 
     @app.get("/health")
     async def health() -> Response:
@@ -46,12 +63,19 @@ def make_app(service: Service, access: Access) -> ASGIApp:
     return service.metrics.counting(guarded)
 
 
+def _endpoint(handler: Callable[..., Awaitable[Response]], service: Service) -> Any:
+    async def endpoint(request: Request) -> Response:
+        return await handler(service, request)
+
+    return endpoint
+
+
 async def _error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(f"{request.method} {request.url.path}: {error.detail}.", error.status_code)
     elif not isinstance(error, Refusal):
         error = Refusal("The server failed. Its log has the cause.", 500)
-    return error.response()
+    return error.response(request.url.path)
 
 
 def bind(host: str, port: int) -> socket.socket:

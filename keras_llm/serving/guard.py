@@ -40,8 +40,11 @@ class Access:
 
     def refusal_of_key(self, headers: Headers) -> Refusal | None:
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = key.encode("latin-1") if scheme.lower() == "bearer" else b""
-        if self.api_key is None or hmac.compare_digest(given, self.api_key.encode()):
+        given = key * (scheme.lower() == "bearer"), headers.get("x-api-key", "")
+        own = self.api_key
+        if own is None or any(
+            hmac.compare_digest(k.encode("latin-1"), own.encode()) for k in given
+        ):
             return None
         return Refusal("The API key is missing or wrong.", 401, code="invalid_api_key")
 
@@ -58,4 +61,4 @@ class Guard:
             refusal = self.access.refusal_of_site(headers := Headers(scope=scope))
             if not refusal and scope["path"] not in self.open_paths:
                 refusal = self.access.refusal_of_key(headers)
-        await (refusal.response() if refusal else self.app)(scope, receive, send)
+        await (refusal.response(scope["path"]) if refusal else self.app)(scope, receive, send)

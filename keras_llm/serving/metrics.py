@@ -1,7 +1,12 @@
 """What `/metrics` tells Prometheus."""
 
+from collections.abc import Sequence
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from keras_llm.generation.base import BaseScheduler
+from keras_llm.generation.scheduler import Scheduler
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -22,6 +27,15 @@ class Metrics:
         self.first_token = Histogram(
             "time_to_first_token_seconds", "From joining the queue.", buckets=_SECONDS, **own
         )
+
+    def watch(self, schedulers: Sequence[BaseScheduler]) -> None:
+        """The gauges add them up."""
+        paged = [each for each in schedulers if isinstance(each, Scheduler)]
+        self.running.set_function(lambda: sum(each.running() for each in schedulers))
+        self.waiting.set_function(lambda: sum(len(s.requests()) - s.running() for s in schedulers))
+        self.cache_budget.set_function(lambda: sum(each.budget.bytes for each in paged))
+        self.cache_used.set_function(lambda: sum(each.manager.used() for each in paged))
+        self.preemptions.set_function(lambda: sum(each.preemptions for each in paged))
 
     def counting(self, app: ASGIApp) -> ASGIApp:
         async def counted(scope: Scope, receive: Receive, send: Send) -> None:

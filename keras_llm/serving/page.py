@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from keras_llm.export.page import SHARED_FILES
 from keras_llm.serving.refusals import as_json
-from keras_llm.serving.served import Served
+from keras_llm.serving.service import Service
 
 _HOMES = dict.fromkeys(SHARED_FILES, "export") | {"worker.js": "serving"}
 PATHS = {"/": "index.html"} | {f"/{name}": name for name in _HOMES}
@@ -18,7 +18,8 @@ _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
 
 
-def routes(model: Served) -> APIRouter:
+def routes(service: Service) -> APIRouter:
+    model = service.target("", "generate", or_any=True).model
     router, defaults = APIRouter(), model.caller.options({}, 1)
     manifest: dict[str, Any] = {"name": model.name, "temperature": defaults.temperature}
     manifest |= {"topK": defaults.top_k, "template": bool(model.caller.codec.templates)}

@@ -1,42 +1,59 @@
-"""Errors in the shape that OpenAI's clients read."""
+"""Errors, in the shapes that OpenAI's and Anthropic's clients read."""
 
 import json
-import re
 from typing import Any
 
 from starlette.responses import Response
 
-# The fields of a request, by the options that they become.
-_FIELDS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
-_FIELDS |= {"json_schema": "response_format", "stop_token_ids": "ignore_eos"}
+Json = dict[str, Any]
+OVERFLOW = "context_length_exceeded"
+_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+_OPENAIS = _KINDS | {500: "server_error"}
+_ANTHROPICS = _KINDS | {403: "permission_error", 404: "not_found_error", 500: "api_error"}
+_ANTHROPICS |= {413: "request_too_large"}
 
 
 class Refusal(Exception):
     def __init__(
         self, message: str, status: int = 400, param: str | None = None, code: str | None = None
     ) -> None:
-        self.message, self.status, self.param, self.code = message, status, param, code
+        self.message, self.status, self.param, self.code = message[:1000], status, param, code
 
-    def body(self) -> dict[str, Any]:
-        kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
-        kind = kinds.get(self.status, "invalid_request_error")
-        own = {"message": self.message[:1000], "param": self.param, "code": self.code}
-        return {"error": own | {"type": kind}}
+    def for_openai(self) -> Json:
+        own = {"message": self.message, "param": self.param, "code": self.code}
+        return {"error": own | {"type": _OPENAIS.get(self.status, "invalid_request_error")}}
 
-    def response(self) -> Response:
+    def for_anthropic(self) -> Json:
+        kind = _ANTHROPICS.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+    def response(self, path: str) -> Response:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-        return as_json(self.body(), self.status, headers.get(self.status))
+        body = self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()
+        return as_json(body, self.status, headers.get(self.status))
 
 
-def in_a_clients_words(error: Exception) -> str:
-    message = str(error) or type(error).__name__
-    return re.sub("|".join(_FIELDS), lambda found: _FIELDS[found[0]], message)
+class TooLong(Refusal):
+    """Clients know it by its code or its very words, and then shorten the conversation.
+
+    `size` is a number, and then its unit.
+    """
+
+    def __init__(self, size: str, context: int, param: str | None = None) -> None:
+        message = f"The prompt is too long: {size}, which exceeds the context window of {context}."
+        super().__init__(message, param=param, code=OVERFLOW)
+        self.size, self.context = size, context
+
+    def for_anthropic(self) -> Json:
+        count = next(int(word) for word in self.size.split() if word.isdecimal())
+        tokens = max(count // 4, self.context) if "characters" in self.size else count
+        said = f"prompt is too long: {tokens} tokens > {self.context - 1} maximum"
+        return Refusal(f"{said}, by its {self.size}." if tokens != count else said).for_anthropic()
 
 
-def too_long(size: str, context: int) -> Refusal:
-    # LangChain knows an overflow by the first four words.
-    message = f"The prompt is too long: {size}, and the context holds {context} tokens in all."
-    return Refusal(message, code="context_length_exceeded")
+def at_field(name: str, problem: str) -> Refusal:
+    ending = "" if problem.endswith((".", "?")) else "."
+    return Refusal(f"{name[:200] or 'The body'}: {problem}{ending}", param=name[:200] or None)
 
 
 def as_json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

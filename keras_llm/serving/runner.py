@@ -7,17 +7,17 @@ import logging
 import threading
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from keras_llm.generation.calls import Call
 from keras_llm.generation.generator import Generator
 from keras_llm.generation.requests import Event, Request, Revision
-from keras_llm.generation.scheduler import Scheduler
 from keras_llm.generation.structured.grammar import DeadEndError
 from keras_llm.generation.transcripts import Piece, Transcript
-from keras_llm.serving.limits import Limits
+from keras_llm.serving.limits import PING_SECONDS, Limits
 from keras_llm.serving.metrics import Metrics
-from keras_llm.serving.refusals import Refusal, in_a_clients_words
+from keras_llm.serving.refusals import Json, Refusal
 
 
 class Runner:
@@ -28,14 +28,6 @@ class Runner:
         self.limits, self.metrics = limits, metrics
         self.stepped, self._has_work = asyncio.Event(), threading.Event()
         self._is_closed, self._revision = False, Revision()  # the weights never change here
-        metrics.running.set_function(self.scheduler.running)
-        if isinstance(scheduler := self.scheduler, Scheduler):
-            metrics.cache_budget.set_function(lambda: scheduler.budget.bytes)
-            metrics.cache_used.set_function(lambda: scheduler.manager.used())
-            metrics.preemptions.set_function(lambda: scheduler.preemptions)
-        metrics.waiting.set_function(
-            lambda: len(self.scheduler.requests()) - self.scheduler.running()
-        )
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -55,10 +47,12 @@ class Runner:
         if requests + sum(not request.finished for request in self.scheduler.requests()) > most:
             raise Refusal(f"The queue of {self.limits.queue} is full.", 429, code="queue_full")
 
-    def submit(self, call: Call) -> Job:
+    def submit(self, call: Call, samples: int, vocabulary: Any) -> Job:
         self.check_room(len(call.prompts))
         shared = object(), self._revision, self.limits.context
-        job = Job(self, call, [Request(params, *shared) for params in call.params()])
+        requests = [Request(params, *shared) for params in call.params()]
+        job = Job(self, call, requests, samples, vocabulary)
+        self.metrics.prompt_tokens.inc(job.usage()[0])
         for request in job.requests:
             self.scheduler.insert(request)
         self._has_work.set()
@@ -89,7 +83,12 @@ class Runner:
 
 
 class Job:
-    def __init__(self, runner: Runner, call: Call, requests: list[Request]) -> None:
+    """It has `samples` requests for each prompt. A `vocabulary` comes with log-probabilities."""
+
+    def __init__(
+        self, runner: Runner, call: Call, requests: list[Request], samples: int, vocabulary: Any
+    ) -> None:
+        self._samples, self.vocabulary = samples, vocabulary
         self._runner, self.requests, self._started = runner, requests, time.perf_counter()
         self.transcripts: list[Transcript] = [
             call.transcript(*each) for each in enumerate(requests)
@@ -102,7 +101,7 @@ class Job:
             self._runner.scheduler.remove(request)
 
     async def steps(self) -> AsyncIterator[list[tuple[int, Piece]]]:
-        """What each step has added, and to which request."""
+        """What each step has added, and to which request. A long step adds nothing, at times."""
         unfinished, metrics = dict(enumerate(self.transcripts)), self._runner.metrics
         while not self._is_cancelled:
             stepped, pieces = self._runner.stepped, []
@@ -118,8 +117,33 @@ class Job:
             yield pieces
             if not unfinished:
                 return
-            await stepped.wait()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stepped.wait(), PING_SECONDS / 4)
         raise Refusal("The client has gone.", 499)
+
+    def usage(self) -> tuple[int, int, int]:
+        """The prompts' tokens, those of them that were cached, and the new ones."""
+        firsts = self.requests[:: self._samples]
+        new = sum(len(transcript.events) for transcript in self.transcripts)
+        return sum(len(r.params.prompt) for r in firsts), sum(r.reused for r in firsts), new
+
+    def spelt(self, token: int) -> tuple[str, list[int]]:
+        """A part of a character is written in escapes, so that no two tokens look alike."""
+        raw = self.vocabulary.decode_bytes([token])
+        try:
+            return raw.decode(), list(raw)
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw), list(raw)
+
+    def logprobs(self, event: Event) -> Json:
+        """In OpenAI's shape."""
+
+        def entry(token: int, logprob: float | None) -> Json:
+            text, raw = self.spelt(token)
+            return {"token": text, "logprob": logprob, "bytes": raw}
+
+        top = [entry(*each) for each in (event.top or {}).items()]
+        return entry(event.token, event.logprob) | {"top_logprobs": top}
 
 
 def _news_of(transcript: Transcript) -> Iterator[Event | None]:
@@ -131,4 +155,5 @@ def _news_of(transcript: Transcript) -> Iterator[Event | None]:
 
 def _refusal_of(error: Exception) -> Refusal:
     status = 400 if isinstance(error, DeadEndError) else 500
-    return Refusal(in_a_clients_words(error), status)
+    message = str(error).replace("min_new_tokens", "min_tokens")
+    return Refusal(message or type(error).__name__, status)

@@ -1,124 +1,144 @@
-"""What each route of the API does."""
+"""The models that a server has, by name, and how a request reaches one."""
 
 import asyncio
-import base64
+import contextlib
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
-import numpy as np
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
 
 from keras_llm.generation.cache.budget import OverBudgetError
 from keras_llm.generation.calls import Call
 from keras_llm.generation.options import PromptTooLongError
 from keras_llm.generation.structured import grammar
 from keras_llm.serving import limits as fixed
-from keras_llm.serving.answers import Answer, ChatAnswer, TextAnswer
-from keras_llm.serving.bodies import ChatBody, CompletionBody, EmbeddingBody, Generation, as_list
-from keras_llm.serving.limits import BODY_BYTES_WITH_IMAGES, Limits
+from keras_llm.serving.bodies import Body
+from keras_llm.serving.limits import Limits
 from keras_llm.serving.metrics import Metrics
 from keras_llm.serving.preparing import Preparer
-from keras_llm.serving.refusals import Refusal, as_json, in_a_clients_words, too_long
+from keras_llm.serving.refusals import OVERFLOW, Refusal, TooLong, at_field
 from keras_llm.serving.runner import Job, Runner
-from keras_llm.serving.served import Served
+from keras_llm.serving.served import Purpose, Served
+from keras_llm.serving.store import Store
+
+Result = TypeVar("Result")
+_ROUTES = {
+    "embed": "an embedding model. Use /v1/embeddings",
+    "rerank": "a reranker. Use /v1/rerank",
+}
 
 
-class Service:
-    def __init__(self, model: Served, limits: Limits, draft: Any = None) -> None:
-        self.model, self.limits, self.metrics = model, limits, Metrics()
-        self.preparer = Preparer(model.caller, limits, draft)
-        self.runner = Runner(model.caller.generator(), limits, self.metrics)
-        self._card = {"id": model.name, "object": "model", "created": int(time.time())}
-        self._card |= {"owned_by": "keras_llm", "max_model_len": limits.context}
-        self._embedding = asyncio.Lock()  # one text at a time, which bounds their memory
-        self._embedding_requests = 0
-        self._watchers: set[asyncio.Task[Any]] = set()
+@dataclass
+class Target:
+    """What a request's `model` names: a model, or one of its adapters."""
 
-    async def models(self) -> Response:
-        return as_json({"object": "list", "data": [self._card]})
+    name: str
+    model: Served
+    preparer: Preparer
+    runner: Runner
+    _watchers: set[asyncio.Task[Any]] = field(default_factory=set)
+    _one_row: asyncio.Lock = field(default_factory=asyncio.Lock)  # which bounds their memory
+    _waiting: int = 0
 
-    async def one_model(self, name: str) -> Response:
-        if name != self.model.name:
-            raise Refusal(f"Only {self.model.name} is served.", 404, "model", "model_not_found")
-        return as_json(self._card)
-
-    async def chat(self, request: Request) -> Response:
-        sees = self.model.caller.decoder.vision
-        body = await ChatBody.read(request, BODY_BYTES_WITH_IMAGES if sees else None)
-        self._check_room(body.n)
-        call = await self._beside(self.preparer.chat, body)
-        return await self._answer(request, call, body, ChatAnswer)
-
-    async def complete(self, request: Request) -> Response:
-        body = await CompletionBody.read(request)
-        self._check_room(body.n * len(prompts := as_list(body.prompt)))
-        call = await self._beside(self.preparer.completion, body)
-        decode = self.model.caller.decoder.required_tokenizer().decode
-        echoes = [p if isinstance(p, str) else decode(p) for p in prompts] if body.echo else []
-        hidden = self.model.caller.codec.special_tokens
-        return await self._answer(request, call, body, TextAnswer, echoes=echoes, hidden=hidden)
-
-    async def embed(self, request: Request) -> Response:
-        body = await EmbeddingBody.read(request)
-        if len(as_list(body.input)) > fixed.EMBEDDED_TEXTS:
-            raise Refusal(f"input has more than {fixed.EMBEDDED_TEXTS} texts.", param="input")
-        if self._embedding_requests > self.limits.queue:
-            raise Refusal(f"The queue of {self.limits.queue} is full.", 429, code="queue_full")
-        self._embedding_requests += 1
-        try:
-            rows, data = await self._beside(self._rows_to_embed, body), []
-            for index, row in enumerate(rows):
-                async with self._embedding:
-                    if await request.is_disconnected():
-                        raise Refusal("The client has gone.", 499)
-                    vector = await self._beside(self.model.embed, row, body.dimensions)
-                data.append({"object": "embedding", "index": index, **_encoded(vector, body)})
-        finally:
-            self._embedding_requests -= 1
-        self.metrics.prompt_tokens.inc(tokens := sum(map(len, rows)))
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return as_json({"object": "list", "data": data, "model": self.model.name, "usage": usage})
-
-    def _rows_to_embed(self, body: EmbeddingBody) -> list[list[int]]:
-        for item in (items := as_list(body.input)):
-            self.preparer.check_size(item)
-        return [self.model.row_to_embed(item, self.limits.context) for item in items]
-
-    def _check_room(self, rows: int) -> None:
-        if not self.model.generates:
-            raise Refusal(f"{self.model.name} is an embedding model. Use /v1/embeddings.")
-        self.runner.check_room(rows)
-
-    async def _beside(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """What the library refuses is the client's fault."""
+    async def beside(self, body: Body, function: Callable[..., Result], *arguments: Any) -> Result:
+        """In a thread. What the library refuses is the client's fault."""
         try:
             return await asyncio.to_thread(function, *arguments)
         except PromptTooLongError as error:
-            raise too_long(error.size, min(error.context, self.limits.context)) from None
+            context = min(error.context, self.runner.limits.context)
+            raise TooLong(error.size, context, body.main) from None
         except OverBudgetError as error:
-            raise Refusal(str(error), code="context_length_exceeded") from None
+            raise Refusal(str(error), param=body.main, code=OVERFLOW) from None
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
-            message = in_a_clients_words(error)
-            name = message.removeprefix("This ").partition(" ")[0].strip("'")
-            raise Refusal(message, param=name if name in ChatBody.model_fields else None) from None
+            raise body.refusal(error) from None
 
-    async def _answer(
-        self, request: Request, call: Call, body: Generation, kind: type[Answer], **more: Any
-    ) -> Response:
-        caller, vocabulary = self.model.caller, None
+    async def start(
+        self,
+        request: Request,
+        body: Body,
+        prepare: Callable[[Preparer], Call],
+        prompts: int = 1,
+        samples: int = 1,
+    ) -> Job:
+        self.runner.check_room(prompts * samples)
+        call, vocabulary = await self.beside(body, prepare, self.preparer), None
         if call.logprobs is not None:
-            vocabulary = await self._beside(grammar.vocabulary_of, caller.codec, caller.vocab_size)
-        job = self.runner.submit(call)
+            own = self.model.caller.codec, self.model.caller.vocab_size
+            vocabulary = await self.beside(body, grammar.vocabulary_of, *own)
+        job = self.runner.submit(call, samples, vocabulary)
         self._watchers.add(watcher := asyncio.create_task(_cancel_at_the_end(request, job)))
         watcher.add_done_callback(self._watchers.discard)
-        self.metrics.prompt_tokens.inc(sum(len(prompt.ids) for prompt in call.prompts[:: body.n]))
-        answer = kind(job, body, self.model.name, vocabulary, **more)
-        if not body.stream:
-            return as_json(await answer.whole())
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(answer.events(), headers=headers, media_type="text/event-stream")
+        return job
+
+    async def by_row(
+        self,
+        request: Request,
+        body: Body,
+        encode: Callable[[], Sequence[list[int]]],
+        compute: Callable[[list[int]], Result],
+    ) -> tuple[list[Result], int]:
+        """Each row's result, and the tokens of all. Requests take turns, a row at a time."""
+        if self._waiting > (queue := self.runner.limits.queue):
+            raise Refusal(f"The queue of {queue} is full.", 429, code="queue_full")
+        self._waiting += 1
+        try:
+            rows, results = await self.beside(body, encode), []
+            for row in rows:
+                async with self._one_row:
+                    if await request.is_disconnected():
+                        raise Refusal("The client has gone.", 499)
+                    results.append(await self.beside(body, compute, row))
+        finally:
+            self._waiting -= 1
+        self.runner.metrics.prompt_tokens.inc(tokens := sum(map(len, rows)))
+        return results, tokens
+
+
+class Service:
+    """`draft` is for the first of the models."""
+
+    def __init__(self, models: Mapping[Served, Limits], draft: Any = None) -> None:
+        self.metrics, self.store, self.started = Metrics(), Store(), int(time.time())
+        self.targets, self._runners = dict[str, Target](), list[Runner]()
+        for model, limits in models.items():
+            preparer = Preparer(model.caller, limits, None if self._runners else draft)
+            self._runners.append(runner := Runner(model.caller.generator(), limits, self.metrics))
+            self.targets[model.name] = Target(model.name, model, preparer, runner)
+            for name in model.caller.decoder.adapters:
+                self.targets[name] = Target(name, model, replace(preparer, adapter=name), runner)
+        self.metrics.watch(
+            [t.runner.scheduler for t in self._bases() if t.model.purpose == "generate"]
+        )
+        sees = any(model.caller.decoder.vision for model in models)
+        self.chat_bytes = fixed.BODY_BYTES_WITH_IMAGES if sees else fixed.BODY_BYTES
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            for runner in self._runners:
+                await stack.enter_async_context(runner.running())
+            yield
+
+    def _bases(self) -> list[Target]:
+        return [target for target in self.targets.values() if not target.preparer.adapter]
+
+    def named(self, name: str) -> Target:
+        if name not in self.targets:
+            message = f"model: {name!r:.100} is not served. Only {', '.join(self.targets)}."
+            raise Refusal(message, 404, "model", "model_not_found")
+        return self.targets[name]
+
+    def target(self, name: str, purpose: Purpose, or_any: bool = False) -> Target:
+        """With no name, the first that suits. A server of one model answers to any name."""
+        ranked = sorted(self._bases(), key=lambda target: target.model.purpose != purpose)
+        found = self.named(name) if name and len(self.targets) > 1 else ranked[0]
+        if found.model.purpose not in (purpose, "generate") and not or_any:
+            raise at_field("model", f"{found.name} is {_ROUTES[found.model.purpose]}")
+        if found.preparer.adapter and purpose != "generate":
+            raise at_field("model", f"{found.name} is an adapter, which only generates")
+        return found
 
 
 async def _cancel_at_the_end(request: Request, job: Job) -> None:
@@ -127,9 +147,3 @@ async def _cancel_at_the_end(request: Request, job: Job) -> None:
         await request.receive()
     finally:
         job.cancel()
-
-
-def _encoded(vector: np.ndarray, body: EmbeddingBody) -> dict[str, Any]:
-    if body.encoding_format == "float":
-        return {"embedding": vector.tolist()}
-    return {"embedding": base64.b64encode(vector.astype("<f4").tobytes()).decode()}

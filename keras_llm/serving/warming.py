@@ -52,8 +52,8 @@ def warmed_up(model: Served, limits: Limits, draft: Any) -> Iterator[None]:
 def _usual_steps(model: Served, limits: Limits, draft: Any) -> Iterator[None]:
     """Any other shape compiles one block, and never the whole model."""
     caller, scheduler = model.caller, model.caller.generator().scheduler
-    if not (model.generates and isinstance(scheduler, Scheduler)):
-        model.embed([0], None)
+    if not (model.purpose == "generate" and isinstance(scheduler, Scheduler)):
+        model.hidden_states([0])
         return
     engine, options = scheduler.engine, caller.options(_ENDLESS, 2**20)
 
@@ -81,7 +81,7 @@ def _usual_steps(model: Served, limits: Limits, draft: Any) -> Iterator[None]:
         step(*shape)
         yield
     step(1, SHORTEST_CHUNK, 1, logprobs=1)
-    model.embed([0], None)
+    model.hidden_states([0])
     grammar.vocabulary_of(caller.codec, caller.vocab_size)
     if caller.codec.templates:
         caller.codec.mending  # noqa: B018  it is made once

@@ -38,7 +38,7 @@ class TextStream:
         self._pending: list[int] = []
 
     @property
-    def stopped(self) -> bool:
+    def stopped(self) -> str:
         return self._stop.stopped
 
     def push(self, token: int) -> str:

@@ -28,6 +28,8 @@ from helpers import (
 from keras_llm import layers
 from keras_llm.layers import attention, kernel, mlp, norm, rotary
 from keras_llm.layers.storage import products
+from keras_llm.layers.storage.lora_stacks import add_low_rank
+from keras_llm.layers.vision.attention import span_attention
 from keras_llm.training.step import Step
 from stepping import sgd_step
 from tiny import FIXTURES, judge
@@ -171,14 +173,18 @@ def test_training_in_the_reference_makes_the_same_update_from_real_values(name):
 def test_each_kernel_knows_the_source_that_it_stands_in_for():
     """After changing one of these, make its kernel agree, and then update `kernel.TESTED`."""
     functions = (
+        add_low_rank,
         attention.attend,
         attention.causal_attention,
         attention.dot_products,
         mlp.gated,
         products.grouped_matmul,
         products.project,
+        norm.rms_norm,
+        rotary.rotate,
+        span_attention,
     )
-    found = [kernel.checksum(f.__wrapped__) for f in (*functions, norm.rms_norm, rotary.rotate)]
+    found = [kernel.checksum(f.__wrapped__) for f in functions]
     assert found == list(kernel.TESTED.values())
 
 

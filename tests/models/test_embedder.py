@@ -7,14 +7,17 @@ from importlib import import_module
 import keras
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import keras_llm
 from helpers import assert_close, checkpoint, edit_json, on_torch, shared_model
 from keras_llm import Embedder, Tokenizer
 from keras_llm.checkpoints.sentence_folder import POOLINGS
+from keras_llm.families.tiny import CONFIGS
 from keras_llm.models.heads import feeding
-from tiny import FIXTURES
+from tiny import FIXTURES, judge, write_checkpoint
 
 TEXTS = ["The River rose.", "a", "By morning the water stood at the second step.", " bread ", "No"]
 PROMPTS = {"query": "Find: ", "document": ""}
@@ -123,3 +126,28 @@ def test_what_is_refused(tmp_path):
     modules.write_text(modules.read_text().replace('.Normalize"', '.LSTM"'))
     with pytest.raises(ValueError, match="LSTM"):
         Embedder.from_pretrained(folder)
+
+
+def test_two_way_attention_is_transformers_and_cannot_generate(tmp_path):
+    """As EmbeddingGemma has it, with texts longer than its window, in a padded batch."""
+    fields = CONFIGS["gemma3"] | {"use_bidirectional_attention": True, "sliding_window": 8}
+    write_checkpoint(tmp_path / "model", fields)
+    Tokenizer.from_folder(FIXTURES / "tokenizer").save(tmp_path / "model")
+    theirs = judge(tmp_path / "model").model
+    options = {"pooling": "mean", "as_messages": False}
+    ours = Embedder.from_pretrained(tmp_path / "model", **options)
+    rows = (torch.tensor([ours.tokenizer.encode(text)]) for text in TEXTS)
+    expected = [theirs(row).last_hidden_state[0].mean(0).detach().numpy() for row in rows]
+    ours.save(tmp_path / "embedder.keras")
+    ours.save_pretrained(tmp_path / "saved")
+    for each in (
+        ours,
+        *(Embedder.from_pretrained(tmp_path / n) for n in ("embedder.keras", "saved")),
+    ):
+        assert_close(each.encode(TEXTS), expected)
+    with pytest.raises(ValueError, match="Embedder"):
+        keras_llm.from_pretrained(tmp_path / "model")
+    with pytest.raises(ValueError, match="Embedder"):
+        keras_llm.Gemma3(**fields)
+    with pytest.raises(ValueError, match="cannot be written"):
+        ours.save_gguf(tmp_path / "m.gguf", strict=False)

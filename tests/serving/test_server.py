@@ -13,7 +13,7 @@ from scripted import ARGUMENTS, TOOLS, reply_of, saying, serving, speaking_model
 
 import keras_llm
 from helpers import HELLO, assert_close, checkpoint, log_softmax, shared_model
-from keras_llm.serving.bodies import ChatBody
+from keras_llm.serving.apis.chat import ChatBody
 from keras_llm.serving.limits import Limits
 from keras_llm.serving.preparing import Preparer
 from keras_llm.serving.refusals import Refusal
@@ -252,7 +252,7 @@ def test_fields_that_change_no_answer_are_accepted(client, fields):
 def prompt_for(template, **body):
     with mock.patch.object(speaking_model().tokenizer._codec, "templates", {"default": template}):
         preparer = Preparer(Served(speaking_model(), "").caller, Limits(1024, 1, 1))
-        call = preparer.chat(ChatBody.model_validate({"messages": HELLO, **body}))
+        call = preparer.chat(ChatBody.parse({"messages": HELLO, **body}).chat())
     return speaking_model().tokenizer.decode(call.prompts[0].ids)
 
 

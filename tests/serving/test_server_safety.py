@@ -17,10 +17,13 @@ from scripted import TOOLS, chain_of_refs, saying, serving, speaking_model
 
 from helpers import BLOCK, HELLO, fresh_model, run, shared_model
 from keras_llm.generation.engine import Engine
-from keras_llm.serving.bodies import ChatBody, CompletionBody
+from keras_llm.serving.apis.chat import ChatBody
+from keras_llm.serving.apis.completions import CompletionBody
 
 pytestmark = pytest.mark.only_on("torch")
 CHAT, TEXT, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+RESPONSES, MESSAGES, RERANK = "/v1/responses", "/v1/messages", "/v1/rerank"
+INPUT, RANKED = {"input": "a", "max_output_tokens": 2}, {"query": "a", "documents": ["b"]}
 BRIEF = {"messages": HELLO, "max_tokens": 2}
 LONG = {"messages": HELLO, "max_tokens": 900, "ignore_eos": True}
 
@@ -57,6 +60,13 @@ def strictly(schema):
             "json_schema": {"schema": schema, "strict": True},
         }
     }
+
+
+def user(*content):
+    return {"role": "user", "content": list(content)}
+
+
+UNIQUE = {"type": "json_schema", "schema": {"uniqueItems": True}, "strict": True}
 
 
 def nested(depth):
@@ -99,6 +109,29 @@ def nested(depth):
         (EMBED, {"input": "a" * 1025}, 400, "prompt is too long"),
         (EMBED, {"input": "a", "dimensions": 17}, 400, "dimensions is 17"),
         (EMBED, {"input": [""]}, 400, "empty"),
+        (CHAT, BRIEF | {"temprature": 0}, 400, "Is it temperature?"),
+        (CHAT, BRIEF | {"guided_json": {"type": "object"}}, 400, "guided_json: This field"),
+        (CHAT, BRIEF | dict.fromkeys(map(str, range(201)), 1), 400, "200 unknown fields"),
+        (RESPONSES, {}, 400, "input: It is empty"),
+        (RESPONSES, INPUT | {"max_tokens": 1}, 400, "max_tokens: This field"),
+        (RESPONSES, INPUT | {"background": True}, 400, "background: This field"),
+        (RESPONSES, INPUT | {"conversation": "c"}, 400, "conversation: This field"),
+        (RESPONSES, INPUT | {"tools": [{"type": "mcp"}]}, 400, "tools.0.type: Input tag 'mcp'"),
+        (RESPONSES, INPUT | {"tools": [{"type": "web_search"}]}, 400, "tools.0.type: This server"),
+        (RESPONSES, INPUT | {"tools": [{"type": "function"}]}, 400, "tools.0.name: Field required"),
+        (RESPONSES, INPUT | {"tool_choice": {"type": "function", "name": "f"}}, 400, "tool_choice"),
+        (RESPONSES, {"input": [{"role": "user", "content": 1}]}, 400, "input.0.content:"),
+        (RESPONSES, {"input": [{"id": "msg_1"}]}, 400, "input.0.id: No stored"),
+        (RESPONSES, {"input": [user({"type": "input_file"})]}, 400, "input.0.content.0.type"),
+        (RESPONSES, {"input": "\ud800"}, 400, "input: "),
+        (RESPONSES, {"input": "a" * 2000, "truncation": "auto"}, 400, 'truncation "auto" is not'),
+        (RESPONSES, INPUT | {"text": {"format": UNIQUE}}, 400, "This text.format cannot"),
+        (RERANK, {"query": "a"}, 400, "documents: Field required"),
+        (RERANK, RANKED | {"documents": [{"image": "a"}]}, 400, "documents.0.text"),
+        (RERANK, RANKED | {"documents": ["a"] * 2049}, 400, "at most 2048"),
+        (RERANK, RANKED | {"documents": ["a", "a" * 1000]}, 400, "with document 1"),
+        (RERANK, RANKED | {"rank_fields": ["title"]}, 400, "rank_fields: This field"),
+        (RERANK, RANKED, 400, "cannot rerank"),
         ("/v1/models/other", None, 404, "Only tiny"),
         ("/../pyproject.toml", None, 404, "Not Found"),
         (CHAT, None, 405, "Method Not Allowed"),
@@ -112,10 +145,45 @@ def test_a_bad_request_gets_an_error_in_openais_shape(server, path, body, status
     assert error.keys() == {"message", "type", "param", "code"}
 
 
-def test_a_large_body_is_refused_unread(server):
-    assert ask(server[0], CHAT, b"", **{"Content-Length": str(2**40)})[0] == 413
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (b"{", "not valid JSON"),
+        ({"messages": HELLO}, "max_tokens: Field required"),
+        (BRIEF | {"messages": [{"role": "tool", "content": ""}]}, "messages.0.role"),
+        (BRIEF | {"messages": [user({"type": "document"})]}, "messages.0.content.0.type"),
+        (BRIEF | {"messages": [user({"type": "image", "source": {"type": "url"}})]}, "0.source."),
+        (BRIEF | {"messages": [user({"type": "thinking"})]}, "Only the assistant"),
+        (BRIEF | {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "tools.0."),
+        (BRIEF | {"tool_choice": {"type": "any"}}, "tool_choice"),
+        (BRIEF | {"stop": ["a"]}, "stop: This field"),
+        (BRIEF | {"mcp_servers": [{}]}, "mcp_servers: This field"),
+        (BRIEF | {"context_management": {"edits": [{"type": "compact_1"}]}}, "edits.0.type"),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_a_bad_message_gets_an_error_in_anthropics_shape(server, body, message):
+    status, text = ask(server[0], MESSAGES, body)
+    said = json.loads(text)
+    assert (status, said["type"], said["error"]["type"]) == (400, "error", "invalid_request_error")
+    assert message in said["error"]["message"]
+
+
+def test_a_field_that_is_added_later_is_accepted(server):
+    later = {"service_tier": "flex", "cache_control": {}, "metadata": {"a": 1}, "carbon_budget": 1}
+    said = [
+        user({"type": "text", "text": "a", "cache_control": {}, "provenance": "b"}) | {"id": "c"}
+    ]
+    chat = BRIEF | {"messages": said}
+    for path, body in {CHAT: chat, MESSAGES: chat, RESPONSES: INPUT | {"input": said}}.items():
+        assert ask(server[0], path, body | later)[0] == 200
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES, f"{MESSAGES}/count_tokens", RERANK])
+def test_a_large_body_is_refused_unread(server, path):
+    assert ask(server[0], path, b"", **{"Content-Length": str(2**40)})[0] == 413
     connection = http.client.HTTPConnection(server[0].split("/")[2])
-    connection.request("POST", CHAT, iter([b" " * 2**20] * 5))
+    connection.request("POST", path, iter([b" " * 2**20] * 5))
     assert connection.getresponse().status == 413
 
 
@@ -142,6 +210,58 @@ def test_no_value_of_any_field_is_the_servers_fault(server, field, value):
             assert ask(server[0], path, body)[0] in (200, 400)
 
 
+_USE = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}
+_RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "a"}]}
+_FORMAT = {"type": "json_schema", "schema": {"type": "object"}}
+_CALL = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}
+_THOUGHT = {"type": "reasoning", "summary": [], "encrypted_content": "keras_llm:YQ=="}
+WHOLE = {
+    MESSAGES: {
+        "messages": [*HELLO, {"role": "assistant", "content": [_USE]}, user(_RESULT)],
+        "system": [{"type": "text", "text": "a"}],
+        "tools": [{"name": "f", "input_schema": {"type": "object"}, "input_examples": [{}]}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+        "output_config": {"effort": "low", "format": _FORMAT},
+        **{"stop_sequences": ["a"], "temperature": 1, "top_p": 1, "top_k": 1, "stream": True},
+    },
+    RESPONSES: {
+        "input": [
+            *HELLO,
+            _THOUGHT,
+            _CALL,
+            {"type": "function_call_output", "call_id": "1", "output": "a"},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": []},
+        "text": {"format": _FORMAT, "verbosity": "low"},
+        "reasoning": {"effort": "low"},
+        **{"instructions": "a", "include": ["a"], "top_logprobs": 1, "seed": 1, "stream": True},
+    },
+    RERANK: {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1, "max_tokens_per_doc": 1},
+}
+
+
+def mutated(value, data):
+    """With one of the values in it replaced, at any depth."""
+    if not (isinstance(value, dict | list) and value) or data.draw(st.integers(0, 7)) == 7:
+        return data.draw(VALUES | st.just("\ud800"))
+    key = data.draw(st.sampled_from(list(value if isinstance(value, dict) else range(len(value)))))
+    (changed := value.copy())[key] = mutated(value[key], data)
+    return changed
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(list(WHOLE)), st.data())
+def test_no_value_at_any_depth_is_the_servers_fault(server, path, data):
+    body = mutated(WHOLE[path], data)
+    if isinstance(body, dict) and path != RERANK:
+        body["max_tokens" if path == MESSAGES else "max_output_tokens"] = 2
+    for route in [path, *[f"{path}/count_tokens"] * (path == MESSAGES)]:
+        status, text = ask(server[0], route, json.dumps(body).encode())
+        assert status in (200, 400) and "server_error" not in text and "api_error" not in text
+
+
 def test_foreign_sites_and_wrong_keys_are_refused():
     own = {"api_key": "k", "hosts": ["box.test"], "origins": ["http://app.test"]}
     with serving(shared_model("llama"), **own) as (address, _):
@@ -161,7 +281,7 @@ def test_foreign_sites_and_wrong_keys_are_refused():
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_is_refused_and_clients_that_leave_free_it(server, stream):
-    address, scheduler = server[0], server[1].runner.scheduler
+    address, scheduler = server[0], server[1].targets["tiny"].runner.scheduler
     with saying("a" * 900, pause=0.02):
         clients = [send(address, CHAT, LONG | {"stream": stream}) for _ in range(4)]
         until(lambda: len(scheduler.requests()) == 4 and scheduler.running() == 2)
@@ -193,7 +313,7 @@ def test_what_the_budget_can_never_hold_is_refused_with_the_figures():
 
 
 def test_a_client_that_does_not_read_stalls_nobody(server):
-    address, scheduler = server[0], server[1].runner.scheduler
+    address, scheduler = server[0], server[1].targets["tiny"].runner.scheduler
     slow = send(
         address, CHAT, LONG | {"stream": True, "n": 4, "logprobs": True, "top_logprobs": 20}
     )
@@ -205,7 +325,7 @@ def test_a_client_that_does_not_read_stalls_nobody(server):
 
 
 def test_a_stream_ends_when_a_python_caller_ran_all_its_steps(server):
-    address, runner = server[0], server[1].runner
+    address, runner = server[0], server[1].targets["tiny"].runner
     with mock.patch.object(runner._has_work, "set"):  # the server's thread is slow to wake
         response = send(address, CHAT, BRIEF | {"stream": True}).getresponse()
     while runner.scheduler.requests():

@@ -32,6 +32,7 @@ def inspected(folder, fields, **options):
 @pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
 def test_a_published_config_has_its_published_size_and_equals_its_preset(path):
     counts = json.loads((SHARED / "parameters.json").read_text())
+    counts["gemma-3-27b-it"] = 27_432_406_640  # with its tower, as on the Hub
     assert keras_llm.inspect(path).parameters == counts[path.stem]
     config = read_config(json.loads(path.read_text()))
     preset = presets.preset(re.sub("-it$|-FP8$", "", path.stem))

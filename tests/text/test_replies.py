@@ -24,6 +24,7 @@ from scripted import (
 from helpers import HELLO, steps_taken
 from keras_llm.models.generating import reply_call
 from keras_llm.serving.served import Served
+from keras_llm.text.chat import call_streams
 from keras_llm.text.chat.replies import ReplyReader
 from keras_llm.text.chat.reply_formats import format_of
 from keras_llm.text.tokenizer import codec_of
@@ -65,6 +66,61 @@ def test_a_reply_is_the_same_however_it_arrives(name, cuts):
     text, cuts = reply_of(name, calls), sorted(cuts)
     pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
     assert parsed(name, pieces) == parsed(name, text) == expected(name, calls)
+
+
+def streamed(name, pieces, is_cut=False):
+    """Each call's id, name, pieces of arguments and whether it closed; and the whole calls."""
+    reader, calls = ReplyReader(format_of(template_of(name)), {"weather": PARAMETERS}), []
+    parts = [*(part for piece in pieces for part in reader.push(piece)), *reader.finish(is_cut)]
+    for kind, text, id in (value for kind, value in parts if kind == "delta"):
+        calls += [[id, text, [], False]] if kind == "open" else []
+        calls[-1][2] += [text] if kind == "arguments" else []
+        calls[-1][3] = kind == "close"
+    return calls, [value for kind, value in parts if kind == "call"]
+
+
+@every_format
+@settings(max_examples=30)
+@given(
+    st.lists(st.sampled_from(['\\"', "\\\\", "\\n", "\\u00e9", "\\ud83d\\udc39", *"a ,{}]<|/\n"]))
+)
+def test_arguments_stream_as_they_are_written(name, more):
+    """Whatever a string holds, and a character at a time."""
+    long = "long city " * 3 + "".join(more).replace("\n", "\n" * (name != "lfm2"))
+    text = reply_of(name, 1 if REPLIES[name][2] is None else 2).replace("서울", f"{long}서울")
+    calls, whole = streamed(name, text)
+    assert [call["function"] for call in whole] == parsed(name, [text])[2] != []
+    for (id, tool, pieces, is_closed), call in zip(calls, whole, strict=True):
+        assert (id, tool, is_closed) == (call["id"], "weather", True)
+        assert "".join(pieces) == json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    assert len(calls[0][2]) > 20
+
+
+@every_format
+def test_a_streamed_call_that_is_cut_short_is_not_json(name):
+    text = reply_of(name)
+    ((*_, pieces, is_closed),), whole = streamed(name, text[: text.index("code")], is_cut=True)
+    assert "서울" in "".join(pieces) and not (is_closed or whole)
+    with pytest.raises(json.JSONDecodeError):
+        json.loads("".join(pieces))
+
+
+def test_a_call_within_an_argument_is_no_call_and_a_key_twice_starts_anew():
+    inner = "<function=weather>\n</function>"
+    calls, whole = streamed("qwen3_5", reply_of("qwen3_5").replace("서울", inner))
+    assert len(calls) == 1 and whole[0]["function"]["arguments"]["city"].endswith(inner)
+    twice = '<tool_call>{"name": "weather", "arguments": {"city": "first", "city": "second"}}'
+    (broken, again), (whole,) = streamed("qwen", twice)
+    assert not broken[3] and again[0] == whole["id"] and "".join(again[2]) == '{"city": "second"}'
+
+
+def test_a_long_call_is_read_a_few_times_and_not_for_each_token():
+    text = reply_of("qwen").replace("서울", "word " * 8000)
+    with mock.patch.object(
+        call_streams, "_closed_brackets", wraps=call_streams._closed_brackets
+    ) as read:
+        streamed("qwen", [text[at : at + 4] for at in range(0, len(text), 4)])
+    assert sum(len(call.args[0]) for call in read.mock_calls) < 100 * len(text)
 
 
 @every_format

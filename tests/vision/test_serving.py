@@ -4,6 +4,7 @@ import base64
 import io
 from unittest import mock
 
+import anthropic
 import openai
 import pytest
 from PIL import Image
@@ -47,6 +48,22 @@ def test_a_data_url_gives_pythons_reply(address):
     assert reply.usage.prompt_tokens == model.prepare_inputs(messages)["token_ids"].size
 
 
+def test_the_other_apis_take_images_too(address):
+    url, given = url_of(PICTURES[0]), {"model": "", "extra_body": {"temperature": 0}}
+    expected = ask(address, image_url(url))
+    text, tokens = expected.choices[0].message.content, expected.usage.prompt_tokens
+    parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "What?"}]
+    client = openai.OpenAI(base_url=f"{address}/v1", api_key="none")
+    asked = [{"role": "user", "content": parts}]
+    response = client.responses.create(input=asked, max_output_tokens=4, **given)
+    assert (response.output_text, response.usage.input_tokens) == (text, tokens)
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    asked[0]["content"] = [{"type": "image", "source": source}, {"type": "text", "text": "What?"}]
+    messages = anthropic.Anthropic(base_url=address, api_key="none").messages
+    assert messages.create(messages=asked, max_tokens=4, **given).content[0].text == text
+    assert messages.count_tokens(messages=asked, model="").input_tokens == tokens
+
+
 def test_no_address_is_fetched_and_no_path_opened(address, tmp_path):
     Image.fromarray(PICTURES[0]).save(file := tmp_path / "private.png")
     with mock.patch("keras_llm.vision.files.held") as held:
@@ -54,12 +71,9 @@ def test_no_address_is_fetched_and_no_path_opened(address, tmp_path):
             with pytest.raises(openai.BadRequestError, match="must be a data URL") as refusal:
                 ask(address, image_url(url))
             assert refusal.value.param == "messages.0.content.0.image_url"
-        for part in (
-            {"type": "image", "image": str(file)},
-            {"type": "text", "text": "", "path": str(file)},
-        ):
-            with pytest.raises(openai.BadRequestError, match=r"messages\.0\.content\.0"):
-                ask(address, part)
+        with pytest.raises(openai.BadRequestError, match=r"messages\.0\.content\.0"):
+            ask(address, {"type": "image", "image": str(file)})
+        assert ask(address, {"type": "text", "text": "", "path": str(file)}).choices
     assert not held.called
 
 
@@ -67,7 +81,7 @@ def test_no_address_is_fetched_and_no_path_opened(address, tmp_path):
     ("parts", "message"),
     [
         ([image_url("data:image/png;base64,AAAA")], "damaged"),
-        ([image_url(url_of(PICTURES[0]))] * 65, "64 images"),
+        ([image_url(url_of(PICTURES[0][:9, :9]))] * 65, "64 images"),
         ([image_url(url_of(PICTURES[0]))] * 64, "context"),
         ([{"type": "image_url"}], "needs that field"),
         ([{"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}], "audio"),

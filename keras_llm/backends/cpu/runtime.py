@@ -25,6 +25,7 @@ KERNELS = (
     *(f"{way}.attend.{dtype}" for way in ("segments", "flash") for dtype in CACHE_DTYPES.values()),
     "segments.join_segments",
     *("logits.likeliest", "logits.ranked"),
+    "floats.add_low_rank",
 )
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 

@@ -32,6 +32,12 @@ class Budget:
         if not self.is_fixed:
             self._set(max(_half_of_free(taken), taken))
 
+    def share_among(self, models: int) -> None:
+        """The default is for all the models of a server together."""
+        if not self.is_chosen:
+            self._set(max(self.bytes // models, _LEAST))
+        self.is_fixed = True
+
     def check(self, prompt: int, new: int) -> None:
         if prompt + new <= self.tokens:
             return

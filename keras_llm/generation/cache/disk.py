@@ -123,18 +123,22 @@ def _checksum(path: Path, parts: list[memoryview]) -> bytes:
 
 
 class StoredText:
-    """One text's blocks in the prompt cache. The text may grow."""
+    """One text's blocks in the prompt cache. The text may grow.
+
+    Args:
+        variant: All that shapes its blocks besides the model, its tokens and its images.
+    """
 
     def __init__(
         self,
         files: PromptCache,
         text: list[int],
-        rope_regime: object,
+        variant: object,
         images: PromptImages | None = None,
     ) -> None:
         self._images = images
         self.files, self._text, self._revision = files, text, files.revision()
-        self._hashes = [files.model_key() + repr(rope_regime).encode()]
+        self._hashes = [files.model_key() + repr(variant).encode()]
         self._saved, self._began, self._saves = 0, time.time_ns(), True
 
     def _path(self, pool: Pool, number: int, length: int) -> Path:

@@ -120,6 +120,7 @@ class KVCache:
     Attributes:
         length: The tokens that it holds. Lower it only as far as it `can_rewind`.
         rope_shift: What M-RoPE adds to the next tokens' positions, if images came before.
+        adapter: The digest of the one that its tokens go through, if any.
         tables: For each pool, its blocks by their place in the sequence.
         state: All the pools' arrays, which a step consumes and replaces.
     """
@@ -129,6 +130,7 @@ class KVCache:
     ) -> None:
         self.manager, self.state, self.length = manager, state, 0
         self.rope_shift: int | None = None
+        self.adapter: bytes | None = None
         self.tables: dict[Pool, dict[int, Block]] = {pool: {} for pool in pools}
 
     def reserve(self, end: int) -> None:
@@ -159,7 +161,7 @@ class KVCache:
             new.tables[pool] = {number: table[number] for number in pool.kind.span(length, length)}
             for block in new.tables[pool].values():
                 block.references += 1
-        new.length, new.rope_shift = length, self.rope_shift
+        new.length, new.rope_shift, new.adapter = length, self.rope_shift, self.adapter
         return new
 
     def free(self) -> None:

@@ -149,7 +149,9 @@ def _change_logits(place: Place, own: Callable[[str], np.ndarray]) -> None:
     new, prompt = len(request.events) + len(drafts), len(request.params.prompt)
     grammar = request.params.grammar
     may_stop = new >= options.min_new_tokens and prompt + new >= options.min_length
-    if may_stop and not (grammar or options.logit_bias or options.rules):
+    limit = options.reasoning_budget
+    closing = limit.closing if limit and limit.is_spent([*request.new, *drafts]) else None
+    if may_stop and closing is None and not (grammar or options.logit_bias or options.rules):
         return
     bias = own("bias")
     bias[list(options.logit_bias)] = list(options.logit_bias.values())
@@ -169,6 +171,8 @@ def _change_logits(place: Place, own: Callable[[str], np.ndarray]) -> None:
             ruled[~allowed] = -np.inf
         if not grammar or ruled.max() > -np.inf:  # a constraint overrules what would leave no way
             bias[:] = ruled
+    if closing is not None and bias[closing] > -np.inf:
+        bias[:] = np.where(np.arange(len(bias)) == closing, 0, -np.inf)
     if bias.max() == -np.inf and not drafts:
         raise DeadEndError("logit_bias, min_new_tokens or the constraint leave no token to choose.")
 

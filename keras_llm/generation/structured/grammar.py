@@ -194,7 +194,7 @@ class ExactText:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     @property
-    def stopped(self) -> bool:
+    def stopped(self) -> str:
         return self._stop.stopped
 
     def push(self, token: int) -> str:

@@ -1,5 +1,6 @@
 """Attention's rarer dials: output gates, query growth, shared keys, windows and sinks."""
 
+from dataclasses import replace
 from typing import Any
 
 from keras import ops
@@ -11,7 +12,7 @@ from keras_llm.layers.context import ForwardContext
 
 
 def are_used(d: Attention) -> bool:
-    used = d.output_gate, d.query_growth, d.value_norm, d.norm_across_heads
+    used = d.output_gate, d.query_growth, d.value_norm, d.norm_across_heads, d.two_way
     return any(used) or d.values != "projected"
 
 
@@ -39,9 +40,20 @@ def call(layer: Any, x: Tensor, context: ForwardContext, training: bool | None) 
         context.update_cache(key, value, d.window)
     if context.shared_kv is None:
         raise ValueError(f'{layer.name} has values="borrowed", so its context needs `shared_kv`.')
-    y = layer.attend_to(query, context.shared_kv, context, training)
+    seeing = _both_ways(context, d.window) if d.two_way else context
+    y = layer.attend_to(query, context.shared_kv, seeing, training)
     y = y * ops.sigmoid(gate) if d.output_gate else y
     return layer.o_proj(from_heads(context.head_site("attention.heads", y)))
+
+
+def _both_ways(context: ForwardContext, window: int | None) -> ForwardContext:
+    """Padding lies after a row's tokens, and stays unseen."""
+    if context.cache is not None:
+        raise ValueError("Two-way attention cannot use a KV cache.")
+    length = ops.shape(context.positions)[1]
+    ends = length if context.lengths is None else ops.cast(context.lengths, "int32")[:, None]
+    ahead = ops.maximum(ends - 1 - context.positions, 0)
+    return replace(context, lookahead=ops.minimum(ahead, window - 1) if window else ahead)
 
 
 def grown(query: Tensor, d: Any, positions: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from keras_llm.text.chat.call_streams import CallStream
 from keras_llm.text.chat.reply_formats import ReplyFormat
 from keras_llm.text.chat.schemas import Schema
 from keras_llm.text.chat.tool_calls import CallParser, Found
@@ -14,14 +15,14 @@ _LONGEST_MARKER = 100
 
 
 class Part(NamedTuple):
-    """More of a reply's `content` or `reasoning`, or one whole call."""
+    """More of a reply's `content` or `reasoning`; a `CallDelta`; or, at the end, a whole call."""
 
-    kind: Literal["content", "reasoning", "call"]
+    kind: Literal["content", "reasoning", "delta", "call"]
     value: Any
 
 
 class ReplyReader:
-    """Text is given out once it cannot begin a marker. Calls are given out at the end.
+    """Text is given out once it cannot begin a marker.
 
     Args:
         format: The model's.
@@ -47,6 +48,7 @@ class ReplyReader:
     ) -> None:
         self._format, self._tools, self._most_calls = format, tools, most_calls
         self._parser, self._stop = CallParser(format, tools, is_enforced), StopStrings(stop)
+        self._stream = CallStream(self._parser, most_calls)
         self.text, self.places = "", list[int]()
         self._state = "reasoning" if is_thinking else "content"
         self._at = 0  # of the first character that is not yet given out
@@ -55,7 +57,7 @@ class ReplyReader:
         self._trims = is_thinking  # space next to a marker belongs to the marker
 
     @property
-    def stopped(self) -> bool:
+    def stopped(self) -> str:
         return self._stop.stopped
 
     @property
@@ -69,11 +71,15 @@ class ReplyReader:
         self.text += piece
         may_end = self._format.thought.closing in self.text[-len(piece) - _LONGEST_MARKER :]
         is_held = self._state == _CALLS_IN_REASONING and not may_end
-        return [] if is_held else list(self._read(is_last=False))
+        return [] if is_held else [*self._read(is_last=False), *self._deltas(is_last=False)]
+
+    def _deltas(self, is_last: bool) -> Iterator[Part]:
+        if self._state == _CALLS and not self.stopped:
+            yield from (Part("delta", d) for d in self._stream.push(self.text, self._at, is_last))
 
     def finish(self, is_cut: bool) -> list[Part]:
         """A call that `is_cut` short is dropped. One that is otherwise broken stays as text."""
-        parts = list(self._read(is_last=True))
+        parts = [*self._read(is_last=True), *self._deltas(is_last=True)]
         if self._state in (_CALLS, _CALLS_IN_REASONING):
             parts += self._calls(is_cut)
         self._at, self._space = len(self.text), []
@@ -158,4 +164,6 @@ class ReplyReader:
             self._at, self._space, self._trims, self._state = call.end, [], True, _CALLS
             calls += [] if self.stopped else [call]
         yield from self._say(self._trimmed(end) if found or is_cut else end)
-        yield from (Part("call", call.message()) for call in calls[: self._most_calls])
+        deltas, ids = self._stream.finish(calls := calls[: self._most_calls])
+        yield from (Part("delta", delta) for delta in deltas)
+        yield from (Part("call", call.message(id)) for call, id in zip(calls, ids, strict=False))
