@@ -10,6 +10,7 @@ nav:
   - vision.md
   - kv-cache.md
   - serving.md
+  - clients.md
   - quantization.md
   - gguf.md
   - saving.md

@@ -25,7 +25,10 @@ class Refusal(Exception):
 
     def for_anthropic(self) -> Json:
         kind = _ANTHROPICS.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": self.message}}
+        error: Json = {"type": kind, "message": self.message}
+        if self.param == "thread":  # its SDK then sends the whole conversation
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}
 
     def response(self, path: str) -> Response:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

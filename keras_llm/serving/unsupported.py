@@ -14,7 +14,7 @@ _CHANGING = re.compile(
     "|".join(
         r"""
         messages? input prompt system instructions documents query suffix conversation thread
-        previous_response_id context_management compaction resumption background container
+        previous_response_id context_management compaction background container
         tools tool_choice functions function_call mcp_servers web_search_options moderation
         n best_of echo seed temperature top_[a-z_]+ min_p typical_p tfs_z \w+_penalty logit_bias
         mirostat dry_multiplier xtc_probability dynatemp_range samplers use_beam_search

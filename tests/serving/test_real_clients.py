@@ -153,6 +153,8 @@ def test_a_coding_agent_compacts_after_an_overflow_and_goes_on(agent, tmp_path):
     with server("x" * 3000) as (address, requests):
         agent(tmp_path, address, "Is it wet? " * 200)
         agent(tmp_path, address, *again, "And now?")
-    with server(ANSWER, context=len(requests[-1].text) - 1000) as (address, requests):
+    context = len(requests[-1].text) - 1000
+    again = ("-c", f"model_context_window={context}", *again) if agent is codex else again
+    with server(ANSWER, context) as (address, requests):
         said = agent(tmp_path, address, *again, "And tomorrow?")
         assert ANSWER in (said, agent(tmp_path, address, *again, "Go on."))

@@ -165,12 +165,8 @@ class _Answer:
         item["content"] = [self._part(block)] * is_done
         if block.kind == "content":
             return item | {"role": "assistant"}
-        is_sealed = is_done and "reasoning.encrypted_content" in self._body.include
-        return (
-            item
-            | {"summary": []}
-            | ({"encrypted_content": sealed(block.text)} if is_sealed else {})
-        )
+        # Some clients send back only this.
+        return item | {"summary": [], "encrypted_content": sealed(block.text) if is_done else None}
 
     def _part(self, block: Block) -> Json:
         if block.kind == "reasoning":

@@ -1,9 +1,10 @@
 """The fields of a request, and the chat that they ask for."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, TypeAdapter
+from starlette.requests import Request
 
 from keras_llm.serving import chats, limits
 from keras_llm.serving.apis.responses.items import Item, Reference, full_name, messages_of
@@ -53,7 +54,7 @@ class Namespace(Fields):
 
 
 class WebSearch(Fields):
-    """Codex always offers this. With no access to the web, it has nothing here to search."""
+    """It is never run. Codex offers it unasked, and would not start if that were refused."""
 
     type: Literal["web_search"]
     external_web_access: bool = True
@@ -113,6 +114,18 @@ class ResponsesBody(Body):
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
+    _is_from_codex: bool = False
+
+    @classmethod
+    async def read(cls, request: Request, most_bytes: int) -> Self:
+        body = await super().read(request, most_bytes)
+        body._is_from_codex = "codex" in request.headers.get("user-agent", "").lower()
+        return body
+
+    @property
+    def is_from_codex(self) -> bool:
+        return self._is_from_codex
+
     def items(self, store: Store) -> list[Json]:
         """Those of the whole conversation, as JSON."""
         earlier = list[Json]()
@@ -138,7 +151,7 @@ class ResponsesBody(Body):
                 yield from ((full_name(tool.name, own.name), tool.name, own) for own in tool.tools)
             elif not isinstance(tool, WebSearch):
                 yield tool.name, "", tool
-            elif tool.external_web_access:
+            elif tool.external_web_access and not self.is_from_codex:
                 raise at_field(f"tools.{index}.type", "This server runs no web_search")
 
     def chat(self, items: Sequence[Json]) -> ChatRequest:
