@@ -162,7 +162,8 @@ class KernelCalls(ABC):
         widest: int,
     ) -> Tensor | None:
         """`layers.storage.lora_stacks.add_low_rank`"""
-        call = self._takes_floats(y, x) and calls.add_low_rank((*x.shape,), (*parts,), widest)
+        sizes, dtype = ((*x.shape,), (*parts,), widest), keras.backend.standardize_dtype(a.dtype)
+        call = self._takes_floats(y, x) and calls.add_low_rank(*sizes, dtype)
         return self.call_kernels(call, y, x, a, b, chosen) if call else None
 
     def attends_in_place(self, width: int, dtype: str) -> bool:

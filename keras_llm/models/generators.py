@@ -51,8 +51,9 @@ def generator_for(model: keras.Model, scope: Scope | None = None) -> Generator:
             engine = plain.engine
         else:
             warn_if_slow(variables)
-            own = cache_dtype_of(decoder), bool(edits.own_layers), stacks_of(decoder)
-            engine = Engine(decoder, variables, *own)
+            dtype = cache_dtype_of(decoder)  # whoever keeps that in float32 wants exact results
+            stacks = stacks_of(decoder, is_exact=is_eager or dtype == "float32")
+            engine = Engine(decoder, variables, dtype, bool(edits.own_layers), stacks)
         if not plain or (old_key, old_settings) != (key, settings):
             scheduler: BaseScheduler = (
                 _eager(model, engine, Scope(Hooks(), {}), uses_cache)

@@ -145,10 +145,12 @@ def test_refusals(two, tmp_path):
 
 @pytest.mark.parametrize("parts", [(48,), (64, 16, 16), (16, 32, 16, 48)], ids=str)
 @pytest.mark.parametrize("length", [1, 3, 40])
-def test_the_kernel(parts, length):
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_kernel(parts, length, dtype):
     random, chosen = np.random.default_rng(0), np.int32([[8, 16], [0, 0], [0, 8]])
     shapes = (3, length, sum(parts)), (3, length, 80), (24, len(parts), 80), (24, sum(parts))
     y, x, a, b = (random.normal(0, 0.3, shape).astype("float32") for shape in shapes)
+    a, b = a.astype(dtype), b.astype(dtype)
     with kernels_called() as called:
         found = in_a_step(lambda *arrays: add_low_rank(*arrays, parts, 16), y, x, a, b, chosen)
     for row, (start, rank) in enumerate(chosen):
@@ -156,4 +158,4 @@ def test_the_kernel(parts, length):
             own = slice(start, start + rank)
             y[row][:, columns] += x[row] @ a[own, part].T @ b[own][:, columns]
     assert_close(found, y)
-    assert ("floats.add_low_rank" in called) == (length < 9)
+    assert (f"low_rank.add.{dtype}" in called) == (length < 9)

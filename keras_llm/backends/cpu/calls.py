@@ -163,14 +163,16 @@ def multiply_stacked_floats(rows: int, inputs: int, outputs: int) -> Call | None
 
 
 @functools.lru_cache(maxsize=1024)
-def add_low_rank(shape: tuple[int, ...], parts: tuple[int, ...], widest: int) -> Call | None:
+def add_low_rank(
+    shape: tuple[int, ...], parts: tuple[int, ...], widest: int, dtype: str
+) -> Call | None:
     """(y, x of that shape, a, b, chosen) -> y's shape. A prompt is better off as matrices."""
     batch, length, inputs = shape
     if length > STRIP or any(size % PANEL for size in (inputs, *parts)):
         return None
     tokens, outputs, starts = batch * length, sum(parts), itertools.accumulate(parts, initial=0)
     sizes = length, inputs, outputs, len(parts), widest, *[*starts, *[outputs] * 3][1:4]
-    stage = Stage("floats.add_low_rank", tokens, tuple(range(7)), sizes)
+    stage = Stage(f"low_rank.add.{dtype}", tokens, tuple(range(7)), sizes)
     results = ((batch, length, outputs), "float32"), ((tokens * widest * len(parts),), "float32")
     return Call((stage,), results) if len(parts) <= 4 else None
 

@@ -16,7 +16,9 @@ def compile_kernel(name: str) -> bytes:
     kernels = importlib.import_module(f"{__package__}.kernels.{module_name}")
     function = getattr(kernels, function_name)
     if format:
-        function = function(format[0] if function_name == "attend" else MULTIPLIED[format[0]])
+        function = function(
+            format[0] if function_name in ("attend", "add") else MULTIPLIED[format[0]]
+        )
     signature = inspect.signature(function, eval_str=True)
     result = numba.int64 if signature.return_annotation is int else numba.void
     arguments = [numba.int64] * len(signature.parameters)

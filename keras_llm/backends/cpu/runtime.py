@@ -25,7 +25,7 @@ KERNELS = (
     *(f"{way}.attend.{dtype}" for way in ("segments", "flash") for dtype in CACHE_DTYPES.values()),
     "segments.join_segments",
     *("logits.likeliest", "logits.ranked"),
-    "floats.add_low_rank",
+    *("low_rank.add.float32", "low_rank.add.float16"),
 )
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 

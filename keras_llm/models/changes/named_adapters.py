@@ -99,13 +99,17 @@ def _halves(change: adapters.Change | None, link: Link, rank: int) -> tuple[np.n
     return a, b
 
 
-def stacks_of(decoder: Decoder) -> LoraStacks | None:
-    """Of its named adapters, for its layers as they are now."""
+def stacks_of(decoder: Decoder, is_exact: bool) -> LoraStacks | None:
+    """Of its named adapters, for its layers as they are now.
+
+    A step reads all of each row's adapter, so float16 makes it quicker.
+    """
     if not (every := list(decoder.adapters.values())):
         return None
     starts = itertools.accumulate((each.rank for each in every), initial=0)
     places = {each.digest: (at, each.rank) for each, at in zip(every, starts, strict=False)}
     by_layer, by_block = dict[int, Stack](), dict[int, dict[str, Stack]]()
+    dtype = "float32" if is_exact else "float16"
     there = {weight.path for weight in decoder.table()}
     for path, links in _projections(decoder).items():
         if not any(path in each.pairs for each in every):
@@ -113,8 +117,8 @@ def stacks_of(decoder: Decoder) -> LoraStacks | None:
         if path not in there or not isinstance(layer := decoder.owner(path), Linear):
             raise ValueError(f"A named adapter changes {path}, which this model has replaced.")
         halves = [each.pairs.get(path) or _zeros(links, each.rank) for each in every]
-        options = {"dtype": "float32", "trainable": False, "autocast": False}
-        a, b = (keras.Variable(np.concatenate(own), **options) for own in zip(*halves, strict=True))
+        joined = (np.concatenate(own, dtype=dtype) for own in zip(*halves, strict=True))
+        a, b = (keras.Variable(own, dtype=dtype, trainable=False, autocast=False) for own in joined)
         _, index, inner = path.split(".", 2)
         by_layer[id(layer)] = stack = Stack(a, b, tuple(_sizes(link)[0] for link in links))
         by_block.setdefault(id(decoder.layers[int(index)]), {})[inner] = stack

@@ -100,63 +100,6 @@ def by_owners(
 
 
 @vectorised
-def _add_ranks(
-    base: Value,
-    y: Value,
-    width: Value,
-    b: Value,
-    step: Value,
-    low: Value,
-    low_step: Value,
-    rank: Value,
-) -> None:
-    """`y` [width] = `base` + `low` [rank] @ `b` [rank, width]. Ranks lie a step of bytes apart."""
-    for at in loop(0, 4 * width, 4 * LANES):
-        store(y + at, load(base + at))
-    for first in loop(0, rank, STRIP):
-        factors = [load(low + (first + i) * low_step, F32, 1).spread() for i in range(STRIP)]
-        for at in loop(0, 4 * width, 4 * LANES):
-            total = load(y + at)
-            for i, factor in enumerate(factors):
-                total = multiply_add(load(b + (first + i) * step + at), factor, total)
-            store(y + at, total)
-
-
-def add_low_rank(
-    task: int,
-    base: int,
-    x: int,
-    a: int,
-    b: int,
-    chosen: int,
-    y: int,
-    scratch: int,
-    length: int,
-    inputs: int,
-    outputs: int,
-    parts: int,
-    widest: int,
-    second: int,
-    third: int,
-    fourth: int,
-) -> None:
-    """A task is a token, and its row's adapter. The last three sizes are where parts begin."""
-    own = numbers(chosen + 8 * (task // length), np.int32)
-    start, rank, low = np.int64(own[0]), np.int64(own[1]), scratch + 4 * task * widest * parts
-    _dot_band(
-        x + 4 * task * inputs, a + 4 * start * parts * inputs, low, 1, inputs, 0, rank * parts
-    )
-    first, part = 0, 0
-    for end in (second, third, fourth, outputs):
-        at, rows = 4 * (task * outputs + first), b + 4 * (start * outputs + first)
-        if end > first:
-            _add_ranks(
-                base + at, y + at, end - first, rows, 4 * outputs, low + 4 * part, 4 * parts, rank
-            )
-        first, part = end, part + 1
-
-
-@vectorised
 def _sum_band(
     x: Value, matrix: Value, y: Value, rows: Value, inputs: Value, outputs: Value, band: Value
 ) -> None:
