@@ -20,9 +20,9 @@ from keras_llm.backends.cpu.kernels.vectors import (
     store,
     vectorised,
 )
-from keras_llm.backends.cpu.layout import LINE, STRIP
+from keras_llm.backends.cpu.layout import STRIP
 
-_AHEAD = 4096  # bytes
+_AHEAD = 8192  # bytes
 
 
 def add(dtype: str) -> Callable[..., None]:
@@ -54,11 +54,6 @@ def add(dtype: str) -> Callable[..., None]:
             store(y + 4 * at, multiply_add(weights(b, at), spread, load(y + 4 * at)))
 
     @vectorised
-    def ask_for(matrix: Value) -> None:
-        for at in loop(0, _AHEAD, LINE):
-            prefetch(matrix + at)
-
-    @vectorised
     def copy(source: Value, y: Value, width: Value) -> None:
         for at in loop(0, 4 * width, 4 * LANES):
             store(y + at, load(source + at))
@@ -88,9 +83,7 @@ def add(dtype: str) -> Callable[..., None]:
         )
         start, rank, y = np.int64(own[0]), np.int64(own[1]), y + 4 * task * outputs
         a, b = a + size * start * parts * inputs, b + size * start * outputs
-        ask_for(a)
         copy(base + 4 * task * outputs, y, outputs)
-        ask_for(b)
         shrink(x + 4 * task * inputs, a, low, inputs, rank * parts)
         starts = 0, second, third, fourth, outputs
         for row in range(rank):
