@@ -163,6 +163,15 @@ def test_streams_of_tool_calls():
         reader = ReplyReader(formats[name], tools)
         parts = [*(part for piece in pieces for part in reader.push(piece)), *reader.finish(is_cut)]
         texts = ["".join(v for k, v in parts if k == kind) for kind in ("reasoning", "content")]
+        streamed, closed = [], []
+        for kind, piece, _ in (value for kind, value in parts if kind == "delta"):
+            streamed = [piece, ""] if kind == "open" else [streamed[0], streamed[1] + piece]
+            closed += (
+                [{"name": streamed[0], "arguments": json.loads(streamed[1])}]
+                if kind == "close"
+                else []
+            )
+        assert closed == [value["function"] for kind, value in parts if kind == "call"]
         return texts, json.dumps([v["function"] for k, v in parts if k == "call"], allow_nan=False)
 
     def case(draw):
@@ -202,19 +211,55 @@ BODIES = [
     ("chat/completions", {"messages": MESSAGES[:1], "response_format": SCHEMA, "stream": True}),
     ("completions", SAMPLED | {"prompt": [[5, 6], [7]], "echo": True, "logprobs": 2}),
     ("embeddings", {"input": ["a", "b"], "dimensions": 4, "encoding_format": "base64"}),
+    (
+        "rerank",
+        {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1, "max_tokens_per_doc": 1},
+    ),
 ]
+FORMAT = {"type": "json_schema", "schema": PARAMETERS}
+RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "a"}]}
+USE = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}
+MESSAGE = {
+    "messages": [
+        MESSAGES[0],
+        {"role": "assistant", "content": [USE]},
+        {"role": "user", "content": [RESULT]},
+    ],
+    "system": [{"type": "text", "text": "a"}],
+    "tools": [{"name": "f", "input_schema": PARAMETERS, "input_examples": [{}]}],
+    "thinking": {"type": "enabled", "budget_tokens": 1},
+    **{"stop_sequences": ["a"], "temperature": 1, "top_p": 1, "top_k": 1, "stream": True},
+}
+RESPONSE = {
+    "input": [
+        MESSAGES[0],
+        {"type": "reasoning", "summary": [], "encrypted_content": "keras_llm:YQ=="},
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "a"},
+    ],
+    "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]}],
+    **{"instructions": "a", "reasoning": {"effort": "low"}, "top_logprobs": 1, "stream": True},
+}
+BODIES += [
+    ("messages", MESSAGE | {"tool_choice": {"type": "tool", "name": "f"}}),
+    ("messages", MESSAGE | {"output_config": {"effort": "low", "format": FORMAT}}),
+    ("messages/count_tokens", MESSAGE),
+    ("responses", RESPONSE | {"text": {"format": FORMAT, "verbosity": "low"}}),
+    ("responses", RESPONSE | {"tool_choice": {"type": "custom", "name": "f", "namespace": "n"}}),
+]
+LENGTHS = {"embeddings": {}, "rerank": {}, "responses": {"max_output_tokens": 3}}
 
 
 def test_requests():
     def case(draw):
         path, body = draw.choice(BODIES)
-        body = damaged(body, draw) | ({} if path == "embeddings" else {"max_tokens": 3})
+        body = damaged(body, draw) | LENGTHS.get(path, {"max_tokens": 3})
         request = urllib.request.Request(f"{address}/v1/{path}", json.dumps(body).encode())
         try:
             with urllib.request.urlopen(request, timeout=60) as response:
-                assert b"server_error" not in response.read(), body
+                assert not re.search(b"server_error|api_error", response.read()), body
         except urllib.error.HTTPError as refusal:
             assert refusal.code == 400 and json.load(refusal)["error"]["message"], body
 
     with serving(speaking_model()) as (address, _):
-        fuzz(case, 100)
+        fuzz(case, 300)

@@ -1,4 +1,4 @@
-"""Agents and frameworks, each through a whole turn of a scripted model. `make clients` runs these."""
+"""Agents and frameworks, each through a turn of a scripted model. `make clients` runs these."""
 
 import contextlib
 import json

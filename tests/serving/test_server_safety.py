@@ -210,58 +210,6 @@ def test_no_value_of_any_field_is_the_servers_fault(server, field, value):
             assert ask(server[0], path, body)[0] in (200, 400)
 
 
-_USE = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}
-_RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "a"}]}
-_FORMAT = {"type": "json_schema", "schema": {"type": "object"}}
-_CALL = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}
-_THOUGHT = {"type": "reasoning", "summary": [], "encrypted_content": "keras_llm:YQ=="}
-WHOLE = {
-    MESSAGES: {
-        "messages": [*HELLO, {"role": "assistant", "content": [_USE]}, user(_RESULT)],
-        "system": [{"type": "text", "text": "a"}],
-        "tools": [{"name": "f", "input_schema": {"type": "object"}, "input_examples": [{}]}],
-        "tool_choice": {"type": "tool", "name": "f"},
-        "thinking": {"type": "enabled", "budget_tokens": 1},
-        "output_config": {"effort": "low", "format": _FORMAT},
-        **{"stop_sequences": ["a"], "temperature": 1, "top_p": 1, "top_k": 1, "stream": True},
-    },
-    RESPONSES: {
-        "input": [
-            *HELLO,
-            _THOUGHT,
-            _CALL,
-            {"type": "function_call_output", "call_id": "1", "output": "a"},
-        ],
-        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]}],
-        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": []},
-        "text": {"format": _FORMAT, "verbosity": "low"},
-        "reasoning": {"effort": "low"},
-        **{"instructions": "a", "include": ["a"], "top_logprobs": 1, "seed": 1, "stream": True},
-    },
-    RERANK: {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1, "max_tokens_per_doc": 1},
-}
-
-
-def mutated(value, data):
-    """With one of the values in it replaced, at any depth."""
-    if not (isinstance(value, dict | list) and value) or data.draw(st.integers(0, 7)) == 7:
-        return data.draw(VALUES | st.just("\ud800"))
-    key = data.draw(st.sampled_from(list(value if isinstance(value, dict) else range(len(value)))))
-    (changed := value.copy())[key] = mutated(value[key], data)
-    return changed
-
-
-@settings(max_examples=400)
-@given(st.sampled_from(list(WHOLE)), st.data())
-def test_no_value_at_any_depth_is_the_servers_fault(server, path, data):
-    body = mutated(WHOLE[path], data)
-    if isinstance(body, dict) and path != RERANK:
-        body["max_tokens" if path == MESSAGES else "max_output_tokens"] = 2
-    for route in [path, *[f"{path}/count_tokens"] * (path == MESSAGES)]:
-        status, text = ask(server[0], route, json.dumps(body).encode())
-        assert status in (200, 400) and "server_error" not in text and "api_error" not in text
-
-
 def test_foreign_sites_and_wrong_keys_are_refused():
     own = {"api_key": "k", "hosts": ["box.test"], "origins": ["http://app.test"]}
     with serving(shared_model("llama"), **own) as (address, _):

@@ -1,4 +1,4 @@
-"""`python agent.py CLIENT ADDRESS QUESTION` takes a framework through a turn, and prints its answer."""
+"""`python agent.py CLIENT ADDRESS QUESTION` takes a framework through a turn."""
 
 import asyncio
 import sys

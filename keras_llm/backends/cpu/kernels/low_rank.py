@@ -82,13 +82,12 @@ def add(dtype: str) -> Callable[..., None]:
             scratch + 4 * task * widest * parts,
         )
         start, rank, y = np.int64(own[0]), np.int64(own[1]), y + 4 * task * outputs
-        a, b = a + size * start * parts * inputs, b + size * start * outputs
         copy(base + 4 * task * outputs, y, outputs)
-        shrink(x + 4 * task * inputs, a, low, inputs, rank * parts)
+        shrink(x + 4 * task * inputs, a + size * start * parts * inputs, low, inputs, rank * parts)
         starts = 0, second, third, fourth, outputs
         for row in range(rank):
             for part in range(parts):
-                factor, own_b = low + 4 * (row * parts + part), b + size * row * outputs
+                factor, own_b = low + 4 * (row * parts + part), b + size * (start + row) * outputs
                 add_row(factor, own_b, y, starts[part], starts[part + 1])
 
     return kernel
