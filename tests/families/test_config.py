@@ -90,7 +90,7 @@ def test_yarn_extends_the_context():
         ("llama", {"eos_token_id": "</s>"}, "eos_token_id"),
         ("qwen3", {"layer_types": ["full_attention"]}, "layer_types"),
         ("qwen3", {"layer_types": ["full_attention", "chunked"]}, 'layer_types[1] is "chunked"'),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
         (

@@ -176,8 +176,8 @@ def test_pieces_join_to_the_whole_text_up_to_a_stop(tokenizer, prompt, text, sto
             pieces.append(stream.push(token))
     joined = "".join(pieces) + stream.finish()
     assert whole.startswith(joined) and not any(stop in joined for stop in stops)
-    assert whole[len(joined) :].startswith(tuple(stops)) if stream.stopped else joined == whole
-    assert stream.stopped == any(stop in whole for stop in stops)
+    assert whole.startswith(joined + stream.stopped) if stream.stopped else joined == whole
+    assert (stream.stopped in stops) == any(stop in whole for stop in stops)
 
 
 def rendered(template, messages=HELLO, **variables):
