@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from keras_llm.architecture.base import BY_INPUT, BY_OUTPUT, Body, Kept
+from keras_llm.architecture.base import Body, Kept
 from keras_llm.architecture.norm import Norm, norm_weights
 from keras_llm.architecture.rope import Rope
 from keras_llm.architecture.weights import Weight, dense
@@ -60,7 +60,10 @@ class Attention(Body):
     two_way: bool = False
 
     mixes_tokens: ClassVar = True
-    splits: ClassVar = {"qkv_proj/kernel": BY_OUTPUT, "o_proj/kernel": BY_INPUT}
+    logical_axes: ClassVar = {
+        "qkv_proj/kernel": ("embed", "heads"),
+        "o_proj/kernel": ("heads", "embed"),
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,8 +12,6 @@ from typing import Any, ClassVar, Literal
 from keras_llm.architecture.weights import Weight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
-# Which axis of a kernel tensor parallelism splits.
-BY_INPUT, BY_OUTPUT = (True, False), (False, True)
 KINDS: dict[str, type[Dials]] = {}  # by the name that saved files have
 
 
@@ -21,8 +19,8 @@ KINDS: dict[str, type[Dials]] = {}  # by the name that saved files have
 class Dials:
     """A frozen dataclass of settings. It checks its `Literal` fields, and saves as JSON."""
 
-    # For each variable that tensor parallelism splits: the end of its path, and which axis.
-    splits: ClassVar[dict[str, tuple[bool, ...]]] = {}
+    # What each axis of its large variables is, by the ends of their paths. Sharding reads it.
+    logical_axes: ClassVar[dict[str, tuple[str, ...]]] = {}
 
     def __init_subclass__(cls) -> None:
         taken = KINDS.get(cls.__name__, cls)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from keras_llm.architecture.base import BY_INPUT, BY_OUTPUT, Body, Kept
+from keras_llm.architecture.base import Body, Kept
 from keras_llm.architecture.weights import Weight, dense
 
 CHUNK = 32  # tokens that a prompt's scan takes at a time
@@ -35,7 +35,10 @@ class ShortConv(Body):
     bias: bool = False
 
     mixes_tokens: ClassVar = True
-    splits: ClassVar = {"in_proj/kernel": BY_OUTPUT, "out_proj/kernel": BY_INPUT}
+    logical_axes: ClassVar = {
+        "in_proj/kernel": ("embed", "channels"),
+        "out_proj/kernel": ("channels", "embed"),
+    }
 
     def weights(self, width: int) -> Iterator[Weight]:
         yield from dense("in_proj", width, 3 * self.channels, self.bias)

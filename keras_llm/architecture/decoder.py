@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
-from keras_llm.architecture.base import BY_INPUT, Body, Dials
+from keras_llm.architecture.base import Body, Dials
 from keras_llm.architecture.block import Block
 from keras_llm.architecture.hyper_connections import HyperConnections
 from keras_llm.architecture.ngrams import NGrams
@@ -54,9 +54,9 @@ class Architecture(Dials):
     logit_scale: float = 1.0
     streams: Streams | HyperConnections | None = None
 
-    splits: ClassVar = {  # by width: a vocabulary's size need not divide evenly
-        "table/embeddings": (False, True),
-        "lm_head/project/kernel": BY_INPUT,
+    logical_axes: ClassVar = {  # not `embed`: tensor parallelism splits their width
+        "table/embeddings": ("vocab", "channels"),
+        "lm_head/project/kernel": ("channels", "vocab"),
     }
 
     @property

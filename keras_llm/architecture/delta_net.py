@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from keras_llm.architecture.base import BY_INPUT, BY_OUTPUT, Activation, Body, Kept
+from keras_llm.architecture.base import Activation, Body, Kept
 from keras_llm.architecture.convolution import CHUNK, recent_tokens, taps
 from keras_llm.architecture.norm import Norm
 from keras_llm.architecture.weights import Weight, dense
@@ -35,7 +35,10 @@ class DeltaNet(Body):
     gate_activation: Literal["silu", "sigmoid"] = "silu"
 
     mixes_tokens: ClassVar = True
-    splits: ClassVar = {"in_proj/kernel": BY_OUTPUT, "out_proj/kernel": BY_INPUT}
+    logical_axes: ClassVar = {
+        "in_proj/kernel": ("embed", "heads"),
+        "out_proj/kernel": ("heads", "embed"),
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()

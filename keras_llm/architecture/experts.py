@@ -58,9 +58,9 @@ class Experts(Body):
     dense_bias: bool = False
     selection_bias: bool = True
 
-    splits: ClassVar = {  # by their inner width
-        "experts/(gate_)?up_proj$": (False, True, False),
-        "experts/down_proj$": (False, False, True),
+    logical_axes: ClassVar = {
+        "experts/(gate_)?up_proj": ("experts", "mlp", "embed"),
+        "experts/down_proj": ("experts", "embed", "mlp"),
     }
 
     def __post_init__(self) -> None:

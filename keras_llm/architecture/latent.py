@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from keras_llm.architecture.base import BY_INPUT, BY_OUTPUT, Body, Kept
+from keras_llm.architecture.base import Body, Kept
 from keras_llm.architecture.norm import Norm
 from keras_llm.architecture.rope import Rope
 from keras_llm.architecture.weights import Weight, dense
@@ -43,9 +43,11 @@ class Latent(Body):
     growth_period: int | None = None
 
     mixes_tokens: ClassVar = True
-    splits: ClassVar = {
-        **dict.fromkeys(("q_proj/kernel", "q_b_proj/kernel", "kv_b_proj/kernel"), BY_OUTPUT),
-        "o_proj/kernel": BY_INPUT,
+    logical_axes: ClassVar = {
+        **dict.fromkeys(
+            ("q_proj/kernel", "q_b_proj/kernel", "kv_b_proj/kernel"), ("embed", "heads")
+        ),
+        "o_proj/kernel": ("heads", "embed"),
     }
 
     def __post_init__(self) -> None:

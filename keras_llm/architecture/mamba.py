@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from keras_llm.architecture.base import BY_INPUT, BY_OUTPUT, Activation, Body, Kept
+from keras_llm.architecture.base import Activation, Body, Kept
 from keras_llm.architecture.convolution import CHUNK, recent_tokens, taps
 from keras_llm.architecture.norm import Norm
 from keras_llm.architecture.weights import Weight, dense
@@ -41,7 +41,10 @@ class StateSpace(Body):
     most_step: float | None = None
 
     mixes_tokens: ClassVar = True
-    splits: ClassVar = {"in_proj/kernel": BY_OUTPUT, "out_proj/kernel": BY_INPUT}
+    logical_axes: ClassVar = {
+        "in_proj/kernel": ("embed", "heads"),
+        "out_proj/kernel": ("heads", "embed"),
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()

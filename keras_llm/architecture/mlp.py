@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from keras_llm.architecture.base import BY_INPUT, BY_OUTPUT, Activation, Body
+from keras_llm.architecture.base import Activation, Body
 from keras_llm.architecture.norm import Norm
 from keras_llm.architecture.weights import Weight, dense
 
@@ -35,9 +35,9 @@ class FeedForward(Body):
     activation: Activation = "silu"
     bias: bool = False
 
-    splits: ClassVar = {
-        **dict.fromkeys(("up_proj/kernel", "gate_up_proj/kernel"), BY_OUTPUT),
-        "down_proj/kernel": BY_INPUT,
+    logical_axes: ClassVar = {
+        **dict.fromkeys(("up_proj/kernel", "gate_up_proj/kernel"), ("embed", "mlp")),
+        "down_proj/kernel": ("mlp", "embed"),
     }
 
     def weights(self, width: int) -> Iterator[Weight]:

@@ -94,8 +94,10 @@ def _shared(
         bool, _setting("Use every device. torchrun implies it.", "--distribute")
     ] = False,
     tensor_parallel: Annotated[
-        int, _setting("Devices that share one copy of the model, on JAX.")
+        int, _setting("Devices that split each matrix product, on JAX.")
     ] = 1,
+    fsdp: Annotated[int, _setting("Devices that shard weights and optimizer state, on JAX.")] = 1,
+    expert_parallel: Annotated[int, _setting("Devices that divide the experts, on JAX.")] = 1,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the checkpoint in DIR.")
     ] = False,
@@ -174,6 +176,8 @@ def _run(
     reference: bool,
     distribute: bool,
     tensor_parallel: int,
+    fsdp: int,
+    expert_parallel: int,
     **options: Any,
 ) -> None:
     if not (options["output"] or options["dry_run"]):
@@ -188,8 +192,8 @@ def _run(
     from keras_llm import backends
 
     launched = os.environ.keys() & {"WORLD_SIZE", "KERAS_DISTRIBUTION_NUM_PROCESSES"}
-    if distribute or tensor_parallel != 1 or launched:
-        keras_llm.distribute(tensor_parallel)
+    if distribute or launched or {tensor_parallel, fsdp, expert_parallel} != {1}:
+        keras_llm.distribute(tensor_parallel, fsdp=fsdp, experts=expert_parallel)
     if first := backends.backend.is_first_process() and not options["dry_run"]:
         note(f"Training on {keras.config.backend()} ({backends.backend.device()})")
     model = getattr(keras_llm, recipe)(source, data, **options)

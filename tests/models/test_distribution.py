@@ -1,6 +1,7 @@
 """Several devices and several processes give what one gives."""
 
 import json
+import math
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,12 +22,12 @@ RUN |= {"balancing": 0, "verbose": False}
 PROMPTS = [[7], [9, 8, 7]]
 SCRIPT = """
 import json, sys, keras_llm, keras
-folder, tokenizer, output, tensor_parallel, data, settings, prompts = json.loads(sys.argv[1])
-keras_llm.distribute(tensor_parallel)
+folder, tokenizer, output, mesh, data, settings, prompts = json.loads(sys.argv[1])
+keras_llm.distribute(**mesh)
 model = keras_llm.from_pretrained(folder)
 model.tokenizer = keras_llm.Tokenizer.from_folder(tokenizer)
 found = {"ids": model.generate_ids(prompts, max_new_tokens=5)}
-if tensor_parallel > 1:
+if mesh:
     held = sum(w.value.addressable_shards[0].data.size for w in model.weights)
     found["share"] = held / model.count_params()
 found |= keras_llm.finetune(model, data, output, **settings).history.history
@@ -41,17 +42,17 @@ def alone(tmp_path_factory):
     return keras_llm.finetune(fresh_model("qwen3_moe"), DATA, folder, **RUN), folder
 
 
-def arguments(output, tensor_parallel):
+def arguments(output, mesh):
     places = map(str, (checkpoint("qwen3_moe"), FIXTURES / "tokenizer", output))
-    return json.dumps([*places, tensor_parallel, DATA, RUN, PROMPTS])
+    return json.dumps([*places, mesh, DATA, RUN, PROMPTS])
 
 
-def assert_same_as_alone(result, output, alone, tensor_parallel):
+def assert_same_as_alone(result, output, alone, mesh):
     assert result.returncode == 0, result.stderr
     model, folder = alone
     found = json.JSONDecoder().raw_decode(result.stdout, result.stdout.index('{"ids"'))[0]
     assert found["ids"] == shared_model("qwen3_moe").generate_ids(PROMPTS, max_new_tokens=5)
-    assert found.get("share", 1) < 1 / tensor_parallel + 0.05
+    assert found.get("share", 1) < 1 / math.prod(mesh.values()) + 0.05
     for name in ("loss", "val_loss"):
         assert_close(found[name], model.history.history[name], 1e-5)
     for name, tensor in tensors_of(folder).items():
@@ -68,20 +69,23 @@ def free_port():
 
 
 @on_jax
-def test_four_devices_as_two_copies_of_two_shards(alone, tmp_path):
-    result = run("-c", SCRIPT, arguments(tmp_path, 2), JAX_NUM_CPU_DEVICES="4")
-    assert_same_as_alone(result, tmp_path, alone, 2)
+@pytest.mark.parametrize(
+    "mesh", [thorough({"tensor_parallel": 2}), {"tensor_parallel": 2, "fsdp": 2}], ids=str
+)
+def test_four_devices(alone, mesh, tmp_path):
+    result = run("-c", SCRIPT, arguments(tmp_path, mesh), JAX_NUM_CPU_DEVICES="4")
+    assert_same_as_alone(result, tmp_path, alone, mesh)
 
 
 @on_jax
-@pytest.mark.parametrize("tensor_parallel", [1, thorough(2)])
+@pytest.mark.parametrize("mesh", [{}, {"tensor_parallel": 2}, {"fsdp": 2}], ids=str)
 @pytest.mark.thorough
-def test_two_jax_processes(alone, tensor_parallel, tmp_path):
+def test_two_jax_processes(alone, mesh, tmp_path):
     address = f"127.0.0.1:{free_port()}"
 
     def launch(rank):
         return run(
-            *("-c", SCRIPT, arguments(tmp_path, tensor_parallel)),
+            *("-c", SCRIPT, arguments(tmp_path, mesh)),
             KERAS_DISTRIBUTION_JOB_ADDRESSES=address,
             KERAS_DISTRIBUTION_NUM_PROCESSES="2",
             KERAS_DISTRIBUTION_PROCESS_ID=str(rank),
@@ -90,13 +94,69 @@ def test_two_jax_processes(alone, tensor_parallel, tmp_path):
 
     with ThreadPoolExecutor() as pool:
         for result in list(pool.map(launch, range(2))):
-            assert_same_as_alone(result, tmp_path, alone, tensor_parallel)
+            assert_same_as_alone(result, tmp_path, alone, mesh)
 
 
 @pytest.mark.only_on("torch")
 def test_two_processes_under_torchrun(alone, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
-    script = (tmp_path / "script.py", arguments(tmp_path / "out", 1))
+    script = (tmp_path / "script.py", arguments(tmp_path / "out", {}))
     result = run(*launcher, f"--master-port={free_port()}", *script, GLOO_SOCKET_IFNAME="lo")
-    assert_same_as_alone(result, tmp_path / "out", alone, 1)
+    assert_same_as_alone(result, tmp_path / "out", alone, {})
+
+
+TWENTY = RUN | {"steps": 20, "learning_rate": 0.001}
+MEASURED = """
+import json, sys, keras_llm, keras
+folder, tokenizer, output, mesh, data, settings = json.loads(sys.argv[1])
+keras_llm.distribute(**mesh)
+model = keras_llm.from_pretrained(folder)
+model.tokenizer = keras_llm.Tokenizer.from_folder(tokenizer)
+def share(variables):
+    held = sum(v.value.addressable_shards[0].data.size for v in variables)
+    return held / sum(v.value.size for v in variables)
+class Measure(keras.callbacks.Callback):
+    def on_train_end(self, logs):
+        found.update(weights=share(self.model.weights), state=share(self.model.optimizer.variables))
+found = {}
+found |= keras_llm.finetune(model, data, output, callbacks=[Measure()], **settings).history.history
+print(json.dumps(found))
+"""
+
+
+@on_jax
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("family", "mesh", "more", "most"),
+    [
+        ("qwen3", {"fsdp": 4}, {"accumulation": 2}, 0.3),
+        ("qwen3", {"fsdp": 2, "data": 2}, {"lora_rank": 2}, 0.55),
+        ("qwen3_moe", {"fsdp": 2, "experts": 2}, {"balancing": 0.01}, 0.5),
+        ("qwen3_5", {"fsdp": 4}, {"remat": True}, 0.3),
+    ],
+    ids=str,
+)
+def test_twenty_sharded_steps_give_one_devices_losses(family, mesh, more, most, tmp_path):
+    places = map(str, (checkpoint(family), FIXTURES / "tokenizer", tmp_path / "sharded"))
+    given = json.dumps([*places, mesh, DATA, TWENTY | more])
+    result = run("-c", MEASURED, given, JAX_NUM_CPU_DEVICES="4")
+    assert result.returncode == 0, result.stderr
+    found = json.loads(result.stdout)
+    one = keras_llm.finetune(fresh_model(family), DATA, tmp_path / "alone", **TWENTY | more)
+    assert_close(found["loss"], one.history.history["loss"], 1e-4)
+    assert max(found["weights"], found["state"]) <= most
+
+
+@on_jax
+@pytest.mark.parametrize(
+    ("mesh", "message"),
+    [
+        ({"fsdp": 2, "experts": 3}, "fsdp times experts is 6, but must divide the 1 devices"),
+        ({"data": 2}, "data is 2, but must equal the 1 devices"),
+        ({"fsdp": 0}, "fsdp"),
+    ],
+)
+def test_a_mesh_that_the_devices_do_not_fill_is_refused(mesh, message):
+    with pytest.raises(ValueError, match=message):
+        keras_llm.distribute(**mesh)

@@ -184,7 +184,7 @@ class Torch(Backend):
 
     def join_processes(self, shards_weights: bool) -> None:
         if shards_weights:
-            raise ValueError("Tensor parallelism needs the JAX backend.")
+            raise ValueError("Sharding a model's weights needs the JAX backend.")
         if "WORLD_SIZE" not in os.environ:
             raise ValueError("Torch needs a process for each device. Start them with torchrun.")
         keras.distribution.initialize()
