@@ -78,7 +78,7 @@ def _shared(
         int | None, _setting("The default is a twentieth of the steps.")
     ] = None,
     weight_decay: Annotated[float | None, _setting("On matrices only.")] = None,
-    optimizer: Annotated[str | None, _setting("One of Keras', such as lion. Else AdamW.")] = None,
+    optimizer: Annotated[str | None, _setting("One of Keras', such as muon. Else AdamW.")] = None,
     balancing: Annotated[
         float | None, _setting("The weight of the experts' balancing loss.")
     ] = None,

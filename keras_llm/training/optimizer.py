@@ -10,6 +10,8 @@ from keras_llm.backends import Tensor, backend
 from keras_llm.training.settings import Settings
 
 FINAL_SHARE = 0.1
+# Muon is for the blocks' projections and their adapters. The head, routers and the like get AdamW.
+_NOT_FOR_MUON = r"^(?!.*_proj(_with_mqa)?(/kernel|_[ab])$)"
 
 
 class WarmupCosine(keras.optimizers.schedules.LearningRateSchedule):
@@ -49,7 +51,15 @@ def make_optimizer(
 
 def _named(name: str, settings: Settings) -> keras.Optimizer:
     kind = type(keras.optimizers.get(name))
-    own = {"beta_2": 0.95, "epsilon": 1e-8} if name.lower() == "adamw" else {}
+    own = {
+        "adamw": {"beta_2": 0.95, "epsilon": 1e-8},
+        "muon": {
+            "adam_beta_2": 0.95,
+            "epsilon": 1e-8,
+            "adam_weight_decay": settings.weight_decay,
+            "exclude_layers": [_NOT_FOR_MUON],
+        },
+    }.get(name.lower(), {})
     return kind(
         learning_rate=WarmupCosine(settings),
         weight_decay=settings.weight_decay,

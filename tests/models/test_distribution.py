@@ -5,6 +5,7 @@ import math
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import keras
 import numpy as np
 import pytest
 
@@ -42,9 +43,9 @@ def alone(tmp_path_factory):
     return keras_llm.finetune(fresh_model("qwen3_moe"), DATA, folder, **RUN), folder
 
 
-def arguments(output, mesh):
+def arguments(output, mesh, **options):
     places = map(str, (checkpoint("qwen3_moe"), FIXTURES / "tokenizer", output))
-    return json.dumps([*places, mesh, DATA, RUN, PROMPTS])
+    return json.dumps([*places, mesh, DATA, RUN | options, PROMPTS])
 
 
 def assert_same_as_alone(result, output, alone, mesh):
@@ -160,3 +161,19 @@ def test_twenty_sharded_steps_give_one_devices_losses(family, mesh, more, most, 
 def test_a_mesh_that_the_devices_do_not_fill_is_refused(mesh, message):
     with pytest.raises(ValueError, match=message):
         keras_llm.distribute(**mesh)
+
+
+@on_jax
+@pytest.mark.thorough
+def test_a_run_of_one_device_resumes_on_four(alone, tmp_path):
+    def interrupt(batch, logs):
+        if batch == 2:
+            raise KeyboardInterrupt
+
+    options = RUN | {"checkpoint_every": 2}
+    stop = keras.callbacks.LambdaCallback(on_train_batch_begin=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        keras_llm.finetune(fresh_model("qwen3_moe"), DATA, tmp_path, callbacks=[stop], **options)
+    mesh = {"fsdp": 2, "tensor_parallel": 2}
+    result = run("-c", SCRIPT, arguments(tmp_path, mesh, resume=True), JAX_NUM_CPU_DEVICES="4")
+    assert_same_as_alone(result, tmp_path, alone, mesh)
