@@ -10,9 +10,10 @@ import keras
 from keras import ops
 
 from keras_llm.architecture.base import decode, encode
-from keras_llm.backends import Tensor, backend
+from keras_llm.backends import Tensor
 from keras_llm.layers.linear import Linear
 from keras_llm.layers.storage import alterations
+from keras_llm.layers.storage.blank import Blank
 from keras_llm.layers.storage.replacement import HOLDER, Replacements
 
 Dials = TypeVar("Dials")
@@ -30,19 +31,6 @@ ACTIVATIONS = {
 
 
 @register
-class Blank(keras.Initializer):
-    """Zeros, for weights that are about to be loaded. A clone draws them with `stddev`."""
-
-    def __init__(self, stddev: float = 0.02) -> None:
-        self.stddev = stddev
-
-    def get_config(self) -> dict[str, Any]:
-        return {"stddev": self.stddev}
-
-    def __call__(self, shape: tuple[int, ...], dtype: str | None = None) -> Tensor:
-        return backend.blank(tuple(shape), dtype or keras.config.floatx())
-
-
 class Layer(keras.layers.Layer):
     """A layer whose output has its input's shape, and which makes its own projections."""
 

@@ -13,11 +13,12 @@ from keras_llm import layers
 from keras_llm.architecture import Branch, HyperConnections, Streams, Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
-from keras_llm.layers.base import Blank, built, make_dropout
+from keras_llm.layers.base import built, make_dropout
 from keras_llm.layers.embeddings import LearnedPositions, OutputHead, TokenEmbedding
 from keras_llm.layers.experts import DenseAndSparseMLP
 from keras_llm.layers.norm import make_norm
 from keras_llm.layers.sparse_attention import SparseAttention
+from keras_llm.layers.storage.blank import Blank
 from keras_llm.layers.storage.quantized import QuantizedMatrix, quantize_weight
 from keras_llm.layers.variants.hyper_connections import HyperConnection, RepeatedStreams
 from keras_llm.layers.variants.mlp import LowRankBypass

@@ -89,6 +89,11 @@ def _logical_axes() -> dict[str, tuple[str, ...]]:
     }
 
 
+def _is_worth_sharding(variable: keras.Variable) -> bool:
+    """Adapters are small. Sharding them or quantized codes makes QLoRA compile for minutes."""
+    return len(variable.shape) > 1 and variable.trainable and "lora" not in variable.path.split("/")
+
+
 class Sharded(ModelParallel):
     """Lays out each variable by its logical axes. Keras gives an optimizer's state the same."""
 
@@ -124,7 +129,7 @@ class Sharded(ModelParallel):
                 )
         # FSDP gathers a weight before using it, so any axis will do if its own does not divide.
         fitting = [index for index in range(len(shape)) if divides(index, "fsdp")]
-        if fitting and len(shape) > 1:
+        if fitting and _is_worth_sharding(variable):
             split[max(fitting, key=lambda i: (wanted[i] == "fsdp", shape[i]))].append("fsdp")
         return _Layout(split, self.device_mesh)
 

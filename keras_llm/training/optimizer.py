@@ -51,7 +51,7 @@ def make_optimizer(
 
 def _named(name: str, settings: Settings) -> keras.Optimizer:
     kind = type(keras.optimizers.get(name))
-    own = {
+    own: dict[str, dict[str, object]] = {
         "adamw": {"beta_2": 0.95, "epsilon": 1e-8},
         "muon": {
             "adam_beta_2": 0.95,
@@ -59,11 +59,11 @@ def _named(name: str, settings: Settings) -> keras.Optimizer:
             "adam_weight_decay": settings.weight_decay,
             "exclude_layers": [_NOT_FOR_MUON],
         },
-    }.get(name.lower(), {})
+    }
     return kind(
         learning_rate=WarmupCosine(settings),
         weight_decay=settings.weight_decay,
         global_clipnorm=1.0,
         name=name.lower(),
-        **own,
+        **own.get(name.lower(), {}),
     )

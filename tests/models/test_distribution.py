@@ -11,7 +11,7 @@ import pytest
 
 import keras_llm
 from helpers import assert_close, checkpoint, fresh_model, run, shared_model, tensors_of, thorough
-from tiny import FIXTURES
+from tiny import CONFIGS, FIXTURES, write_checkpoint
 
 pytestmark = pytest.mark.slow
 on_jax = pytest.mark.only_on("jax")
@@ -119,7 +119,8 @@ def share(variables):
     return held / sum(v.value.size for v in variables)
 class Measure(keras.callbacks.Callback):
     def on_train_end(self, logs):
-        found.update(weights=share(self.model.weights), state=share(self.model.optimizer.variables))
+        base = [w for w in self.model.weights if "lora" not in w.path]
+        found.update(weights=share(base), state=share(self.model.optimizer.variables))
 found = {}
 found |= keras_llm.finetune(model, data, output, callbacks=[Measure()], **settings).history.history
 print(json.dumps(found))
@@ -146,7 +147,8 @@ def test_twenty_sharded_steps_give_one_devices_losses(family, mesh, more, most, 
     found = json.loads(result.stdout)
     one = keras_llm.finetune(fresh_model(family), DATA, tmp_path / "alone", **TWENTY | more)
     assert_close(found["loss"], one.history.history["loss"], 1e-4)
-    assert max(found["weights"], found["state"]) <= most
+    assert found["weights"] <= most
+    assert found["state"] == 1 if "lora_rank" in more else found["state"] <= most
 
 
 @on_jax
@@ -177,3 +179,22 @@ def test_a_run_of_one_device_resumes_on_four(alone, tmp_path):
     mesh = {"fsdp": 2, "tensor_parallel": 2}
     result = run("-c", SCRIPT, arguments(tmp_path, mesh, resume=True), JAX_NUM_CPU_DEVICES="4")
     assert_same_as_alone(result, tmp_path, alone, mesh)
+
+
+LARGE = """
+import sys, keras_llm
+keras_llm.distribute()
+print(keras_llm.from_pretrained(sys.argv[1], quantize="q8").generate_ids([[7]], max_new_tokens=2))
+"""
+
+
+@on_jax
+@pytest.mark.thorough
+def test_a_large_quantized_matrix_loads_on_several_devices(tmp_path):
+    """From 16 million values on four devices, Keras makes a variable by another route."""
+    write_checkpoint(tmp_path, CONFIGS["llama"] | {"vocab_size": 2**18, "hidden_size": 64})
+    result = run("-c", LARGE, tmp_path, JAX_NUM_CPU_DEVICES="4")
+    assert result.returncode == 0, result.stderr
+    with keras_llm.reference():
+        model = keras_llm.from_pretrained(tmp_path, quantize="q8")
+        assert json.loads(result.stdout) == model.generate_ids([[7]], max_new_tokens=2)

@@ -17,6 +17,7 @@ from keras_llm.backends.cpu import panels
 from keras_llm.backends.cpu.layout import PANEL
 from keras_llm.backends.memory import aligned_zeros
 from keras_llm.layers.storage import dequantization
+from keras_llm.layers.storage.blank import Blank
 from keras_llm.quantization import GROUP, Format, Part, QuantizedRows
 from keras_llm.quantization.stored import StoredPart
 
@@ -62,7 +63,7 @@ class QuantizedMatrix(keras.layers.Layer):
             for name, (shape, dtype) in (panels.panel_arrays(part, inputs) | order).items():
                 array = self.add_weight(
                     (*stack, *shape),
-                    lambda shape, dtype: backend.blank(shape, dtype),
+                    Blank(),
                     dtype,
                     trainable=False,
                     autocast=False,

@@ -13,7 +13,7 @@ from keras_llm.checkpoints.base import Checkpoint, Floats, Weights
 from keras_llm.checkpoints.opening import open_tower
 from keras_llm.checkpoints.source import Source
 from keras_llm.families.vision.config import VisionConfig
-from keras_llm.layers.base import Blank
+from keras_llm.layers.storage.blank import Blank
 from keras_llm.layers.vision.tower import VisionTower
 from keras_llm.models.building import make_quantized
 from keras_llm.models.changes.quantizing import mode_of
