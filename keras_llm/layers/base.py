@@ -30,7 +30,6 @@ ACTIVATIONS = {
 }
 
 
-@register
 class Layer(keras.layers.Layer):
     """A layer whose output has its input's shape, and which makes its own projections."""
 

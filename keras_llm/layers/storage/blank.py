@@ -7,6 +7,7 @@ import keras
 from keras_llm.backends import Tensor, backend
 
 
+@keras.saving.register_keras_serializable("keras_llm")
 class Blank(keras.Initializer):
     """Zeros, for weights that are about to be loaded. A clone draws them with `stddev`."""
 
