@@ -15,6 +15,7 @@ from keras_llm.backends.devices import Device
 from keras_llm.backends.in_order import InOrder
 from keras_llm.backends.kernel_calls import KernelCalls, Tensor, in_step
 from keras_llm.backends.memory import aligned_zeros
+from keras_llm.backends.sharding import Sharding
 from keras_llm.backends.tiles import in_tiles
 
 Tree: TypeAlias = Any  # tensors nested in lists, tuples and dicts
@@ -23,7 +24,7 @@ Step: TypeAlias = Callable[..., tuple[Tree, Tensor]]
 _CHEAP_ROWS = 512  # an accelerator multiplies so many in about the time that a kernel takes to read
 
 
-class Backend(KernelCalls):
+class Backend(KernelCalls, Sharding):
     # Makes a function that is called within compiled steps, and traced once for all those calls.
     # A backend that has this compiles slowly, so it is worth sharing programs.
     subroutine: Callable[[Step], Step] | None = None
@@ -202,7 +203,7 @@ class Backend(KernelCalls):
         return keras.remat(function)
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
-        """The whole value. If it `spans_processes`, every process has to call this."""
+        """The whole value. If it is sharded over processes, every process has to call this."""
         return ops.convert_to_numpy(tensor)
 
     def as_numpy(self, tensor: Tensor) -> np.ndarray:
@@ -237,24 +238,6 @@ class Backend(KernelCalls):
     ) -> Callable[..., Tree] | None:
         """A model's `train_function` in which every shape is known, unless Keras' own is one."""
         return None
-
-    # Several processes. The defaults are right for one.
-
-    def join_processes(self, shards_weights: bool) -> None:
-        raise ValueError(f"keras.distribution has no {keras.config.backend()} support. Use JAX.")
-
-    def is_first_process(self) -> bool:
-        return True
-
-    def spans_processes(self, variable: keras.Variable) -> bool:
-        return False
-
-    def averaged_processes(self) -> int:
-        """How many processes each take a loss of their own, and then average the gradients."""
-        return 1
-
-    def mean_over_processes(self, loss: float) -> float:
-        return loss
 
     def grouped_matmul(
         self, rows: Tensor, kernels: Tensor, groups: Tensor, most: int | None = None

@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from keras_llm.quantization.stored import StoredPart
 ReadRows = Callable[[int, int], np.ndarray]
 # Gives a multi-token-prediction layer as a model of its own, and its `prediction.JOINING`.
 OpenMtp = Callable[[], tuple["Checkpoint", list[np.ndarray]]]
+_BAND = 2**20  # numbers that are read at once
 
 
 class Floats(NamedTuple):
@@ -45,6 +46,28 @@ class Weights(ABC):
     @abstractmethod
     def parts(self, weight: Weight) -> list[StoredPart | Floats]:
         """Of a large matrix."""
+
+    def read_regions(
+        self, weight: Weight, regions: Sequence[tuple[slice, ...]], dtype: str
+    ) -> list[np.ndarray]:
+        """A large matrix's shards. Only rows that they have a part of are read, and each once."""
+        *_, height, width = weight.matrix_shape
+        values = [np.empty([own.stop - own.start for own in region], dtype) for region in regions]
+        wanted = defaultdict(list)  # by the rows to read, their columns and where those go
+        for region, value in zip(regions, values, strict=True):
+            *stack, rows, columns = region[::-1] if weight.transposed else region
+            matrices = range(stack[0].start, stack[0].stop) if stack else [0]
+            targets = value if stack else [value.T if weight.transposed else value]
+            for matrix, target in zip(matrices, targets, strict=True):
+                first = matrix * height
+                wanted[first + rows.start, first + rows.stop].append((columns, target))
+        read, step = self.row_reader(weight), max(_BAND // width, 1)
+        for (start, stop), places in wanted.items():
+            for at in range(0, stop - start, step):
+                band = read(start + at, min(start + at + step, stop))
+                for columns, target in places:
+                    target[at : at + step] = band[:, columns]
+        return values
 
 
 class Checkpoint(Weights):

@@ -75,8 +75,10 @@ class Stored:
         return flat.reshape(-1, width)
 
     def read_columns(self, start: int, stop: int) -> np.ndarray:
-        mapped = np.memmap(self.file, self._numpy_dtype, "r", self.offset, self.shape)
-        return np.array(mapped[:, start:stop])
+        return np.array(self.mapped()[:, start:stop])
+
+    def mapped(self) -> np.ndarray:
+        return np.memmap(self.file, self._numpy_dtype, "r", self.offset, self.shape)
 
     def read_into(self, target: np.ndarray) -> None:
         """In bands of rows, which need no second copy, and are transposed within the cache."""

@@ -1,7 +1,6 @@
 """The requests that are being decoded together, and one step of theirs."""
 
 import functools
-import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -88,13 +87,13 @@ class Batch:
             self.draft_policy.settle(size, 1, [], gained=1)
             return self._choose(logits, requests, may_run_ahead)
         width, drafts = self._plan(requests)
-        made, started = _tokens_made(requests), time.perf_counter()
+        made, started = _tokens_made(requests), backend.clock()
         if width > 1:
             self._wide_step(requests, width, drafts)
         else:
             self._choose(self._decode(requests), requests, may_run_ahead)
         if any(request.params.drafter for request in requests.values()):
-            self.draft_policy.note_step(size, width, time.perf_counter() - started)
+            self.draft_policy.note_step(size, width, backend.clock() - started)
             drafted = [(requests[i].params.drafter, len(tokens)) for i, tokens in drafts.items()]
             gained = (_tokens_made(requests) - made) / len(requests)
             self.draft_policy.settle(size, width, [(d, count) for d, count in drafted if d], gained)
@@ -112,9 +111,9 @@ class Batch:
         drafts = {}
         for index, (drafter, count) in offers.items():
             if (count := min(count, width - pending[index])) > 0:
-                started = time.perf_counter()
+                started = backend.clock()
                 drafts[index] = self._drafts(requests[index], drafter, count)
-                self.draft_policy.note_draft(drafter, (time.perf_counter() - started) / count)
+                self.draft_policy.note_draft(drafter, (backend.clock() - started) / count)
         needed = max(min(pending[i] + len(drafts.get(i, ())), width) for i in requests)
         return power_of_two(needed, 1), drafts
 

@@ -1,7 +1,6 @@
 """One request's prompt on its way into the KV cache, a chunk at a time."""
 
 import functools
-import time
 from collections import deque
 from collections.abc import Generator, Iterable
 
@@ -33,7 +32,7 @@ class ChunkPolicy:
     def note(self, hidden: Hidden, started: float) -> None:
         backend.to_numpy(hidden.states)  # which waits for it
         width = hidden.positions.shape[1]
-        self._per_token.append((time.perf_counter() - started) / width)
+        self._per_token.append((backend.clock() - started) / width)
         if len(self._per_token) == 2:
             fitting = min(_PAUSE / min(self._per_token), 2 * max(width, self.widest // 2))
             self.widest = 1 << int(min(max(fitting, _NARROWEST), LONGEST_CHUNK)).bit_length() - 1
@@ -80,8 +79,8 @@ class Prefill:
 
     def loads(self) -> bool:
         """For a while. False once all is loaded and encoded."""
-        deadline = time.perf_counter() + _PAUSE
-        return any(time.perf_counter() > deadline for _ in self._loading)
+        deadline = backend.clock() + _PAUSE
+        return any(backend.clock() > deadline for _ in self._loading)
 
     def _prepare(self) -> Generator[None, None, None]:
         yield from self._load()

@@ -1,11 +1,13 @@
 """What the scheduler is asked for, and what comes of it."""
 
+import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from keras_llm.backends import backend
 from keras_llm.generation.cache.disk import StoredText
 from keras_llm.generation.cache.manager import KVCache
 from keras_llm.generation.options import Options
@@ -98,7 +100,7 @@ class Request:
         # A request draws the same numbers alone and in a batch, with any drafter.
         seed = self.options.seed
         self._seed = np.random.SeedSequence(
-            None if seed is None else [seed, params.copy, *self.text]
+            backend.agreed(secrets.randbits(64)) if seed is None else [seed, params.copy, *self.text]
         )
         self._uniforms = np.zeros(0, "float32")
 

@@ -1,10 +1,9 @@
 """Continuous batching: requests join and leave between steps. It knows no text and no thread."""
 
-import time
 import weakref
 from collections.abc import Iterator
 
-from keras_llm.backends import heap
+from keras_llm.backends import backend, heap
 from keras_llm.generation.base import BaseScheduler
 from keras_llm.generation.batch import Batch, bucket
 from keras_llm.generation.cache.budget import Budget
@@ -271,7 +270,7 @@ class Scheduler(BaseScheduler):
         try:
             if prefill.loads():
                 return False
-            started = time.perf_counter()
+            started = backend.clock()
             hidden = prefill.step(self.engine, self.sampler, self._prefixes, widest)
             if is_timed:
                 self.chunk_policy.note(hidden, started)

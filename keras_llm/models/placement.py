@@ -8,9 +8,11 @@ from typing import Any
 import keras
 import psutil
 
-from keras_llm.architecture.parameters import count_parameters
+from keras_llm.architecture.parameters import count_parameters, weights
+from keras_llm.architecture.sharding import held_by_device
 from keras_llm.backends import backend
 from keras_llm.families import ModelConfig
+from keras_llm.models.distribution import Sharded, parts_of_batch
 from keras_llm.sizing.quantized import MODES, Quantization, choose_quantization, model_bytes
 
 AS_STORED = object()  # the narrowest dtype that holds every tensor exactly, on any device
@@ -59,7 +61,7 @@ def warn_of_dtype(config: ModelConfig, policy: keras.DTypePolicy) -> None:
 
 def check_memory(config: ModelConfig, dtype: Any, quantization: Quantization) -> None:
     dtype, architecture = keras.dtype_policies.get(dtype).variable_dtype, config.architecture
-    shards = _shards()
+    shards = _shards(config)
     needed = model_bytes(architecture, quantization, dtype) / (1 if quantization else shards)
     if needed <= _room()[1]:
         return
@@ -91,10 +93,12 @@ def _room() -> tuple[str, float]:
     return f"the {device.name} has {{}} free", free
 
 
-def _shards() -> int:
-    """How many accelerators share one copy of the weights."""
+def _shards(config: ModelConfig) -> float:
+    """By what factor an accelerator's part of the weights is less than all of them."""
     distribution = keras.distribution.distribution()
     if backend.device() == "cpu" or not isinstance(distribution, keras.distribution.ModelParallel):
         return 1
-    mesh = distribution.device_mesh
-    return math.prod(mesh.shape) // mesh.shape[mesh.axis_names.index(distribution.batch_dim_name)]
+    if not isinstance(distribution, Sharded):
+        return math.prod(distribution.device_mesh.shape) / parts_of_batch()
+    table = list(weights(config.architecture))
+    return held_by_device(table, {}) / held_by_device(table, distribution.sizes)

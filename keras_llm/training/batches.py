@@ -4,12 +4,11 @@ import functools
 import inspect
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import TypeVar
 
-import keras
 import numpy as np
 
 from keras_llm.backends import backend
@@ -18,6 +17,7 @@ from keras_llm.data.packing import Batch, Packer, Text
 from keras_llm.models.building import LAYER_FOR
 from keras_llm.models.changes.replacing import replaced_paths
 from keras_llm.models.decoder import Decoder
+from keras_llm.models.distribution import parts_of_batch
 from keras_llm.training.images import add_images, text_of, trained_tower
 from keras_llm.training.log import Row
 from keras_llm.training.settings import Settings
@@ -70,10 +70,9 @@ class Batches:
         self.corpus, self.held, self.settings, self.verbose = corpus, held, settings, verbose
         self.decoder = decoder
         self.split = Split(len(corpus), settings)
-        distribution = keras.distribution.distribution()
-        self.shards = distribution.num_data_shards if distribution else 1
-        self.shard = distribution.data_shard_id if distribution else 0
-        self.devices = distribution.num_model_replicas if distribution else 1
+        self.devices = parts_of_batch()
+        self.shards = min(self.devices, backend.process_count())  # processes with other rows
+        self.shard = backend.process_index() * self.shards // backend.process_count()
         if settings.batch_size % self.devices:
             raise ValueError(
                 f"batch_size ({settings.batch_size}) must be a multiple of the "
@@ -137,7 +136,7 @@ class Batches:
         totals = Counter[str]()
         for group in self._groups(self.examples(*self._held_out())):
             totals.update(step.test_on_batch(self._own(group, 1, 0), return_dict=True))
-        found = {f"val_{name}": backend.mean_over_processes(float(v)) for name, v in totals.items()}
+        found = {f"val_{name}": value for name, value in of_all_processes(totals).items()}
         perplexity = math.exp(min(found["val_loss"], 700))
         return found | {"val_perplexity": perplexity} if "val_perplexity" in self.columns else found
 
@@ -157,7 +156,7 @@ class Batches:
     def _own(self, group: Sequence[Example], scale: int, seed: int) -> Batch:
         """This process's part."""
         batch, _ = self._collate(group)
-        batch["weights"] *= scale * backend.averaged_processes()
+        batch["weights"] *= scale * (self.shards if backend.averages_processes else 1)
         batch["seed"] = np.full(len(batch["tokens"]), seed, "int32")
         return {name: np.split(array, self.shards)[self.shard] for name, array in batch.items()}
 
@@ -168,6 +167,10 @@ class Batches:
             scores = scorer(batch)
             for text, (row, start) in zip(chain(*group), places, strict=True):
                 yield scores[row, start : start + len(text)]
+
+
+def of_all_processes(logs: Mapping[str, float]) -> Row:
+    return {name: float(backend.mean_over_processes(value)) for name, value in logs.items()}
 
 
 def _can_pack(decoder: Decoder, longest: int) -> bool:

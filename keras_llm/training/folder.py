@@ -9,8 +9,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import keras
-
 from keras_llm.backends import backend
 from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.tensors import SINGLE
@@ -112,6 +110,7 @@ class RunFolder:
             _touch(new, [_STATE, _UNFINISHED, *_TOKENS, *_RECORD])
             self._output.changes(new, _run_files)
 
+    @functools.cached_property
     def saved(self) -> state.Progress | None:
         """The run to go on with, if there is one that has anything to lose."""
         if self._overwrite:
@@ -124,7 +123,7 @@ class RunFolder:
         return None
 
     def saved_identity(self) -> Identity:
-        return progress.identity if (progress := self.saved()) else {}
+        return self.saved.identity if self.saved else {}
 
     def other_run(self, difference: str) -> Exception:
         advice = "Resume with the same model, data and settings, or start anew with --overwrite."
@@ -148,16 +147,13 @@ class RunFolder:
                 _touch(new, [_UNFINISHED])
                 write_json(new / _UNFINISHED, identity)
 
-    def write_state(self, step: keras.Model, progress: state.Progress) -> None:
-        state.save_state(self.checkpoint if self.writes else None, step, progress)
-
     def write_best(self, decoder: Decoder) -> None:
         """Of a quantized model only the adapter, since the floats are several times its size."""
         self.write_model(decoder, "best", merged=not mode_of(decoder))
 
     def write_model(self, decoder: Decoder, name: str = "", merged: bool = True) -> None:
         """With the adapters that are being trained, both merged and alone."""
-        if not self.writes and backend.is_first_process():  # the others help it to gather weights
+        if not backend.from_each_process(self.writes)[0]:  # the others help it to gather weights
             return
         adapted, is_own = bool(in_use(decoder)), bool(replaced_paths(decoder))
         with contextlib.ExitStack() as stack:
@@ -166,10 +162,9 @@ class RunFolder:
                 owned = functools.partial(_model_files, lora=adapted, whole=is_own)
                 new = stack.enter_context(staged(self.work / name, owned, part="run"))
             if is_own:  # only Keras' own format holds such a layer
-                if new:
-                    next(m for m in decoder.models() if isinstance(m, CausalLM)).save(new / _KERAS)
-                    return
-            elif merged:  # a shard is held in memory, which a quantized model may be short of
+                model = next(m for m in decoder.models() if isinstance(m, CausalLM))
+                return model.save((new or self.work) / _KERAS)  # the first process alone writes
+            if merged:  # a shard is held in memory, which a quantized model may be short of
                 saving.write_pretrained(decoder, new, None, 0.25 if mode_of(decoder) else 2.0)
             if adapted:
                 if new:
@@ -209,6 +204,7 @@ def _run_files(folder: Path) -> list[Path]:
     lora = _used_lora(folder)
     names += [_KERAS, f"best/{_KERAS}"] * (not checkpoint_files(folder))
     found = [*_model_files(folder, lora), *_model_files(folder / "best", lora)]
+    found += [file for own in state.shard_folders(folder / _STATE) for file in own.iterdir()]
     return [path for path in (*found, *(folder / name for name in names)) if path.is_file()]
 
 
@@ -226,4 +222,5 @@ def _results(folder: Path) -> list[Path]:
     if (folder / _UNFINISHED).is_file() or (folder / _TOKENS[0]).is_file():
         spare += _RECORD
     trivial = {*(folder / name for name in spare), *tokenizer_files(folder)}
+    trivial |= {file for own in state.shard_folders(folder / _STATE) for file in own.iterdir()}
     return [path for path in _run_files(folder) if path not in trivial]

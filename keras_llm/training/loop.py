@@ -1,5 +1,6 @@
 """The one training loop. It logs, validates, checkpoints, and stops at a bad loss."""
 
+import contextlib
 import math
 import time
 from collections import Counter
@@ -9,10 +10,11 @@ from dataclasses import dataclass
 import keras
 
 from keras_llm.backends import backend
-from keras_llm.training.batches import Batches
+from keras_llm.training.batches import Batches, of_all_processes
 from keras_llm.training.callbacks import Guests
 from keras_llm.training.log import Log, Row
 from keras_llm.training.state import Progress
+from keras_llm.training.state_writer import StateWriter
 from keras_llm.training.step import Step
 from keras_llm.utils.progress import progress_bar
 
@@ -28,11 +30,11 @@ class Loop:
     progress: Progress
     log: Log
     guests: Guests
-    save_state: Callable[[Step, Progress], None]
+    checkpoints: StateWriter
     save_best: Callable[[], None]
 
     def run(self) -> None:
-        settings, self._saved, self._passes = self.batches.settings, self.progress.step, 0
+        settings, self._passes = self.batches.settings, 0
         passes = (settings.steps - self.progress.step) * settings.accumulation
         callbacks = keras.callbacks.CallbackList(
             self.guests.others, model=self.step, epochs=1, steps=passes, verbose=0
@@ -40,16 +42,24 @@ class Loop:
         callbacks.on_train_begin()
         callbacks.on_epoch_begin(0)
         try:
-            logs = self._steps(callbacks)
+            with contextlib.closing(self.checkpoints):
+                logs = self._steps(callbacks)
         except FloatingPointError as error:
             self.log.plot()
-            kept = f"The checkpoint of step {self._saved} is kept" if self._saved else ""
-            raise FloatingPointError(
-                f"{error} at step {self.progress.step + 1}, so training has stopped. "
-                f"{kept or 'There was no checkpoint yet'}. Try a lower learning rate."
-            ) from error
+            raise FloatingPointError(self._stopped(error, "Try a lower learning rate")) from error
+        except Exception as error:
+            if not backend.has_lost_a_process(error):
+                raise
+            cause, advice = "Another process was lost", "Start them all again with --resume"
+            raise ConnectionError(self._stopped(cause, advice)) from error
         callbacks.on_epoch_end(0, logs)
         callbacks.on_train_end(logs)
+
+    def _stopped(self, cause: object, advice: str) -> str:
+        saved = self.checkpoints.saved_step
+        kept = f"The checkpoint of step {saved} is kept" if saved else "There was no checkpoint yet"
+        step = self.progress.step + 1
+        return f"{cause} at step {step}, so training has stopped. {kept}. {advice}."
 
     def _steps(self, callbacks: keras.callbacks.CallbackList) -> Row:
         total, logs, shown = self.batches.settings.steps, Row(), dict[str, str]()
@@ -61,6 +71,7 @@ class Loop:
                 speed = self.log.rows[-1]["tokens_per_second"] if self.log.rows else 0
                 bar.set_postfix(shown | {"tokens/s": f"{speed:,.0f}"}, refresh=False)
                 bar.update()
+        self.checkpoints.settle(wait=True)
         return logs
 
     def _update(self, callbacks: keras.callbacks.CallbackList) -> Row:
@@ -70,7 +81,7 @@ class Loop:
         for index, batch in enumerate(batches, 1):
             callbacks.on_train_batch_begin(self._passes)
             logs = self.step.train_on_batch(batch, return_dict=True)
-            totals.update({k: backend.mean_over_processes(float(v)) for k, v in logs.items()})
+            totals.update(of_all_processes(logs))
             if not math.isfinite(totals["loss"]):
                 raise FloatingPointError(f"The loss is {totals['loss']}")
             if index == len(batches):
@@ -93,9 +104,9 @@ class Loop:
         self.progress.step = step
         stops = self.guests.review(self.log.rows)
         if last or stops or step % settings.checkpoint_every == 0:
-            self.save_state(self.step, self.progress)
-            self._saved = step
+            self.checkpoints.save(self.progress)
             self.log.plot()
+        self.checkpoints.settle()
         return row
 
     def _validate(self) -> Row:

@@ -153,9 +153,11 @@ def balancing_loss(routings: Sequence[Tensor], real: Tensor) -> Tensor:
     Each router gives scores [N, experts], and then choices [N, top_k]. `real` [N] is 0 for padding.
     """
     experts = routings[0].shape[-1]
-    share = real[:, None] / ops.maximum(ops.sum(real) * (len(routings) // 2), 1)
+    count = backend.mean_over_processes(ops.sum(real)) * (len(routings) // 2)
+    share = real[:, None] / ops.maximum(count, 1e-6)
     chosen = mean_score = 0
     for scores, choices in zip(routings[::2], routings[1::2], strict=True):
         chosen += ops.sum(ops.sum(ops.one_hot(choices, experts), axis=1) * share, axis=0)
         mean_score += ops.sum(scores / ops.sum(scores, axis=-1, keepdims=True) * share, axis=0)
+    chosen, mean_score = map(backend.mean_over_processes, (chosen, mean_score))
     return experts * ops.sum(chosen * mean_score)

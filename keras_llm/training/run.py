@@ -26,6 +26,7 @@ from keras_llm.training.loop import Loop
 from keras_llm.training.objectives import Objective
 from keras_llm.training.optimizer import make_optimizer
 from keras_llm.training.settings import Settings
+from keras_llm.training.state_writer import StateWriter
 from keras_llm.training.step import Step
 
 
@@ -44,7 +45,7 @@ def train(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         assert model.tokenizer
         place = folder.checkpoint.parent if first else scratch / "own"
-        progress = folder.saved() or state.Progress({})
+        progress = folder.saved or state.Progress({})
         if progress.identity and not progress.identity.get(WHOLE):  # it goes on as it began
             run = replace(run, layout=replace(run.layout, longest=None))
         corpus, settings = _resumed(run, data, folder, place, progress)
@@ -79,7 +80,8 @@ def train(
         log = Log(folder.work, progress.step, folder.writes, batches.columns)
         if not guests.begin(step, log.rows) and progress.step < settings.steps:
             save_best = functools.partial(folder.write_best, decoder)
-            Loop(step, batches, progress, log, guests, folder.write_state, save_best).run()
+            writer = StateWriter(folder.checkpoint if folder.writes else None, step, progress.step)
+            Loop(step, batches, progress, log, guests, writer, save_best).run()
         guests.end()
         folder.finish(decoder)
         if quantizing.mode_of(decoder):  # merging would round the weights again

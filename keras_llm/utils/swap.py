@@ -42,7 +42,7 @@ class Swap:
             present = [name for name, change in changes.items() if os.path.lexists(change.target)]
             entry = [new.relative_to(self.folder).as_posix(), [*written], [*removed], present]
             (draft := self.scratch / "draft").write_text(json.dumps(entry), encoding="utf-8")
-            _flush(draft)
+            flush(draft)
             draft.replace(self.scratch / JOURNAL)
             # All leave before any arrives, so that no reader finds old and new files together.
             for name in present:
@@ -92,7 +92,7 @@ class Swap:
             change.target.parent.mkdir(parents=True, exist_ok=True)
             if change.linked:
                 shutil.copyfile(file, change.incoming)
-            _flush(change.incoming)
+            flush(change.incoming)
             if change.target.exists() and not change.target.is_symlink():
                 shutil.copymode(change.target, change.incoming)
 
@@ -121,7 +121,7 @@ def _stays_inside(name: str) -> bool:
     return not PurePath(name).anchor and ".." not in PurePath(name).parts
 
 
-def _flush(file: Path) -> None:
+def flush(file: Path) -> None:
     """Else a power cut could leave the new name with no content."""
     with file.open("r+b") as opened:
         os.fsync(opened.fileno())

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -19,6 +18,7 @@ from keras_llm.backends.base import Step, Tensor, Tree
 from keras_llm.backends.cpu.calls import XLA_TARGET, Call
 from keras_llm.backends.cpu.runtime import runtime
 from keras_llm.backends.devices import Device
+from keras_llm.backends.jax.sharding import JaxSharding
 from keras_llm.backends.kernel_calls import in_step
 from keras_llm.backends.memory import aligned_zeros
 from keras_llm.backends.xla.backend import UNROLLED_ROWS, XlaBackend
@@ -63,7 +63,7 @@ class _Identity:
         return isinstance(other, _Identity) and self.array() is other.array() is not None
 
 
-class Jax(XlaBackend):
+class Jax(JaxSharding, XlaBackend):
     kernels_under_jit = True
 
     def device(self) -> str:
@@ -219,23 +219,12 @@ class Jax(XlaBackend):
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         array = keras.ops.convert_to_tensor(tensor)
-        if array.is_fully_addressable:
+        if array.is_fully_addressable or array.is_fully_replicated:
             return np.array(array)
         return np.array(multihost_utils.process_allgather(array, tiled=True))
 
     def as_tensor(self, array: np.ndarray) -> Tensor:
         return jax.device_put(array)
-
-    def join_processes(self, shards_weights: bool) -> None:
-        launched = os.environ.keys() & {"KERAS_DISTRIBUTION_NUM_PROCESSES", "TPU_WORKER_HOSTNAMES"}
-        if launched and not jax.distributed.is_initialized():
-            keras.distribution.initialize()
-
-    def is_first_process(self) -> bool:
-        return jax.process_index() == 0
-
-    def spans_processes(self, variable: keras.Variable) -> bool:
-        return not variable.value.is_fully_addressable
 
 
 BACKEND = Jax()

@@ -1,4 +1,4 @@
-"""Lets `tensor + array` work for a NumPy array, as it does on JAX and TensorFlow."""
+"""NumPy's arrays as tensors, and `tensor + array`, which works on JAX and TensorFlow."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import wrap_torch_function
+
+
+def from_numpy(value: np.ndarray) -> torch.Tensor:
+    if value.dtype.name == "bfloat16":  # which Torch cannot take from NumPy
+        return torch.from_numpy(value.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(value)
 
 
 class MixesWithNumPy(torch.Tensor):

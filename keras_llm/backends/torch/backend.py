@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -17,20 +16,15 @@ from keras_llm.backends.base import Backend, Step, Tensor
 from keras_llm.backends.cpu.calls import Call
 from keras_llm.backends.devices import Device, tries
 from keras_llm.backends.memory import aligned_zeros
-from keras_llm.backends.torch import arrays, experts, kernels
+from keras_llm.backends.torch import arrays, experts, kernels, split_products
 from keras_llm.backends.torch.graphs import capture_on_gpu
 from keras_llm.backends.torch.pinning import pin
 from keras_llm.backends.torch.products import multiply_on_cpu
+from keras_llm.backends.torch.sharding import TorchSharding
 from keras_llm.backends.torch.steps import RecordedStep, download, upload
 
 
-def _from_numpy(value: np.ndarray) -> Tensor:
-    if value.dtype.name == "bfloat16":  # which Torch cannot take from NumPy
-        return torch.from_numpy(value.view("int16")).view(torch.bfloat16)
-    return torch.from_numpy(value)
-
-
-class Torch(Backend):
+class Torch(TorchSharding, Backend):
     narrow_types_on_cpu = True
     compiles_shapes = False
 
@@ -38,6 +32,8 @@ class Torch(Backend):
         return ops.zeros(()).device.type.replace("cuda", "gpu")
 
     def compile(self, step: Step, variables: Sequence[keras.Variable]) -> Step:
+        if self.computes_jointly():  # a recording would fix what the processes exchange
+            return RecordedStep(step, variables, None, records=False)
         if self.device() == "gpu" and tries("graphs"):
             return RecordedStep(step, variables, capture_on_gpu)
         return RecordedStep(step, variables, pin if self.device() == "cpu" else None)
@@ -113,7 +109,8 @@ class Torch(Backend):
         return torch.jit.is_tracing() or torch.compiler.is_compiling()
 
     def revision(self, variables: Sequence[keras.Variable]) -> object:
-        return [(tensor.data_ptr(), tensor._version) for tensor in (v.value for v in variables)]
+        tensors = (variable.value for variable in variables)
+        return [(id(t) if self.is_split(t) else t.data_ptr(), t._version) for t in tensors]
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return ops.zeros((), dtype).new_empty(shape)
@@ -122,14 +119,16 @@ class Torch(Backend):
         return array.index_put_(indices, new)
 
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
+        if self.is_sharded(variable):
+            return self.assign_regions(variable, [value[own] for own in self.own_regions(variable)])
         with torch.no_grad():
-            variable.value.copy_(_from_numpy(value))
+            variable.value.copy_(arrays.from_numpy(value))
 
     def adopt(self, variable: keras.Variable, value: np.ndarray) -> None:
-        variable.value.data = _from_numpy(value)
+        variable.value.data = arrays.from_numpy(value)
 
     def fill(self, variable: keras.Variable, write: Callable[[np.ndarray], None]) -> None:
-        if variable.value.is_cpu:
+        if variable.value.is_cpu and not self.is_sharded(variable):
             bits = torch.int16 if variable.dtype == "bfloat16" else variable.value.dtype
             write(variable.value.detach().view(bits).numpy().view(variable.dtype))
             torch.autograd.graph.increment_version(variable.value)
@@ -139,7 +138,7 @@ class Torch(Backend):
     def blank(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         if self.device() != "cpu":
             return super().blank(shape, dtype)
-        return _from_numpy(aligned_zeros(shape, dtype))
+        return arrays.from_numpy(aligned_zeros(shape, dtype))
 
     def retrack(self, model: keras.Layer) -> None:
         for layer in [module for module in model.modules() if isinstance(module, keras.Layer)]:
@@ -158,10 +157,15 @@ class Torch(Backend):
 
     def lay_out(self, kernel: keras.Variable) -> None:
         # 16-bit matrix-vector products are 20 times as fast with [out, in] in memory.
-        kernel.value.data = kernel.value.data.view(kernel.shape[::-1]).T
+        if not self.is_sharded(kernel):
+            kernel.value.data = kernel.value.data.view(kernel.shape[::-1]).T
+        elif kernel.value.to_local().any():  # so that a seed gives one device's weights
+            self.assign(kernel, self.to_numpy(kernel).reshape(kernel.shape[::-1]).T)
 
     def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor:
         weight = kernel if transposed else kernel.T
+        if self.is_split(weight):
+            return split_products.linear(x, weight)
         if weight.is_contiguous() and (y := self.multiply_floats(x, weight, True)) is not None:
             return y
         if torch.is_grad_enabled() or not (x.is_cpu and weight.is_contiguous()):
@@ -182,30 +186,12 @@ class Torch(Backend):
             return logprobs[..., 0], None
         return logprobs[..., 0], whole.exp_().scatter_(-1, places, logprobs.expm1())
 
-    def join_processes(self, shards_weights: bool) -> None:
-        if shards_weights:
-            raise ValueError("Sharding a model's weights needs the JAX backend.")
-        if "WORLD_SIZE" not in os.environ:
-            raise ValueError("Torch needs a process for each device. Start them with torchrun.")
-        keras.distribution.initialize()
-
-    def is_first_process(self) -> bool:
-        return self.averaged_processes() == 1 or torch.distributed.get_rank() == 0
-
-    def averaged_processes(self) -> int:
-        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return torch.distributed.get_world_size() if joined else 1
-
-    def mean_over_processes(self, loss: float) -> float:
-        if self.averaged_processes() == 1:
-            return loss
-        torch.distributed.all_reduce(total := ops.convert_to_tensor(loss))
-        return float(total) / self.averaged_processes()
-
     def grouped_matmul(
         self, rows: Tensor, kernels: Tensor, groups: Tensor, most: int | None = None
     ) -> Tensor:
         kernels = ops.convert_to_tensor(kernels)
+        if self.is_split(kernels):
+            return split_products.grouped_matmul(self.grouped_matmul, rows, kernels, groups)
         if rows.is_cpu:
             in_order = kernels.is_contiguous()
             y = self.multiply_stacked_floats(rows, kernels, groups) if in_order else None

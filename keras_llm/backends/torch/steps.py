@@ -41,13 +41,17 @@ def download(tensor: Tensor) -> Callable[[], np.ndarray]:
 
 class RecordedStep:
     def __init__(
-        self, step: Step, variables: Sequence[keras.Variable], capture: Capture | None
+        self,
+        step: Step,
+        variables: Sequence[keras.Variable],
+        capture: Capture | None,
+        records: bool = True,
     ) -> None:
         # A variable keeps its tensor for life, and `assign` writes into that.
         self.step, self.weights = step, [variable.value for variable in variables]
         self.device = ops.zeros(()).device
         self.programs: dict[Any, Program | None] = {}
-        self.capture, self.graphs = capture, dict[Any, Graphed]()
+        self.capture, self.graphs, self.records = capture, dict[Any, Graphed](), records
 
     @torch.no_grad()
     def __call__(self, state: Tree, *inputs: Tensor) -> tuple[Tree, Tensor]:
@@ -71,7 +75,7 @@ class RecordedStep:
                 return state, self.graphs[shapes](buffers, tensors)
             if program:
                 results = program(*arguments)
-            elif shapes in self.programs:
+            elif shapes in self.programs and self.records:
                 self.programs[shapes], results = record(run, arguments)
             else:  # shapes that come only once are not worth recording
                 self.programs[shapes], results = None, run()

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+import keras
+
 from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend, heap
@@ -83,7 +85,7 @@ def read_weights(
 ) -> None:
     def fill(weight: Weight) -> None:
         if not (matrix := decoder.quantized(weight)):
-            backend.fill(decoder.weight(weight.path), partial(checkpoint.read_into, weight))
+            _fill_floats(decoder.weight(weight.path), checkpoint, weight)
         elif weight.path in kept:
             matrix.take(kept[weight.path])
         else:
@@ -92,6 +94,14 @@ def read_weights(
     # Each thread holds a weight, which on a CPU is where it stays, and elsewhere a second copy.
     with ThreadPoolExecutor(_READERS if backend.device() == "cpu" else 1) as readers:
         list(if_slow(readers.map(fill, table), "Loading", "weight", len(table)))
+
+
+def _fill_floats(variable: keras.Variable, checkpoint: Weights, weight: Weight) -> None:
+    if weight.role and backend.is_sharded(variable):
+        regions = backend.own_regions(variable)
+        backend.assign_regions(variable, checkpoint.read_regions(weight, regions, variable.dtype))
+    else:
+        backend.fill(variable, partial(checkpoint.read_into, weight))
 
 
 def kept_parts(
