@@ -46,7 +46,8 @@ def split_of(path: str, shape: Sequence[int], mesh: Mesh) -> Split:
                 f"size is {size}."
             )
     # FSDP gathers a weight before using it, so any axis will do if its own does not divide.
-    fitting = [i for i, size in enumerate(shape) if not size % devices_in([*split[i], "fsdp"], mesh)]
+    parts = [devices_in([*axes, "fsdp"], mesh) for axes in split]
+    fitting = [index for index, size in enumerate(shape) if size % parts[index] == 0]
     if fitting and len(shape) > 1 and mesh.get("fsdp", 1) > 1:
         split[max(fitting, key=lambda i: (wanted[i] == "fsdp", shape[i]))].append("fsdp")
     return split

@@ -7,13 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import keras
 from keras import ops
 
 from keras_llm.backends.cpu import calls, panels
 from keras_llm.backends.cpu.layout import CACHE_DTYPES, PANEL
+from keras_llm.backends.cpu.self_check import usable, works
 from keras_llm.backends.devices import tries
 from keras_llm.backends.tiles import in_tiles
 from keras_llm.quantization import BF16, Q4, Q8, Format, Part
@@ -47,6 +48,10 @@ def _quickest(part: Part) -> Part:
     return part._replace(format=panels.bfloat16_kernel()) if is_rough else part
 
 
+def _multiplies(format: Format) -> bool:
+    return works(f"products.multiply.{format.name}")
+
+
 class KernelCalls(ABC):
     kernels_under_jit = False  # whether Keras' `jit_compile` can trace a call of them
 
@@ -72,10 +77,11 @@ class KernelCalls(ABC):
         self, x: Tensor, parts: Sequence[Part], arrays: list[Tensor], owners: Tensor | None
     ) -> Tensor | None:
         """`QuantizedMatrix.multiply`. `arrays` are the codes and fields of each part in turn."""
-        if not self.runs_kernels():
+        quickest = [*map(_quickest, parts)] if self.runs_kernels() else []
+        if not (quickest and all(_multiplies(part.format) for part in quickest)):
             return None
         chosen = [] if owners is None else [owners]
-        y = self._multiply_panels([*map(_quickest, parts)], bool(chosen), x, *arrays, *chosen)
+        y = self._multiply_panels(quickest, bool(chosen), x, *arrays, *chosen)
         if not any(part.outputs % PANEL for part in parts):
             return y
         starts = accumulate((part.outputs + -part.outputs % PANEL for part in parts), initial=0)
@@ -87,6 +93,8 @@ class KernelCalls(ABC):
     ) -> Tensor | None:
         """`layers.storage.dequantization.product`"""
         if not in_plain_call.get() or in_reference() or not self.has_kernels():
+            return None
+        if not _multiplies(format):
             return None
         part = Part(format, PANEL * arrays[0].shape[-2])
         multiply = functools.partial(self._multiply_panels, [part], owners is not None)
@@ -136,7 +144,7 @@ class KernelCalls(ABC):
         if math.prod(lead) > most or inputs * outputs < SMALL_KERNEL:
             return None
         call = calls.multiply_floats((*lead,), inputs, outputs, transposed)
-        return call and self.call_kernels(call, x, kernel)
+        return self._try(call, x, kernel)
 
     def multiply_stacked_floats(
         self, rows: Tensor, kernels: Tensor, groups: Tensor
@@ -149,7 +157,7 @@ class KernelCalls(ABC):
             return None
         call = calls.multiply_stacked_floats(count, inputs, outputs)
         operands = rows, ops.convert_to_tensor(kernels), ops.cast(groups, "int32")
-        return call and self.call_kernels(call, *operands)
+        return self._try(call, *operands)
 
     def add_low_rank(
         self,
@@ -164,11 +172,12 @@ class KernelCalls(ABC):
         """`layers.storage.lora_stacks.add_low_rank`"""
         sizes, dtype = ((*x.shape,), (*parts,), widest), keras.backend.standardize_dtype(a.dtype)
         call = self._takes_floats(y, x) and calls.add_low_rank(*sizes, dtype)
-        return self.call_kernels(call, y, x, a, b, chosen) if call else None
+        return self._try(call, y, x, a, b, chosen)
 
     def attends_in_place(self, width: int, dtype: str) -> bool:
         """Whether a compiled step will read the KV cache's blocks where they lie."""
-        return self.has_kernels() and calls.can_attend(width, dtype)
+        suits = self.has_kernels() and calls.can_attend(width, dtype)
+        return suits and works(f"segments.attend.{dtype}")
 
     def causal_attention(
         self,
@@ -235,7 +244,7 @@ class KernelCalls(ABC):
         dtype, (batch, _, length, _) = CACHE_DTYPES.get(dtype, dtype), query.shape
         pages, extra = (table.shape[1], *keys.shape[1:3]), [] if sinks is None else [sinks]
         call = calls.attend((*query.shape,), pages, dtype, scale, soft_cap or 0, bool(extra))
-        if not call:
+        if not (call and usable(call)):
             return None
         both = ops.stack([ops.broadcast_to(x, (batch, length)) for x in bounds], axis=1)
         wide, *extra = (ops.cast(x, "float32") for x in (query, *extra))
@@ -248,7 +257,7 @@ class KernelCalls(ABC):
         """`layers.norm.rms_norm`"""
         suits = weight is not None and groups == 1 and self._takes_floats(x, weight)
         call = suits and calls.rms_norm((*x.shape,), int(plus_one), epsilon)
-        return self.call_kernels(call, x, weight) if call else None
+        return self._try(call, x, weight)
 
     def gated_activation(
         self, gate_and_up: Tensor, activation: str, sparsity: float = 0.0
@@ -256,22 +265,25 @@ class KernelCalls(ABC):
         """`layers.mlp.gated`"""
         suits = not sparsity and self._takes_floats(gate_and_up)
         call = suits and calls.gate((*gate_and_up.shape,), activation)
-        return self.call_kernels(call, gate_and_up) if call else None
+        return self._try(call, gate_and_up)
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor | None:
         """`layers.rotary.rotate`"""
         suits = not interleaved and self._takes_floats(x, cos, sin)
         call = suits and calls.rotate((*x.shape,), (*cos.shape,))
-        return self.call_kernels(call, x, cos, sin) if call else None
+        return self._try(call, x, cos, sin)
 
     def likeliest(self, logits: Tensor, *changes: Tensor, count: int) -> list[Tensor] | None:
         """`generation.sampling.likeliest`"""
         rows, vocab = logits.shape
-        if not (call := self._takes_floats(logits) and calls.likeliest(rows, vocab, count)):
+        call = self._takes_floats(logits) and calls.likeliest(rows, vocab, count)
+        if (both := self._try(call, logits, *changes)) is None:
             return None
-        both = self.call_kernels(call, logits, *changes)
         ids = ops.cast(both[:, count:], "int32")
         return [both[:, :count], ids, ids[:, 0]]
+
+    def _try(self, call: calls.Call | Literal[False] | None, *operands: Tensor) -> Tensor | None:
+        return self.call_kernels(call, *operands) if call and usable(call) else None
 
     def _takes_floats(self, *tensors: Tensor) -> bool:
         dtypes = (keras.backend.standardize_dtype(x.dtype) for x in tensors)

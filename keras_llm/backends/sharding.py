@@ -60,6 +60,9 @@ class Sharding:
         """Whether this is how the framework says that a peer no longer answers."""
         return False
 
+    def leave_processes(self) -> None:
+        """After that, do not wait for them on the way out."""
+
     def is_sharded(self, variable: keras.Variable) -> bool:
         """Whether a device holds only a part of it."""
         return False

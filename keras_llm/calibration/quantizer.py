@@ -42,6 +42,7 @@ from keras_llm.models.placement import AS_STORED
 from keras_llm.quantization import BY_NAME, ROUNDED, Format
 from keras_llm.utils.fields import Config
 from keras_llm.utils.files import source_digest
+from keras_llm.utils.links import place_of
 from keras_llm.utils.progress import progress_bar
 
 PathLike = str | os.PathLike[str]
@@ -190,7 +191,7 @@ def _check_outputs(outputs: list[Path], inputs: list[Path], overwrite: bool) -> 
     for index, path in enumerate(outputs):
         if path.suffix != ".gguf":
             raise ValueError(f"{path.name} needs the ending .gguf.")
-        if path.resolve() in map(Path.resolve, inputs + outputs[:index]):
+        if place_of(path) in map(place_of, inputs + outputs[:index]):
             raise ValueError(
                 f"{path} is named twice, and would be replaced. Choose another output."
             )

@@ -85,10 +85,11 @@ def load_model(
     mode = filling.IF_LOSSLESS if bf16_if_lossless and not quantize else quantize
     model = pretrained.load(CausalLM, source, dtype, revision, token, quantize=mode)
     stored = quantizing.mode_of(decoder_of(model)) or model.dtype_policy.name
-    note(
-        f"{type(model).__name__}, {model.count_params():,} parameters "
-        f"in {stored}, on {keras.config.backend()} ({backends.backend.device()})"
-    )
+    with decoder_of(model).beside():
+        note(
+            f"{type(model).__name__}, {model.count_params():,} parameters "
+            f"in {stored}, on {keras.config.backend()} ({backends.backend.device()})"
+        )
     return model
 
 

@@ -23,6 +23,7 @@ from keras_llm.checkpoints.adapters import adapter_files
 from keras_llm.checkpoints.writer import checkpoint_files
 from keras_llm.data import hub_datasets
 from keras_llm.text import tokenizer
+from keras_llm.utils.links import place_of
 
 Data = str | os.PathLike[str] | Iterable[Any]
 
@@ -193,7 +194,7 @@ def _named(name: Path, path: Path) -> DataFile:
 def _files_in(folder: Path, output: Path | None, passed: dict[str, list[Path]]) -> list[Path]:
     left: dict[str, list[Path]] = defaultdict(list)
     found: dict[Path, Path] = {}  # by its real path, so that a link adds no copy
-    for path in sorted(_walk(folder, output and output.resolve(), left)):
+    for path in sorted(_walk(folder, output, left)):
         if found.setdefault(path.resolve(), path) != path:
             left["a link to a file that is read"].append(path)
     outside = [p for p in left[_LINKED] if not p.resolve().is_relative_to(folder.resolve())]
@@ -224,7 +225,7 @@ def _walk(folder: Path, output: Path | None, left: dict[str, list[Path]]) -> Ite
         suffix = _suffix(path)
         if path.name.startswith((".", "__MACOSX", "~$")):
             left["hidden"].append(path)
-        elif path in products or path.resolve() == output:
+        elif path in products or (output and place_of(path) == place_of(output)):
             left["part of a model or a run"].append(path)
         elif path.is_dir() and path.is_symlink():
             left[_LINKED].append(path)

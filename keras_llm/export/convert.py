@@ -9,6 +9,7 @@ from keras_llm.models import CausalLM, placement
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.heads.embedder import Embedder, head_of
 from keras_llm.models.io import keras_files, saving
+from keras_llm.utils.links import place_of
 from keras_llm.utils.outputs import is_occupied
 
 
@@ -23,7 +24,7 @@ def convert(
 ) -> None:
     """The name of `output` chooses its format. Without a `dtype`, no value changes."""
     output = output.expanduser()
-    if output.resolve() in map(Path.resolve, inputs := paths_read(source)):
+    if place_of(output) in map(place_of, inputs := paths_read(source)):
         raise ValueError(f"{output} is the source. Choose another output.")
     if is_occupied(output) and not overwrite:
         raise FileExistsError(f"{output} exists. Choose another name, or pass --overwrite.")

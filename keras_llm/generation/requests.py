@@ -100,7 +100,9 @@ class Request:
         # A request draws the same numbers alone and in a batch, with any drafter.
         seed = self.options.seed
         self._seed = np.random.SeedSequence(
-            backend.agreed(secrets.randbits(64)) if seed is None else [seed, params.copy, *self.text]
+            backend.agreed(secrets.randbits(64))
+            if seed is None
+            else [seed, params.copy, *self.text]
         )
         self._uniforms = np.zeros(0, "float32")
 

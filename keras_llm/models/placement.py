@@ -6,7 +6,6 @@ import warnings
 from typing import Any
 
 import keras
-import psutil
 
 from keras_llm.architecture.parameters import count_parameters, weights
 from keras_llm.architecture.sharding import held_by_device
@@ -14,6 +13,7 @@ from keras_llm.backends import backend
 from keras_llm.families import ModelConfig
 from keras_llm.models.distribution import Sharded, parts_of_batch
 from keras_llm.sizing.quantized import MODES, Quantization, choose_quantization, model_bytes
+from keras_llm.utils.memory import total_memory
 
 AS_STORED = object()  # the narrowest dtype that holds every tensor exactly, on any device
 TO_TRAIN = object()  # float32 weights, computed with in the device's best 16 bits
@@ -87,7 +87,7 @@ def check_memory(config: ModelConfig, dtype: Any, quantization: Quantization) ->
 
 def _room() -> tuple[str, float]:
     if backend.device() == "cpu":
-        return "this machine has {}", psutil.virtual_memory().total + psutil.swap_memory().total
+        return "this machine has {}", total_memory()
     device = backend.describe_device()
     free = math.inf if device.free_bytes is None else device.free_bytes
     return f"the {device.name} has {{}} free", free

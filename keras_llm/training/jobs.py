@@ -20,6 +20,7 @@ from keras_llm.models.pretrained import paths_behind
 from keras_llm.training.folder import RunFolder, held
 from keras_llm.training.settings import Settings, read_settings
 from keras_llm.utils.fields import Config
+from keras_llm.utils.links import place_of
 
 PathLike = str | os.PathLike[str]
 DTYPES = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
@@ -44,7 +45,7 @@ def opened(
     """
     path = None if output is None else Path(output).expanduser()
     start = paths_behind(model)
-    if path and path.resolve() in map(Path.resolve, start):
+    if path and place_of(path) in map(place_of, start):
         raise ValueError(f"{output} is the model to start from. Choose another output.")
     with contextlib.ExitStack() as stack:
         shown, folder = verbose and backend.is_first_process(), None

@@ -50,6 +50,7 @@ class Loop:
         except Exception as error:
             if not backend.has_lost_a_process(error):
                 raise
+            backend.leave_processes()
             cause, advice = "Another process was lost", "Start them all again with --resume"
             raise ConnectionError(self._stopped(cause, advice)) from error
         callbacks.on_epoch_end(0, logs)

@@ -95,7 +95,7 @@ class StateWriter:
         yield tensors
 
     def _write(self, folder: str, files: Iterable[Tensors]) -> list[str]:
-        """Gives the files' names. A process that writes alone commits too, with its last tensors."""
+        """Gives the files' names. A lone writer commits too, with its last tensors."""
         names, last = list[str](), Tensors()
 
         def write_last() -> None:

@@ -1,7 +1,8 @@
-"""Where a write to a symbolic link goes. It never goes into a cache that others share."""
+"""Which file a path means. A write through a link never goes into a cache that others share."""
 
 import re
 import stat
+import unicodedata
 from pathlib import Path
 
 _MOST_LINKS = 40
@@ -18,6 +19,12 @@ def followed(path: Path) -> Path:
         if _is_shared(real):
             return own
     raise OSError(f"{path} is a link that leads in a circle.")
+
+
+def place_of(path: Path) -> tuple[str, int | None]:
+    """Equal for two ways to name one file, even where a disk ignores case, as a Mac's does."""
+    name = unicodedata.normalize("NFC", str(path.resolve())).casefold()
+    return name, path.stat().st_ino if path.exists() else None
 
 
 def in_real_folder(path: Path) -> Path:

@@ -23,6 +23,14 @@ def free_memory() -> int:
     return max(min([free, *_left_by_ulimit()]), 0)
 
 
+def total_memory() -> int:
+    """With the swap, unless Windows' performance counters are off."""
+    swap = 0
+    with contextlib.suppress(RuntimeError):
+        swap = psutil.swap_memory().total
+    return psutil.virtual_memory().total + swap
+
+
 def unwritten_pages_are_free() -> bool:
     """Windows and `ulimit` count memory from when it is allocated."""
     return not (psutil.WINDOWS or list(_left_by_ulimit()))

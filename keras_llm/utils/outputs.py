@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from keras_llm.utils.links import followed, real_folder
+from keras_llm.utils.links import followed, place_of, real_folder
 from keras_llm.utils.swap import JOURNAL, SCRATCH, Swap, files_in
 
 Owned = Callable[[Path], Iterable[Path]]  # a folder -> the files of an earlier output in it
@@ -57,7 +57,7 @@ class Output:
                 kind = IsADirectoryError if path.is_dir() else FileExistsError
                 raise kind(f"{path} is not a plain file, and a file is to go there.")
             foreign = bool(owned) and name not in ours
-            if path.exists() and (foreign or path.resolve() in self._inputs):
+            if path.exists() and (foreign or place_of(path) in self._inputs):
                 if filecmp.cmp(path, new / name, shallow=False):
                     continue
                 self._refuse_input(path)
@@ -69,7 +69,7 @@ class Output:
         return written, removed
 
     def _refuse_input(self, path: Path) -> None:
-        if path.resolve() in self._inputs:
+        if place_of(path) in self._inputs:
             raise ValueError(f"{path} is an input, and would be replaced. Choose another output.")
 
 
@@ -105,7 +105,7 @@ def staged_file(path: Path) -> Iterator[Path]:
     real = followed(path)
     with staged(real.parent, part=real.name) as new:
         yield new / path.name
-        (new / path.name).rename(new / real.name)
+        (new / path.name).replace(new / real.name)
 
 
 def recover(folder: Path) -> None:
@@ -156,6 +156,6 @@ def _clear(scratch: Path) -> None:
             (scratch / "draft").unlink()
 
 
-def _files_of(inputs: Inputs) -> set[Path]:
+def _files_of(inputs: Inputs) -> set[object]:
     paths = [Path(each).expanduser() for each in inputs if each is not None]
-    return {file.resolve() for p in paths for file in (p.iterdir() if p.is_dir() else [p])}
+    return {place_of(file) for p in paths for file in (p.iterdir() if p.is_dir() else [p])}

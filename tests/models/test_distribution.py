@@ -1,154 +1,161 @@
 """Several devices and several processes give what one gives."""
 
 import json
-import math
-import socket
-from concurrent.futures import ThreadPoolExecutor
+import shutil
+import time
 
 import keras
 import numpy as np
 import pytest
 
 import keras_llm
-from helpers import assert_close, checkpoint, fresh_model, run, shared_model, tensors_of, thorough
+import sharded
+from helpers import assert_close, checkpoint, run, tensors_of, thorough
+from keras_llm.training import state
 from tiny import CONFIGS, FIXTURES, write_checkpoint
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.only_on("jax", "torch")]
 on_jax = pytest.mark.only_on("jax")
-
-# The replies differ in length, so the devices have unequal numbers of targets.
-DATA = [{"prompt": "say", "completion": "ab " * (1 + 5 * (i % 3))} for i in range(12)]
-RUN = {"steps": 3, "batch_size": 4, "learning_rate": 0.01, "validation_fraction": 0.25}
-RUN |= {"balancing": 0, "verbose": False}
-PROMPTS = [[7], [9, 8, 7]]
-SCRIPT = """
-import json, sys, keras_llm, keras
-folder, tokenizer, output, mesh, data, settings, prompts = json.loads(sys.argv[1])
-keras_llm.distribute(**mesh)
-model = keras_llm.from_pretrained(folder)
-model.tokenizer = keras_llm.Tokenizer.from_folder(tokenizer)
-found = {"ids": model.generate_ids(prompts, max_new_tokens=5)}
-if mesh:
-    held = sum(w.value.addressable_shards[0].data.size for w in model.weights)
-    found["share"] = held / model.count_params()
-found |= keras_llm.finetune(model, data, output, **settings).history.history
-model.save(output + "/model.keras")
-print(json.dumps(found))
-"""
+STATE = "checkpoint/state.safetensors"
 
 
-@pytest.fixture(scope="module")
-def alone(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("alone")
-    return keras_llm.finetune(fresh_model("qwen3_moe"), DATA, folder, **RUN), folder
+def same_as_alone(folder, mesh, jobs, devices=4):
+    """Gives the first process's results."""
+    each = sharded.on_mesh(folder / "mesh", mesh, jobs, devices)
+    for name, expected in sharded.work(folder / "alone", jobs).items():
+        for found in (results[name] for results in each):
+            assert_close(found.get("losses", 0.0), expected.get("losses", 0.0), 1e-4)
+            assert found.get("ids") == expected.get("ids")
+            assert found.get("drawn") == each[0][name].get("drawn")  # they agree on a seed
+    return each[0]
 
 
-def arguments(output, mesh, **options):
-    places = map(str, (checkpoint("qwen3_moe"), FIXTURES / "tokenizer", output))
-    return json.dumps([*places, mesh, DATA, RUN | options, PROMPTS])
+def assert_same_weights(folder, expected):
+    for name, tensor in tensors_of(expected).items():
+        assert_close(tensors_of(folder)[name], tensor, 1e-3)
 
 
-def assert_same_as_alone(result, output, alone, mesh):
-    assert result.returncode == 0, result.stderr
-    model, folder = alone
-    found = json.JSONDecoder().raw_decode(result.stdout, result.stdout.index('{"ids"'))[0]
-    assert found["ids"] == shared_model("qwen3_moe").generate_ids(PROMPTS, max_new_tokens=5)
-    assert found.get("share", 1) < 1 / math.prod(mesh.values()) + 0.05
-    for name in ("loss", "val_loss"):
-        assert_close(found[name], model.history.history[name], 1e-5)
-    for name, tensor in tensors_of(folder).items():
-        assert_close(tensors_of(output)[name], tensor, 1e-3)
-    saved = keras_llm.from_pretrained(output / "model.keras")
-    for a, b in zip(saved.weights, keras_llm.from_pretrained(output).weights, strict=True):
-        assert np.array_equal(a, b)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-@on_jax
 @pytest.mark.parametrize(
-    "mesh", [thorough({"tensor_parallel": 2}), {"tensor_parallel": 2, "fsdp": 2}], ids=str
-)
-def test_four_devices(alone, mesh, tmp_path):
-    result = run("-c", SCRIPT, arguments(tmp_path, mesh), JAX_NUM_CPU_DEVICES="4")
-    assert_same_as_alone(result, tmp_path, alone, mesh)
-
-
-@on_jax
-@pytest.mark.parametrize("mesh", [{}, {"tensor_parallel": 2}, {"fsdp": 2}], ids=str)
-@pytest.mark.thorough
-def test_two_jax_processes(alone, mesh, tmp_path):
-    address = f"127.0.0.1:{free_port()}"
-
-    def launch(rank):
-        return run(
-            *("-c", SCRIPT, arguments(tmp_path, mesh)),
-            KERAS_DISTRIBUTION_JOB_ADDRESSES=address,
-            KERAS_DISTRIBUTION_NUM_PROCESSES="2",
-            KERAS_DISTRIBUTION_PROCESS_ID=str(rank),
-            JAX_COORDINATOR_BIND_ADDRESS=address,
-        )
-
-    with ThreadPoolExecutor() as pool:
-        for result in list(pool.map(launch, range(2))):
-            assert_same_as_alone(result, tmp_path, alone, mesh)
-
-
-@pytest.mark.only_on("torch")
-def test_two_processes_under_torchrun(alone, tmp_path):
-    (tmp_path / "script.py").write_text(SCRIPT)
-    launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
-    script = (tmp_path / "script.py", arguments(tmp_path / "out", {}))
-    result = run(*launcher, f"--master-port={free_port()}", *script, GLOO_SOCKET_IFNAME="lo")
-    assert_same_as_alone(result, tmp_path / "out", alone, {})
-
-
-TWENTY = RUN | {"steps": 20, "learning_rate": 0.001}
-MEASURED = """
-import json, sys, keras_llm, keras
-folder, tokenizer, output, mesh, data, settings = json.loads(sys.argv[1])
-keras_llm.distribute(**mesh)
-model = keras_llm.from_pretrained(folder)
-model.tokenizer = keras_llm.Tokenizer.from_folder(tokenizer)
-def share(variables):
-    held = sum(v.value.addressable_shards[0].data.size for v in variables)
-    return held / sum(v.value.size for v in variables)
-class Measure(keras.callbacks.Callback):
-    def on_train_end(self, logs):
-        base = [w for w in self.model.weights if "lora" not in w.path]
-        found.update(weights=share(base), state=share(self.model.optimizer.variables))
-found = {}
-found |= keras_llm.finetune(model, data, output, callbacks=[Measure()], **settings).history.history
-print(json.dumps(found))
-"""
-
-
-@on_jax
-@pytest.mark.thorough
-@pytest.mark.parametrize(
-    ("family", "mesh", "more", "most"),
+    "mesh",
     [
-        ("qwen3", {"fsdp": 4}, {"accumulation": 2}, 0.3),
-        ("qwen3", {"fsdp": 2, "data": 2}, {"lora_rank": 2}, 0.55),
-        ("qwen3_moe", {"fsdp": 2, "experts": 2}, {"balancing": 0.01}, 0.5),
-        ("qwen3_5", {"fsdp": 4}, {"remat": True}, 0.3),
+        {"tensor_parallel": 2, "fsdp": 2},
+        thorough({"tensor_parallel": 2}),
+        thorough({"tensor_parallel": 2, "experts": 2}),
+        thorough({}),
     ],
     ids=str,
 )
-def test_twenty_sharded_steps_give_one_devices_losses(family, mesh, more, most, tmp_path):
-    places = map(str, (checkpoint(family), FIXTURES / "tokenizer", tmp_path / "sharded"))
-    given = json.dumps([*places, mesh, DATA, TWENTY | more])
-    result = run("-c", MEASURED, given, JAX_NUM_CPU_DEVICES="4")
-    assert result.returncode == 0, result.stderr
-    found = json.loads(result.stdout)
-    one = keras_llm.finetune(fresh_model(family), DATA, tmp_path / "alone", **TWENTY | more)
-    assert_close(found["loss"], one.history.history["loss"], 1e-4)
-    assert found["weights"] <= most
-    assert found["state"] == 1 if "lora_rank" in more else found["state"] <= most
+def test_four_devices_generate_train_and_save(mesh, tmp_path):
+    jobs = {"text": ("generate", {}), "run": ("finetune", {}), "copy": ("save", {})}
+    found = same_as_alone(tmp_path, mesh, jobs)
+    assert found["run"]["shares"][0] < 0.05 + 1 / mesh.get("fsdp", 1) / mesh.get(
+        "tensor_parallel", 1
+    )
+    assert_same_weights(tmp_path / "mesh/run", tmp_path / "alone/run")
+    original = keras_llm.from_pretrained(checkpoint("qwen3_moe")).weights
+    for name in ("copy", "copy.keras"):
+        saved = keras_llm.from_pretrained(tmp_path / "mesh" / name).weights
+        assert all(np.array_equal(a, b) for a, b in zip(saved, original, strict=True))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("mesh", "devices", "most"),
+    [
+        ({"fsdp": 4}, 4, 0.3),
+        ({"fsdp": 2, "experts": 2}, 4, 0.55),
+        ({"fsdp": 2}, 2, 0.55),
+        ({"tensor_parallel": 2}, 2, 0.6),
+        ({}, 2, 1),
+    ],
+    ids=str,
+)
+def test_twenty_steps_give_one_devices_losses(mesh, devices, most, tmp_path):
+    more = {
+        "qwen3": {"accumulation": 2},
+        "qwen3_moe": {"balancing": 0.1},
+        "qwen3_5": {"remat": True},
+    }
+    jobs = {name: ("finetune", {"family": name, "steps": 20, **own}) for name, own in more.items()}
+    for found in same_as_alone(tmp_path, mesh, jobs, devices).values():
+        assert max(found["shares"]) <= most
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("mesh", [{"fsdp": 2}, {"tensor_parallel": 2}, {"experts": 2}], ids=str)
+def test_every_method_on_two_processes(mesh, tmp_path):
+    jobs = {name: (name, {}) for name in ("pretrain", "dpo", "evaluate", "generate", "fit")}
+    jobs |= {
+        "lora": ("finetune", {"lora_rank": 2}),
+        "qlora": ("finetune", {"lora_rank": 2, "quantize": "q8"}),
+        "muon": ("finetune", {"optimizer": "muon"}),
+    }
+    same_as_alone(tmp_path, mesh, jobs, devices=2)
+
+
+@pytest.mark.thorough
+def test_a_process_reads_only_its_own_experts(tmp_path):
+    each = sharded.on_mesh(tmp_path, {"experts": 2}, {"load": ("load", {})}, devices=2)
+    assert [found["load"]["read"] for found in each] == [0.5, 0.5]
+
+
+def resumed_as_if_unbroken(folder, found):
+    expected = sharded.finetune(folder.with_name("unbroken"), steps=6)
+    assert_close(found["losses"], expected["losses"], 1e-4)
+    assert_same_weights(folder, folder.with_name("unbroken"))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("job", ["finetune", "without_shared_disk"])
+def test_a_run_goes_on_from_one_device_over_two_meshes_and_back(job, tmp_path):
+    options = {"steps": 6, "checkpoint_every": 1, "resume": True}
+    sharded.finetune(tmp_path / "run", stop_at=0, **options)
+    for mesh, devices in (({"fsdp": 2}, 2), ({"experts": 2, "tensor_parallel": 2}, 4)):
+        sharded.on_mesh(tmp_path, mesh, {"run": (job, options | {"stop_at": 1})}, devices)
+        # One process that has all four devices writes a small state as one file.
+        is_one_file = job == "finetune" and devices == 4 and keras.config.backend() == "jax"
+        assert len(state.shard_folders(tmp_path / "run" / STATE)) == (not is_one_file)
+    assert state.read_progress(tmp_path / "run" / STATE).step == 5
+    resumed_as_if_unbroken(tmp_path / "run", sharded.finetune(tmp_path / "run", **options))
+    assert not state.shard_folders(tmp_path / "run" / STATE)
+
+
+@pytest.mark.thorough
+def test_a_killed_process_stops_the_other_and_loses_no_checkpoint(tmp_path):
+    options, started = {"steps": 6, "checkpoint_every": 2}, time.monotonic()
+    jobs = {"run": ("finetune", options | {"kill_at": 3})}
+    first, _ = sharded.launch(tmp_path, {"fsdp": 2}, jobs, processes=2)
+    assert first.returncode and time.monotonic() - started < 90  # JAX itself would wait 100 s
+    assert "Another process was lost at step 4" in first.stderr
+    assert "The checkpoint of step 2 is kept" in first.stderr
+    found = sharded.finetune(tmp_path / "run", resume=True, **options)
+    resumed_as_if_unbroken(tmp_path / "run", found)
+
+
+@pytest.mark.only_on("jax", "torch", "tensorflow")
+class TestPinnedShards:
+    """Two processes wrote them, after three steps of six."""
+
+    @pytest.fixture
+    def folder(self, tmp_path):
+        return shutil.copytree(FIXTURES / "saved/v8/run", tmp_path / "run")
+
+    def test_they_resume(self, folder):
+        resumed_as_if_unbroken(folder, sharded.finetune(folder, steps=6, resume=True))
+
+    @pytest.mark.once
+    @pytest.mark.parametrize("damage", ["missing", "checksum differs"])
+    def test_damage_is_named(self, folder, damage):
+        shard = next(folder.glob("checkpoint/shards-*/1-0.safetensors"))
+        content = shard.read_bytes()
+        shard.unlink() if damage == "missing" else shard.write_bytes(content[:-1] + b"?")
+        with pytest.raises((OSError, ValueError), match=f"1-0.safetensors .*{damage}"):
+            sharded.finetune(folder, steps=6, resume=True)
+
+    @pytest.mark.once
+    def test_overwriting_removes_them(self, folder):
+        sharded.finetune(folder, steps=1, overwrite=True)
+        assert not list(folder.rglob("shards-*"))
 
 
 @on_jax
@@ -163,22 +170,6 @@ def test_twenty_sharded_steps_give_one_devices_losses(family, mesh, more, most, 
 def test_a_mesh_that_the_devices_do_not_fill_is_refused(mesh, message):
     with pytest.raises(ValueError, match=message):
         keras_llm.distribute(**mesh)
-
-
-@on_jax
-@pytest.mark.thorough
-def test_a_run_of_one_device_resumes_on_four(alone, tmp_path):
-    def interrupt(batch, logs):
-        if batch == 2:
-            raise KeyboardInterrupt
-
-    options = RUN | {"checkpoint_every": 2}
-    stop = keras.callbacks.LambdaCallback(on_train_batch_begin=interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        keras_llm.finetune(fresh_model("qwen3_moe"), DATA, tmp_path, callbacks=[stop], **options)
-    mesh = {"fsdp": 2, "tensor_parallel": 2}
-    result = run("-c", SCRIPT, arguments(tmp_path, mesh, resume=True), JAX_NUM_CPU_DEVICES="4")
-    assert_same_as_alone(result, tmp_path, alone, mesh)
 
 
 LARGE = """

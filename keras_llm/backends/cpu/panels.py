@@ -73,7 +73,15 @@ def quantize_band(
     settings = np.append(search.floor, search.tries).astype("float32")
     buffers = np.ascontiguousarray(band), search.importance, settings, *arrays
     call = calls.quantize(format, outputs // PANEL, inputs, band.itemsize, len(search.tries))
-    call.run(*buffers)
+    try:
+        call.run(*buffers)
+    except Exception as error:  # the search for scales has no reference implementation
+        if format != BF16:
+            raise OSError(
+                f"The kernel that rounds to {format.name} cannot be built here ({error}). Load a "
+                "file that is quantized already, or the floats."
+            ) from error
+        arrays[0][...] = to_panels([band.view(format.code_dtype)])[0]
 
 
 def quantize(

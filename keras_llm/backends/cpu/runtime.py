@@ -65,7 +65,9 @@ class Runtime:
         address = (allocate(size + 16, 8) + 127) // 128 * 128
         self._state = (ctypes.c_int64 * size).from_address(address)
         llvm.add_symbol(POOL_SYMBOL, address)
-        self._loaded: dict[str, int] = {}
+        if os.name == "nt":  # a frame of more than a page calls this
+            llvm.add_symbol("__chkstk", _address(ctypes.CDLL("ntdll")["__chkstk"]))
+        self._loaded: dict[str, int | Exception] = {}
         self._start_afresh()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._start_afresh)
@@ -81,8 +83,13 @@ class Runtime:
 
         with self._lock:
             if name not in self._loaded:
-                self._loaded[name] = store.load(name)
-            return self._loaded[name]
+                try:
+                    self._loaded[name] = store.load(name)
+                except Exception as error:  # to try again would take seconds each time
+                    self._loaded[name] = error
+            if isinstance(found := self._loaded[name], Exception):
+                raise found
+            return found
 
     def prepare(self, *kernels: str) -> None:
         with self._lock:

@@ -1,5 +1,6 @@
 """The processor to compile for: this one, or the one that NUMBA_CPU_NAME names."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -102,5 +103,7 @@ def target() -> Target:
     if features is None and (host == "nocona" or os.environ.get("NUMBA_ENABLE_AVX") == "0"):
         return Target(triple, "generic", "")
     if features is None:
-        features = "" if name else llvm.get_host_cpu_features().flatten()
+        features = ""
+        with contextlib.suppress(RuntimeError):  # on a Mac, LLVM may know only the name
+            features = "" if name else llvm.get_host_cpu_features().flatten()
     return Target(triple, name or host, features)

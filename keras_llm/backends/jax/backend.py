@@ -17,6 +17,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from keras_llm.backends.base import Step, Tensor, Tree
 from keras_llm.backends.cpu.calls import XLA_TARGET, Call
 from keras_llm.backends.cpu.runtime import runtime
+from keras_llm.backends.cpu.self_check import POOL, works
 from keras_llm.backends.devices import Device
 from keras_llm.backends.jax.sharding import JaxSharding
 from keras_llm.backends.kernel_calls import in_step
@@ -134,7 +135,8 @@ class Jax(JaxSharding, XlaBackend):
         return jax.jit(step)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        return self._unwritten(shape, dtype) if self.has_kernels() else super().empty(shape, dtype)
+        is_lazy = self.has_kernels() and works(POOL)
+        return self._unwritten(shape, dtype) if is_lazy else super().empty(shape, dtype)
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
     def _unwritten(self, shape: tuple[int, ...], dtype: str) -> Tensor:

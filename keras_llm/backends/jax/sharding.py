@@ -1,8 +1,10 @@
 """JAX's processes and sharded arrays. XLA decides what the devices exchange."""
 
+import atexit
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -45,6 +47,10 @@ class JaxSharding(Sharding):
 
     def has_lost_a_process(self, error: Exception) -> bool:
         return self.process_count() > 1 and bool(re.search("Gloo|NCCL", str(error)))
+
+    def leave_processes(self) -> None:
+        atexit.register(os._exit, 1)  # before JAX's own, which waits for 100 s and then aborts
+        atexit.register(sys.stdout.flush)
 
     def is_sharded(self, variable: keras.Variable) -> bool:
         return not variable.value.is_fully_replicated

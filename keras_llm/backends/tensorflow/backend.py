@@ -16,6 +16,7 @@ from tensorflow.python.client import device_lib
 
 from keras_llm.backends.base import Step, Tensor, Tree
 from keras_llm.backends.cpu.calls import Call
+from keras_llm.backends.cpu.self_check import POOL, works
 from keras_llm.backends.devices import Device
 from keras_llm.backends.kernel_calls import in_step
 from keras_llm.backends.memory import aligned_zeros
@@ -135,7 +136,7 @@ class TensorFlow(XlaBackend):
         return [*map(tf.convert_to_tensor, tape.gradient(y, at, unconnected_gradients="zero"))]
 
     def has_kernels(self) -> bool:
-        return super().has_kernels() and kernels.register()
+        return super().has_kernels() and works(POOL) and kernels.register()
 
     def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
         if not tf.executing_eagerly():

@@ -40,6 +40,9 @@ class Torch(TorchSharding, Backend):
 
     def describe_device(self) -> Device:
         here, kind = ops.zeros(()).device, self.device()
+        if here.type == "mps":  # a Mac's GPU may take about three quarters of the memory
+            free = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+            return Device(kind, "Apple GPU", free_bytes=free)
         if here.type != "cuda":
             return Device(kind, here.type)
         generation = 0 if torch.version.hip else torch.cuda.get_device_capability(here)[0]

@@ -6,6 +6,7 @@ module's parameters, which a Keras variable would not see.
 """
 
 import functools
+import logging
 import weakref
 from typing import Any
 
@@ -15,6 +16,8 @@ from torch.distributed.tensor import DTensor, Partial
 from torch.utils._python_dispatch import TorchDispatchMode  # where Torch's manual has it
 
 aten = torch.ops.aten
+# It would advise us, in every process, to merge the mesh's axes by a private method.
+logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
 _SHARD_VIEWS = (aten.t, aten.transpose, aten.permute, aten.detach, aten.alias)
 
 

@@ -23,7 +23,7 @@ class TorchSharding(Sharding):
         if "WORLD_SIZE" not in os.environ:
             raise ValueError("Torch needs a process for each device. Start them with torchrun.")
         if tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16):
-            raise ImportError("Several Torch processes need Keras 3.16. Run `pip install -U keras`.")
+            raise ImportError("Several Torch processes need Keras 3.16. Upgrade it.")
         keras.distribution.initialize()
 
     def begin_sharding(self) -> None:

@@ -69,10 +69,10 @@ def _split_product(multiply: Product, x: torch.Tensor, weight: DTensor) -> torch
 def _own_part(weight: DTensor) -> torch.Tensor:
     """Gathered along `fsdp`. Its gradient is averaged over the processes that have other rows."""
     mesh, kept, gradient, parts_of_batch = weight.device_mesh, [], [], 1
-    for axis, size, placement in zip(mesh.mesh_dim_names, mesh.shape, weight.placements, strict=True):
+    for axis, placement in zip(mesh.mesh_dim_names, weight.placements, strict=True):
         kept.append(Replicate() if axis == "fsdp" else placement)
         gradient.append(kept[-1] if axis == "tensor" or kept[-1].is_shard() else Partial())
-        parts_of_batch *= 1 if axis == "tensor" else size
+        parts_of_batch *= 1 if axis == "tensor" else mesh[axis].size()
     own = weight.redistribute(mesh, kept).to_local(grad_placements=gradient)
     if own.requires_grad:
         own.register_hook(lambda upstream: upstream / parts_of_batch)

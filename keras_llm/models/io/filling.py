@@ -50,6 +50,9 @@ def from_checkpoint(
     """If it is `cached`, it goes through the weight cache."""
     config, table = checkpoint.config, list(weights(checkpoint.config.architecture))
     kept = kept_parts(checkpoint, table, quantize)
+    if (kept or quantize in MODES) and backend.device() == "mps":
+        with keras.device("cpu"):  # which shares a Mac's memory, and has our kernels
+            return from_checkpoint(checkpoint, dtype, quantize, cached)
     others = (checkpoint.parts(w) for w in table if w.role and w.path not in kept)
     floats = [part for parts in others for part in parts if isinstance(part, Floats)]
     if quantize is IF_LOSSLESS and not all(part.is_bfloat16 for part in floats):
