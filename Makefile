@@ -5,7 +5,7 @@ BACKENDS := torch jax tensorflow
 TESTS := $(BACKENDS:%=test-%)
 JOBS := $(TESTS)
 
-.PHONY: demo test quick sample lint thorough differential fuzz notebooks docs benchmark benchmark-gpu test-oldest test-cuda clients browser llama.cpp bytecode tensorflow-by-file $(TESTS)
+.PHONY: demo test quick sample lint thorough differential fuzz notebooks docs benchmark benchmark-gpu test-oldest test-cuda test-windows test-arm clients browser llama.cpp bytecode tensorflow-by-file $(TESTS)
 
 # The demo has an environment of its own, with only what a plain `pip install .` brings.
 demo: .venv-demo/ready
@@ -83,6 +83,10 @@ clients: .venv/ready
 	CLIENTS=.venv/clients KERAS_BACKEND=torch unshare --map-root-user --net \
 		$(BIN)/python tests/serving/clients/offline.py \
 		$(BIN)/python -m pytest -q tests/serving/test_real_clients.py
+
+# Windows' Python under Wine, and Arm's under QEMU. Each script names what it needs.
+test-windows test-arm: test-%: .venv/ready
+	tests/platforms/$*.sh
 
 docs: .venv/ready
 	$(BIN)/mkdocs build --strict

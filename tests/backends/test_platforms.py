@@ -1,5 +1,6 @@
 """What differs on Windows and on a Mac, and what happens where a kernel cannot be used."""
 
+import contextlib
 import json
 from pathlib import Path
 from unittest import mock
@@ -9,9 +10,10 @@ import psutil
 import pytest
 
 import keras_llm
-from helpers import checkpoint, run
+from helpers import checkpoint, run, thorough
 from keras_llm.backends import backend
 from keras_llm.backends.cpu import self_check
+from keras_llm.backends.cpu.runtime import KERNELS
 from keras_llm.backends.cpu.target import target
 from keras_llm.families.tiny import WIDE
 from keras_llm.utils import memory
@@ -21,11 +23,11 @@ PROMPT, OPTIONS = [[5, 6, 7]], {"max_new_tokens": 8, "stop_token_ids": []}
 BROKEN = """
 import sys, warnings, keras_llm
 from keras_llm.backends.cpu import store
-source, quantize, broken, replacement = sys.argv[1:]
+source, quantize, broken = sys.argv[1:]
 def load(name, load=store.load):
-    if name.startswith(broken) and not replacement:
+    if name.startswith(broken):
         raise RuntimeError("no JIT here")
-    return load(replacement if name.startswith(broken) else name)
+    return load(name)
 store.load = load
 model = keras_llm.from_pretrained(source, quantize=quantize)
 print(model.generate_ids([[5, 6, 7]], max_new_tokens=8, stop_token_ids=[]))
@@ -43,21 +45,11 @@ def folder(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("broken", "replacement", "said"),
-    [
-        ("", "", "The CPU kernels cannot be used (no JIT here)"),
-        pytest.param(
-            *("products.multiply", "", "products.multiply.bf16 cannot be used (no JIT here)"),
-            marks=pytest.mark.thorough,
-        ),
-        pytest.param(
-            *("logits.likeliest", "pool.handle", "likeliest cannot be used (its result is wrong)"),
-            marks=pytest.mark.thorough,
-        ),
-    ],
+    ("broken", "named"), [("", "The CPU kernels"), thorough("rows.gate", "rows.gate")]
 )
-def test_the_formula_stands_in_for_a_broken_kernel(folder, broken, replacement, said):
-    result = run("-c", BROKEN, folder, "bf16", broken, replacement)
+def test_the_formula_stands_in_for_a_broken_kernel(folder, broken, named):
+    result = run("-c", BROKEN, folder, "bf16", broken)
+    said = f"{named} cannot be used (no JIT here)"
     assert result.stderr.count("cannot be used") == result.stderr.count(said) == 1, result.stderr
     with keras_llm.reference():
         expected = keras_llm.from_pretrained(folder, quantize="bf16").generate_ids(
@@ -70,8 +62,18 @@ def test_the_formula_stands_in_for_a_broken_kernel(folder, broken, replacement, 
 @pytest.mark.once
 @pytest.mark.thorough
 def test_rounding_has_no_formula_and_says_so(folder):
-    error = run("-c", BROKEN, folder, "q8", "rounding", "").stderr.splitlines()[-1]
+    error = run("-c", BROKEN, folder, "q8", "rounding").stderr.splitlines()[-1]
     assert "rounds to q8 cannot be built here (no JIT here). Load a file" in error
+
+
+@pytest.mark.once
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", [name for name in KERNELS if not name.startswith("rounding")])
+def test_every_kernel_passes_its_self_check(name):
+    lacked = {"bf16_amx": not target().has_amx, "bf16_dot": not target().has_bfloat16_dot}
+    if lacked.get(name.rpartition(".")[2]):
+        pytest.skip("this processor lacks the instruction")
+    assert self_check.works(name)
 
 
 @pytest.mark.once
@@ -111,14 +113,22 @@ def test_an_input_is_known_under_another_case(tmp_path, monkeypatch):
 
 
 @pytest.mark.only_on("torch")
-def test_on_a_macs_gpu_a_quantized_model_takes_the_cpus_kernels(folder, monkeypatch):
-    """Torch's meta device stands for it."""
-    expected = keras_llm.from_pretrained(folder, quantize="q8").generate_ids(PROMPT, **OPTIONS)
-    device = backend.device
-    monkeypatch.setattr(backend, "device", lambda: device().replace("meta", "mps"))
-    with keras.device("meta"):
-        model = keras_llm.from_pretrained(folder, quantize="q8")
-        assert model.generate_ids(PROMPT, **OPTIONS) == expected
+def test_on_a_macs_gpu_a_quantized_model_is_loaded_on_the_cpu(folder, monkeypatch):
+    places, filled, fill = ["mps"], set(), backend.fill
+
+    @contextlib.contextmanager
+    def scope(place):
+        places.append(place)
+        yield
+        places.pop()
+
+    monkeypatch.setattr(keras, "device", scope)
+    monkeypatch.setattr(backend, "device", lambda: places[-1])
+    monkeypatch.setattr(backend, "fill", lambda *given: filled.add(places[-1]) or fill(*given))
+    keras_llm.from_pretrained(folder, quantize="q8")
+    assert filled == {"cpu"}
+    keras_llm.from_pretrained(folder)
+    assert filled == {"cpu", "mps"}
 
 
 @pytest.mark.only_on("torch")
