@@ -230,7 +230,7 @@ class Ours(Contestant):
             for number in range(untimed + steps):
                 if number == untimed:
                     started = time.perf_counter()
-                (batch,), _ = self.batches.of_step(number)
+                (batch,) = self.batches.of_step(number).batches
                 assert math.isfinite(self.step.train_on_batch(batch, return_dict=True)["loss"])
         return (time.perf_counter() - started) / steps
 

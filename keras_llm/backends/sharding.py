@@ -1,7 +1,7 @@
 """What a backend knows of several devices and processes. The defaults are right for one."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -24,8 +24,8 @@ class Sharding:
     def join_processes(self) -> None:
         raise ValueError(f"keras.distribution has no {keras.config.backend()} support. Use JAX.")
 
-    def begin_sharding(self) -> None:
-        """After a distribution that splits weights is set."""
+    def begin_sharding(self, mesh: Mapping[str, int]) -> None:
+        """After a distribution is set that splits weights, along axes of these sizes."""
 
     def process_index(self) -> int:
         return 0

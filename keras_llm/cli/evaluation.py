@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import keras_llm
+from keras_llm.cli import devices
 from keras_llm.cli.common import (
     Backend,
     Columns,
@@ -17,6 +18,7 @@ from keras_llm.cli.common import (
     SourceName,
     Token,
     read_columns,
+    taking,
     use_backend,
 )
 from keras_llm.cli.models import load_model
@@ -31,6 +33,7 @@ _ROWS = {
 }
 
 
+@taking(devices.mesh_options)
 def evaluate(
     source: SourceName,
     data: Data,
@@ -49,16 +52,21 @@ def evaluate(
     reference: Reference = False,
     revision: Revision = None,
     token: Token = None,
+    **mesh: Any,
 ) -> None:
     """Print perplexity and bits per byte, and how far the model is from another."""
     use_backend(backend)
+    from keras_llm import backends
     from keras_llm.data.datafiles import gathered
 
+    devices.take_mesh(mesh)
+    first = backends.backend.is_first_process()
     given = {"context": context, "max_tokens": max_tokens, "columns": read_columns(columns)}
-    with gathered(data, verbose=True) as files:  # a wrong name shows before a model is loaded
+    with gathered(data, verbose=first) as files:  # a wrong name shows before a model is loaded
         model = load_model(source, backend, dtype, revision, token, quantize, dtype == "auto")
         other = against and load_model(against, backend, dtype, None, token, None, dtype == "auto")
-        result = keras_llm.evaluate(model, files, against=other or None, **given)  # type: ignore[arg-type]
+        result = keras_llm.evaluate(model, files, against=other or None, verbose=first, **given)  # type: ignore[arg-type]
     found = {k: v for k, v in dataclasses.asdict(result).items() if v is not None}
     lines = (f"{_ROWS[name][0]:<20}{value:>12{_ROWS[name][1]}}" for name, value in found.items())
-    print(json.dumps(found) if as_json else "\n".join(lines))
+    if first:
+        print(json.dumps(found) if as_json else "\n".join(lines))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from keras_llm.cli import devices
 from keras_llm.cli.common import (
     Backend,
     Reference,
@@ -21,6 +22,7 @@ from keras_llm.cli.common import (
     Token,
     note,
     taking,
+    use_backend,
 )
 from keras_llm.cli.models import (
     Draft,
@@ -98,7 +100,7 @@ def _shared(
     """The options of both commands."""
 
 
-@taking(_shared, cache_options)
+@taking(_shared, cache_options, devices.mesh_options)
 def generate(
     source: SourceName,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
@@ -106,9 +108,16 @@ def generate(
 ) -> None:
     """Continue a text, and print the continuation as it comes."""
     options = _generation_options(params)
+    use_backend(params["backend"])
+    from keras_llm.backends import backend
+
+    devices.take_mesh(params)
     with steered_model(params | {"source": source}) as model:
         options["draft"] = draft_of(params)
         pieces = model.stream(prompt, **options)
+    if not backend.is_first_process():  # it takes its part in every step, and says nothing
+        list(pieces)
+        return
     try:
         for piece in pieces:
             print(piece, end="", flush=True)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import keras_llm
+from keras_llm.cli import devices
 from keras_llm.cli.common import (
     Backend,
     Columns,
@@ -90,14 +91,9 @@ def _shared(
     eval_every: Annotated[int | None, _setting("Steps between validations.")] = None,
     checkpoint_every: Annotated[int | None, _setting("Steps between checkpoints.")] = None,
     dtype: Dtype = "auto",
-    distribute: Annotated[
-        bool, _setting("Use every device. torchrun implies it.", "--distribute")
-    ] = False,
-    tensor_parallel: Annotated[
-        int, _setting("Devices that split each matrix product, on JAX.")
-    ] = 1,
-    fsdp: Annotated[int, _setting("Devices that shard weights and optimizer state, on JAX.")] = 1,
-    expert_parallel: Annotated[int, _setting("Devices that divide the experts, on JAX.")] = 1,
+    tensorboard: Annotated[
+        Path | None, _setting("Log to this folder too, for TensorBoard.", metavar="DIR")
+    ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the checkpoint in DIR.")
     ] = False,
@@ -128,7 +124,7 @@ def _of_tuning(
     """The options of those that start from a trained model."""
 
 
-@taking(_shared)
+@taking(_shared, devices.mesh_options)
 def pretrain(
     source: Annotated[
         str, typer.Argument(metavar="SOURCE", help="A preset, config file, folder or Hub id.")
@@ -144,7 +140,7 @@ def pretrain(
     _run("pretrain", source, data, tokenizer=tokenizer, dropout=dropout, **options)
 
 
-@taking(_of_tuning, _shared)
+@taking(_of_tuning, _shared, devices.mesh_options)
 def finetune(
     source: SourceName,
     data: Data,
@@ -157,7 +153,7 @@ def finetune(
     _run("finetune", source, data, all_tokens=all_tokens, **options)
 
 
-@taking(_of_tuning, _shared)
+@taking(_of_tuning, _shared, devices.mesh_options)
 def dpo(
     source: SourceName,
     data: Data,
@@ -169,16 +165,7 @@ def dpo(
 
 
 def _run(
-    recipe: str,
-    source: str,
-    data: list[Path],
-    backend: str | None,
-    reference: bool,
-    distribute: bool,
-    tensor_parallel: int,
-    fsdp: int,
-    expert_parallel: int,
-    **options: Any,
+    recipe: str, source: str, data: list[Path], backend: str | None, reference: bool, **options: Any
 ) -> None:
     if not (options["output"] or options["dry_run"]):
         raise ValueError("Name a folder to write with --output.")
@@ -191,9 +178,9 @@ def _run(
 
     from keras_llm import backends
 
-    launched = os.environ.keys() & {"WORLD_SIZE", "KERAS_DISTRIBUTION_NUM_PROCESSES"}
-    if distribute or launched or {tensor_parallel, fsdp, expert_parallel} != {1}:
-        keras_llm.distribute(tensor_parallel, fsdp=fsdp, experts=expert_parallel)
+    if os.environ.keys() & {"WORLD_SIZE", "KERAS_DISTRIBUTION_NUM_PROCESSES"}:
+        options["distribute"] = True  # or every process of a launch would write the one output
+    devices.take_mesh(options)
     if first := backends.backend.is_first_process() and not options["dry_run"]:
         note(f"Training on {keras.config.backend()} ({backends.backend.device()})")
     model = getattr(keras_llm, recipe)(source, data, **options)

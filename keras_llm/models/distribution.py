@@ -17,7 +17,7 @@ from keras_llm.architecture.sharding import (
     logical_axes,
     split_of,
 )
-from keras_llm.backends import backend
+from keras_llm.backends import Tensor, backend
 from keras_llm.layers.storage import lora
 from keras_llm.utils.fields import Config
 
@@ -57,7 +57,7 @@ def distribute(
     if shards > 1:
         mesh = dict(zip([*BATCH_AXES, "tensor"], [len(devices) // shards, *sizes], strict=True))
         keras.distribution.set_distribution(Sharded(mesh, devices))
-        backend.begin_sharding()
+        backend.begin_sharding(mesh)
     elif len(devices) > 1:
         keras.distribution.set_distribution(keras.distribution.DataParallel(devices=devices))
     if backend.computes_jointly():  # Keras seeds its initializers from here, and copies must agree
@@ -93,6 +93,13 @@ def parts_of_batch() -> int:
     if isinstance(distribution, ModelParallel):
         return mesh.shape[mesh.axis_names.index(distribution.batch_dim_name)]
     return math.prod(mesh.shape)
+
+
+def by_rows(x: Tensor) -> Tensor:
+    """Split as a batch is. XLA would otherwise give activations the splits of the weights."""
+    distribution = keras.distribution.distribution()
+    layout = isinstance(distribution, Sharded) and distribution.get_data_layout(x.shape)
+    return keras.distribution.distribute_tensor(x, layout) if layout else x
 
 
 class Sharded(ModelParallel):

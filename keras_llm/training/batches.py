@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,14 @@ from keras_llm.training.step import Scorer, Step
 _PLANNED = 256  # passes, from which the shapes to compile are chosen
 Example = Sequence[Text]
 Item = TypeVar("Item")
+
+
+class Passes(NamedTuple):
+    """Those of one step, the `lengths` of their sequences, and what else the log is to say."""
+
+    batches: list[Batch]
+    lengths: list[int]
+    about: Row
 
 
 class Split:
@@ -118,11 +126,10 @@ class Batches:
         images = corpus.images.of(index)
         return [text_of(self.decoder, row, images) for row in corpus[index]]
 
-    def of_step(self, step: int) -> tuple[list[Batch], Row]:
-        """With what the log is to say of them."""
+    def of_step(self, step: int) -> Passes:
         return self.passes(self.examples(self.corpus, self._drawn(step)), step)
 
-    def passes(self, examples: list[Example], step: int) -> tuple[list[Batch], Row]:
+    def passes(self, examples: list[Example], step: int) -> Passes:
         batches = []
         for part, group in enumerate(self._groups(examples)):
             seed = np.random.default_rng([self.settings.seed, step, part, self.shard]).integers(
@@ -130,7 +137,7 @@ class Batches:
             )
             # The optimizer averages the passes.
             batches.append(self._own(group, self.settings.accumulation, int(seed)))
-        return batches, {"tokens": sum(len(text) for example in examples for text in example)}
+        return Passes(batches, [len(text) for example in examples for text in example], {})
 
     def validate(self, step: Step) -> Row:
         totals = Counter[str]()

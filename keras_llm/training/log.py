@@ -1,9 +1,10 @@
-"""A run's record: a CSV row for each step, and a plot of it."""
+"""A run's record: a CSV row for each step, a plot of it, and any events for TensorBoard."""
 
 import contextlib
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from keras_llm.data.datafiles import LOG_COLUMNS, is_log
 from keras_llm.utils.outputs import staged_file
@@ -18,9 +19,10 @@ class Log:
     def __init__(
         self, folder: Path, kept_steps: int, writes: bool, more: Sequence[str] = ()
     ) -> None:
-        self.columns = list(dict.fromkeys([*LOG_COLUMNS, *more]))
+        self.columns = list(dict.fromkeys([*LOG_COLUMNS, *more, "mfu"]))
         self.folder = folder if writes else None
         self.rows: list[Row] = []
+        self._board: Any = None
         if kept_steps and (folder / "log.csv").is_file():
             self.rows = _read(folder / "log.csv", kept_steps)
         if writes:
@@ -31,6 +33,17 @@ class Log:
         self.rows.append(row)
         if self.folder:
             self._append(self.folder / "log.csv", [row], header=False)
+        for name in row.keys() - {"step"} if self._board else ():
+            self._board.add_scalar(name, row[name], row["step"])
+
+    @contextlib.contextmanager
+    def sent_to_tensorboard(self, folder: str) -> Iterator[None]:
+        """It is told to forget the steps that a resumed run takes again."""
+        from tensorboardX import SummaryWriter
+
+        following = int(self.rows[-1]["step"]) + 1 if self.rows else 1
+        with SummaryWriter(folder, purge_step=following, flush_secs=10) as self._board:
+            yield
 
     def column(self, name: str) -> list[float]:
         return [row[name] for row in self.rows if name in row]

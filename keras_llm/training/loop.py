@@ -16,6 +16,7 @@ from keras_llm.training.log import Log, Row
 from keras_llm.training.state import Progress
 from keras_llm.training.state_writer import StateWriter
 from keras_llm.training.step import Step
+from keras_llm.training.utilisation import Utilisation
 from keras_llm.utils.progress import progress_bar
 
 _SHOWN = ("loss", "accuracy", "reward", "val_perplexity", "val_accuracy", "val_reward")
@@ -29,6 +30,7 @@ class Loop:
     batches: Batches
     progress: Progress
     log: Log
+    utilisation: Utilisation
     guests: Guests
     checkpoints: StateWriter
     save_best: Callable[[], None]
@@ -69,15 +71,15 @@ class Loop:
             while self.progress.step < total and not self.step.stop_training:
                 logs = self._update(callbacks)
                 shown |= {k.replace("_", " "): f"{logs[k]:.4g}" for k in _SHOWN if k in logs}
-                speed = self.log.rows[-1]["tokens_per_second"] if self.log.rows else 0
-                bar.set_postfix(shown | {"tokens/s": f"{speed:,.0f}"}, refresh=False)
+                shown["tokens/s"] = f"{logs['tokens_per_second']:,.0f}"
+                bar.set_postfix(shown | {"MFU": f"{logs['mfu']:.0%}"}, refresh=False)
                 bar.update()
         self.checkpoints.settle(wait=True)
         return logs
 
     def _update(self, callbacks: keras.callbacks.CallbackList) -> Row:
         started, totals, logs = time.perf_counter(), Counter[str](), Row()
-        batches, about = self.batches.of_step(self.progress.step)
+        batches, lengths, about = self.batches.of_step(self.progress.step)
         about["learning_rate"] = float(backend.to_numpy(self.step.optimizer.learning_rate))
         for index, batch in enumerate(batches, 1):
             callbacks.on_train_batch_begin(self._passes)
@@ -87,9 +89,9 @@ class Loop:
                 raise FloatingPointError(f"The loss is {totals['loss']}")
             if index == len(batches):
                 row = {name: total / len(batches) for name, total in totals.items()} | about
-                row["tokens_per_second"] = round(
-                    row.pop("tokens") / (time.perf_counter() - started)
-                )
+                seconds = time.perf_counter() - started
+                row["tokens_per_second"] = round(sum(lengths) / seconds)
+                row["mfu"] = round(self.utilisation(lengths, seconds), 4)
                 logs = self._record(row) | logs
             callbacks.on_train_batch_end(self._passes, logs)
             self._passes += 1

@@ -1,5 +1,6 @@
 """The targets' log-probabilities without all the logits, and the experts' balancing loss."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from keras import ops
 from keras_llm.backends import Tensor, backend
 from keras_llm.layers.storage.quantized import QuantizedMatrix
 from keras_llm.models.decoder import Decoder
+from keras_llm.models.distribution import parts_of_batch
 from keras_llm.sizing.training import LOGITS_AT_ONCE
 
 
@@ -73,7 +75,8 @@ class Softmax:
         vocabulary = (
             head.parts[0].outputs if is_quantized else head.shape[self.head_axes.index("v")]
         )
-        if (chunks := min(-(-batch * length * vocabulary // LOGITS_AT_ONCE), length)) == 1:
+        rows = batch if backend.averages_processes else batch / parts_of_batch()  # of one device
+        if (chunks := min(math.ceil(rows * length * vocabulary / LOGITS_AT_ONCE), length)) == 1:
             return self._like_head(self._chunk(head, hidden, *labels))
 
         def chunked(x: Tensor) -> Tensor:  # along time, so that a sharded batch stays sharded

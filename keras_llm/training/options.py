@@ -1,5 +1,6 @@
 """The keywords of `pretrain`, `finetune`, `dpo` and `grpo`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
@@ -9,7 +10,7 @@ from keras_llm.data.datafiles import Data
 
 
 class RunSettings(TypedDict, total=False):
-    """What decides the weights. docs/training.md has the defaults.
+    """What every run takes. docs/training.md has the defaults.
 
     Attributes:
         steps: Updates of the weights.
@@ -31,6 +32,7 @@ class RunSettings(TypedDict, total=False):
         patience: Stop after so many validations without an improvement.
         optimizer: In place of AdamW, the name of one of Keras'. Or one that is made already, which
             keeps its own rate, decay and clipping.
+        tensorboard: A folder to which the log also goes, as TensorBoard's events.
     """
 
     steps: int | None
@@ -49,6 +51,7 @@ class RunSettings(TypedDict, total=False):
     checkpoint_every: int | None
     patience: int | None
     optimizer: str | keras.Optimizer | None
+    tensorboard: str | os.PathLike[str] | None
 
 
 class TuningOptions(RunSettings, total=False):

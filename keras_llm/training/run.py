@@ -28,6 +28,7 @@ from keras_llm.training.optimizer import make_optimizer
 from keras_llm.training.settings import Settings
 from keras_llm.training.state_writer import StateWriter
 from keras_llm.training.step import Step
+from keras_llm.training.utilisation import Utilisation
 
 
 def train(
@@ -78,10 +79,13 @@ def train(
         else:
             folder.begin(progress.identity)
         log = Log(folder.work, progress.step, folder.writes, batches.columns)
+        if settings.tensorboard and first:
+            stack.enter_context(log.sent_to_tensorboard(settings.tensorboard))
         if not guests.begin(step, log.rows) and progress.step < settings.steps:
             save_best = functools.partial(folder.write_best, decoder)
             writer = StateWriter(folder.checkpoint if folder.writes else None, step, progress.step)
-            Loop(step, batches, progress, log, guests, writer, save_best).run()
+            utilisation = Utilisation(decoder.architecture, model.compute_dtype, bool(run.lora))
+            Loop(step, batches, progress, log, utilisation, guests, writer, save_best).run()
         guests.end()
         folder.finish(decoder)
         if quantizing.mode_of(decoder):  # merging would round the weights again

@@ -2,11 +2,14 @@
 
 import json
 import math
+import os
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import keras
 
+from keras_llm.utils.extras import require
 from keras_llm.utils.fields import Config
 
 MAX_VALIDATION_ROWS, _MOST_STEPS = 256, 2**30
@@ -32,13 +35,14 @@ class Settings:
     epochs: float | None = None
     patience: int | None = None
     optimizer: str | keras.Optimizer | None = None
+    tensorboard: str | None = None
 
     def held_out(self, examples: int) -> int:
         return min(int(examples * self.validation_fraction), MAX_VALIDATION_ROWS)
 
     def deciding(self) -> dict[str, Any]:
         """Those that decide the final weights, and so cannot change when a run resumes."""
-        free = ("remat", "eval_every", "checkpoint_every", "epochs", "patience")
+        free = ("remat", "eval_every", "checkpoint_every", "epochs", "patience", "tensorboard")
         found = {name: value for name, value in vars(self).items() if name not in free}
         if isinstance(self.optimizer, keras.Optimizer):
             config = self.optimizer.get_config() | {"name": type(self.optimizer).__name__}
@@ -88,7 +92,17 @@ def read_settings(
         epochs=epochs,
         patience=config.optional_count("patience"),
         optimizer=_checked_optimizer(given),
+        tensorboard=_checked_tensorboard(given.get("tensorboard")),
     )
+
+
+def _checked_tensorboard(folder: Any) -> str | None:
+    if folder is None:
+        return None
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"tensorboard is {folder!r:.60}, but must be a folder.")
+    require("tensorboard", "Logging to TensorBoard", "tensorboardX")
+    return str(Path(folder).expanduser())
 
 
 def _checked_optimizer(given: dict[str, Any]) -> Any:

@@ -17,6 +17,7 @@ from keras_llm.layers.hooks import Hook, HookContext
 from keras_llm.layers.storage.alterations import within
 from keras_llm.models import CausalLM
 from keras_llm.models.decoder import decoder_of
+from keras_llm.models.distribution import by_rows
 from keras_llm.models.edits import Edits, edits_of
 from keras_llm.models.hooks.scope import adding, hooks_of
 from keras_llm.models.inputs import IDS, as_tensors
@@ -110,9 +111,10 @@ class Step(FollowsEdits, keras.Model):
             recomputes = training and self.rematerializes
             y, found = checkpointed(noted, own, block, x) if recomputes else noted(own, block, x)
             routings.extend(found)
-            return y
+            return by_rows(y)
 
-        return decoder.forward(decoder.embed(batch["tokens"], context), context, run), context
+        x = by_rows(decoder.embed(batch["tokens"], context))
+        return decoder.forward(x, context, run), context
 
     def _before_softmax(
         self, batch: Batch, training: bool, routings: list[Tensor]

@@ -106,9 +106,9 @@ def test_an_input_is_known_under_another_case(tmp_path, monkeypatch):
     if not (tmp_path / "Data").exists():
         (tmp_path / "Data").symlink_to(data)
     monkeypatch.setattr(Path, "resolve", Path.absolute)
-    with pytest.raises(ValueError, match="is an input"):
-        with claimed(tmp_path / "Data", [data]) as output, output.staged() as new:
-            (new / "rows.txt").write_text("new")
+    refused = pytest.raises(ValueError, match="is an input")
+    with refused, claimed(tmp_path / "Data", [data]) as output, output.staged() as new:
+        (new / "rows.txt").write_text("new")
     assert (data / "rows.txt").read_text() == "mine"
 
 

@@ -14,7 +14,8 @@ if [ ! -e "$home/ready" ]; then
 fi
 
 tests() {
-    NUMBA_CPU_NAME=$1 KERAS_BACKEND=jax THOROUGH=1 qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu \
+    NUMBA_CPU_NAME=$1 KERAS_BACKEND=jax THOROUGH=1 \
+        qemu-aarch64 -cpu max,pauth=off,sve=off -L /usr/aarch64-linux-gnu \
         "$home/bin/python3.11" -m pytest -q -o faulthandler_timeout=0 "${@:2}"
 }
 self_check=tests/backends/test_platforms.py::test_every_kernel_passes_its_self_check

@@ -15,13 +15,14 @@ QUESTION = "What is the capital of France?"
 SAVE = """
 import sys, numpy as np, keras_llm
 model = keras_llm.from_pretrained(sys.argv[1], quantize="q8")
+question = [{"role": "user", "content": "Who are you?"}]
 for _ in range(2):  # Windows does not replace a file that is still open
     model.save("model.keras")
     model.save_gguf("model.gguf")
     model.save_pretrained("folder")
     for name in ("model.keras", "model.gguf", "folder"):
         copy = keras_llm.from_pretrained(name)
-        print(copy.chat("Who are you?", max_new_tokens=8, temperature=0))
+        print(copy.chat(question, max_new_tokens=8, temperature=0))
 """
 
 

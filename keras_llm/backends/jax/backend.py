@@ -19,7 +19,7 @@ from keras_llm.backends.cpu.calls import XLA_TARGET, Call
 from keras_llm.backends.cpu.runtime import runtime
 from keras_llm.backends.cpu.self_check import POOL, works
 from keras_llm.backends.devices import Device
-from keras_llm.backends.jax.sharding import JaxSharding
+from keras_llm.backends.jax.sharding import JaxSharding, in_turn
 from keras_llm.backends.kernel_calls import in_step
 from keras_llm.backends.memory import aligned_zeros
 from keras_llm.backends.xla.backend import UNROLLED_ROWS, XlaBackend
@@ -161,9 +161,14 @@ class Jax(JaxSharding, XlaBackend):
             return super().blank(shape, dtype)
         return jax.device_put(aligned_zeros(shape, dtype))
 
+    def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor | None:
+        if self.uses_fsdp and not in_step.get():
+            return in_turn(jax.numpy.matmul)(x, kernel.T if transposed else kernel)
+        return super().project(x, kernel, transposed)
+
     def remat(self, function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
         if self.device() != "cpu":
-            return super().remat(function)
+            return in_turn(function) if self.uses_fsdp else super().remat(function)
 
         # On a CPU, XLA would recompute every block at once. This one has to wait for its gradient.
         def backward(arguments: Sequence[Tensor], gradients: list[Tensor]) -> Tree:

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +22,27 @@ def _region(index: Sequence[slice], shape: Sequence[int]) -> Region:
     return tuple(slice(*own.indices(size)[:2]) for own, size in zip(index, shape, strict=True))
 
 
+def in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Its backward pass starts from its arguments again, and ends before the next one begins.
+
+    Left alone, XLA keeps gathered weights for the gradient, and reduces all gradients at the end.
+    """
+
+    def backward(arguments: Any, upstream: Any) -> Any:
+        arguments, upstream = jax.lax.optimization_barrier((arguments, upstream))
+        return jax.lax.optimization_barrier(jax.vjp(function, *arguments)[1](upstream))
+
+    wrapped = jax.custom_vjp(function)
+    wrapped.defvjp(lambda *arguments: (function(*arguments), arguments), backward)
+    return wrapped
+
+
 class JaxSharding(Sharding):
+    uses_fsdp = False
+
+    def begin_sharding(self, mesh: Mapping[str, int]) -> None:
+        self.uses_fsdp = mesh["fsdp"] > 1
+
     def join_processes(self) -> None:
         launched = os.environ.keys() & {"KERAS_DISTRIBUTION_NUM_PROCESSES", "TPU_WORKER_HOSTNAMES"}
         if launched and not jax.distributed.is_initialized():

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -26,7 +26,7 @@ class TorchSharding(Sharding):
             raise ImportError("Several Torch processes need Keras 3.16. Upgrade it.")
         keras.distribution.initialize()
 
-    def begin_sharding(self) -> None:
+    def begin_sharding(self, mesh: Mapping[str, int]) -> None:
         from keras_llm.backends.torch.gathering import GatherOnUse
 
         self._gathering = self._gathering or GatherOnUse().__enter__()  # for as long as we run

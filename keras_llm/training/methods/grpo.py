@@ -11,9 +11,9 @@ import numpy as np
 from keras_llm.backends import backend
 from keras_llm.data.corpus import Corpus, Layout
 from keras_llm.data.datafiles import Data
-from keras_llm.data.packing import Batch, Text
+from keras_llm.data.packing import Text
 from keras_llm.models.causal_lm import CausalLM
-from keras_llm.training.batches import Batches, by_token
+from keras_llm.training.batches import Batches, Passes, by_token
 from keras_llm.training.identity import Method
 from keras_llm.training.jobs import PathLike
 from keras_llm.training.log import Row
@@ -116,7 +116,7 @@ class Rollouts(Batches):
         variables = step.trainable_weights if self.sampling.beta else []
         self._start = [kept.setdefault(v.path, backend.to_numpy(v).copy()) for v in variables]
 
-    def of_step(self, step: int) -> tuple[list[Batch], Row]:
+    def of_step(self, step: int) -> Passes:
         group, settings = self.sampling.generations, self.settings
         drawn = self._drawn(step, settings.batch_size * settings.accumulation // group)
         texts, rewards = self._replies(self.corpus, np.repeat(drawn, group).tolist(), step + 1)
@@ -130,9 +130,9 @@ class Rollouts(Batches):
                 scores = list(self.logprobs(self._step.scorer, [[text] for text in texts]))
             pairs = zip(texts, scores, strict=True)
             texts = [Text(text.tokens, {**text.columns, "reference": own}) for text, own in pairs]
-        batches, row = self.passes(by_token(texts), step)
         length = float(np.mean([text.learned.sum() for text in texts]))
-        return batches, row | {"reward": _mean(rewards), "length": length}
+        about = {"reward": _mean(rewards), "length": length}
+        return self.passes(by_token(texts), step)._replace(about=about)
 
     def validate(self, step: Step) -> Row:
         """One reply to each prompt, from the same random numbers every time."""
