@@ -5,7 +5,7 @@ BACKENDS := torch jax tensorflow
 TESTS := $(BACKENDS:%=test-%)
 JOBS := $(TESTS)
 
-.PHONY: demo test quick sample lint thorough differential fuzz notebooks docs benchmark benchmark-gpu test-oldest test-cuda test-windows test-arm clients browser llama.cpp bytecode tensorflow-by-file $(TESTS)
+.PHONY: demo test quick sample lint thorough differential fuzz notebooks docs benchmark benchmark-gpu gpu-report test-oldest test-cuda test-windows test-arm clients browser llama.cpp bytecode tensorflow-by-file $(TESTS)
 
 # The demo has an environment of its own, with only what a plain `pip install .` brings.
 demo: .venv-demo/ready
@@ -97,6 +97,9 @@ benchmark: .venv/ready
 # In the environment that you have, whose JAX and Torch match the driver.
 benchmark-gpu:
 	$(PYTHON) -m benchmarks gpu --backends jax torch
+
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu_report
 
 # The quick tests at other versions. Each needs Python 3.12, and downloads a Torch of several GB.
 test-oldest test-cuda: test-%: .venv-%/ready

@@ -19,6 +19,7 @@ from benchmarks import (
     images,
     interpretability,
     kv_cache,
+    meshes,
     overload,
     quantized,
     report,
@@ -63,10 +64,12 @@ PARTS = {
     "qlora": training.qlora,
 }
 
-ON_REQUEST = {"gpu": gpu.targets}
+ON_REQUEST = {"gpu": gpu.targets, "gpu-training": gpu.training, "meshes": meshes.memory}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; the default is all. Or gpu")
+parser.add_argument(
+    "parts", nargs="*", help=f"the default is all of {', '.join(PARTS)}. Or {', '.join(ON_REQUEST)}"
+)
 parser.add_argument(
     "--models",
     nargs="+",

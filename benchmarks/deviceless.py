@@ -5,18 +5,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import jax
 import keras
 
+from benchmarks.pretend import pretending
 from benchmarks.report import Table
-from keras_llm.backends import backend
 from keras_llm.backends.devices import SWITCH, Device
 from keras_llm.backends.kernel_calls import in_step
 from keras_llm.generation.cache.layout import BLOCK
@@ -42,27 +40,23 @@ platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 19 }} device_descripti
 """
 
 
-@contextlib.contextmanager
-def pretending(device: Device) -> Iterator[None]:
-    """Our code takes the routes that it would take on `device`."""
-    with mock.patch.multiple(backend, device=lambda: device.kind, describe_device=lambda: device):
-        yield
-
-
-def compile_for(gpu: str, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def absent_gpus(gpu: str, count: int = 1) -> list[Any]:
     from jax.experimental import topologies
 
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # or the plugin looks for a driver
+    described = {"target_config": _TARGET.format(*GPUS[gpu]), "topology": f"1x1x{count}"}
+    return topologies.get_topology_desc(gpu, "cuda", **described).devices
+
+
+def compile_for(gpu: str, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     name, (generation, _), *_ = GPUS[gpu]
-    target = _TARGET.format(*GPUS[gpu])
-    described = topologies.get_topology_desc(gpu, "cuda", target_config=target, topology="1x1x1")
-    mesh = jax.sharding.Mesh(described.devices, "all")
+    mesh = jax.sharding.Mesh(absent_gpus(gpu), "all")
     place = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), arguments
     )
     with (
-        pretending(Device("gpu", name, generation, generation >= 8)),
+        pretending(Device("gpu", name, generation, generation >= 8), os.environ.get(SWITCH, "")),
         jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
     ):
         return jax.jit(function, **options).lower(*shapes).compile()

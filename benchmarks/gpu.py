@@ -1,4 +1,4 @@
-"""Decoding one row on a GPU, against the targets. Weights are random, and nothing is downloaded."""
+"""Decoding and training on a GPU. Weights are random, and nothing is downloaded."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from keras_llm.utils.backend_choice import is_installed
 SHARE_OF_BANDWIDTH, OVER_TRANSFORMERS, Q4_OVER_16_BITS = 0.7, 3, 2
 _DECODE = Work("Decode", (32,), 64)
 _PATIENCE = 240  # seconds to build and compile
+_TRAINED = "qwen3-0.6b"
 _PLAIN, _COMPILED = "transformers", "transformers, compiled"
 
 
@@ -48,6 +49,24 @@ def targets(options: Namespace, scratch: Path) -> Iterator[Table]:
         speeds = _measure(entries, fields, max(int(room), 1), options.repeats)
         limit = _bandwidth() / read_bytes(architecture, dtype) if is_installed("torch") else None
         yield _table(f"{models.label(name)} on {device['name']}", dtype, speeds, limit)
+
+
+def training(options: Namespace, scratch: Path) -> Iterator[Table]:
+    backends, name = list(filter(is_installed, options.backends)), (options.models or [_TRAINED])[0]
+    with Worker(backends[0]) as probe:
+        dtype = "bfloat16" if probe.call("device")["computes_bfloat16"] else "float32"
+    caption = f"LoRA of {models.label(name)} in {dtype}, at rank 8, on 4 x 512 tokens."
+    table = Table("gpu-training", caption, ["", "Tokens/s"])
+    entries: dict[str, tuple[Any, ...]] = dict.fromkeys(backends, (None, ""))
+    if all(map(is_installed, ("transformers", "torch", "peft"))):
+        entries = {"transformers": (False,)} | entries
+    for kind, own in entries.items():
+        with Worker(kind) as worker:
+            worker.call("make", models.fields_of(name), dtype, *own)
+            worker.call("prepare_training", 8, (4, 512))
+            speeds = [4 * 512 / worker.call("train", 3) for _ in range(options.repeats + 1)]
+        table.rows.append([kind, spread(speeds[1:])])
+    yield table
 
 
 def _bandwidth() -> float:

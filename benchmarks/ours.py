@@ -209,7 +209,8 @@ class Ours(Contestant):
         return perplexity(self.model.predict_on_batch, ids)
 
     def prepare_training(self, rank: int | None, shape: tuple[int, int]) -> None:
-        rows = np.random.default_rng(0).integers(4000, size=(64, 1, shape[1] + 1), dtype="int32")
+        ids = min(self.model._decoder.architecture.vocab_size, 4000)
+        rows = np.random.default_rng(0).integers(ids, size=(64, 1, shape[1] + 1), dtype="int32")
         self._prepare(Batches, Objective(), _Rows(rows), rank, 100, *shape)
         self.batches.prepare(self.step, {})
 

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 BACKENDS = ("jax", "torch", "tensorflow")
+REHEARSAL = "KERAS_LLM_REHEARSAL"  # if it is set, our contestants take a GPU's routes on the CPU
 
 
 class Contestant:
@@ -77,6 +78,10 @@ def serve(kind: str) -> None:
         from benchmarks.ours import Ours
 
         contestant = Ours()
+        if REHEARSAL in os.environ:
+            from benchmarks.pretend import interpreted_gpu
+
+            (gpu := interpreted_gpu()).__enter__()  # noqa: F841  (it ends when it is dropped)
     elif kind in ("TransformerLens", "nnsight"):
         from benchmarks.interpreters import INTERPRETERS
 

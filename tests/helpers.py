@@ -273,18 +273,11 @@ def kernels_called():
         yield names
 
 
-@contextlib.contextmanager
 def pretending(device, routes=""):
     """Take the routes of `device`, with these trial routes on, and run them on the CPU."""
-    from keras_llm.backends import backend
+    from benchmarks import pretend
 
-    with contextlib.ExitStack() as stack:
-        answers = {"device": lambda: device.kind, "describe_device": lambda: device}
-        stack.enter_context(mock.patch.multiple(backend, **answers))
-        stack.enter_context(mock.patch.dict(os.environ, KERAS_LLM_TRY=routes))
-        if os.environ["KERAS_BACKEND"] == "torch":
-            stack.enter_context(mock.patch("torch.Tensor.is_cpu", False, create=True))
-        yield
+    return pretend.pretending(device, routes)
 
 
 def assert_close(actual, expected, tolerance=1e-4):

@@ -1,9 +1,10 @@
 """The one table from weights' logical axes to a mesh of devices."""
 
-import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 from keras_llm.architecture.base import KINDS
 from keras_llm.architecture.weights import Weight
@@ -55,12 +56,11 @@ def split_of(path: str, shape: Sequence[int], mesh: Mesh) -> Split:
 
 def held_by_device(table: Iterable[Weight], mesh: Mesh) -> int:
     """How many of these weights' numbers each device has."""
-
-    def held(weight: Weight) -> int:
-        split = split_of(weight.path.replace(".", "/"), weight.shape, mesh)
-        return math.prod(weight.shape) // devices_in([*itertools.chain(*split)], mesh)
-
-    return sum(map(held, table))
+    alike = Counter((re.sub(r"\.(\d+\.)?", "/", weight.path), weight.shape) for weight in table)
+    return sum(
+        count * math.prod(shape) // devices_in([*chain(*split_of(path, shape, mesh))], mesh)
+        for (path, shape), count in alike.items()
+    )
 
 
 def devices_in(axes: Sequence[str], mesh: Mesh) -> int:

@@ -10,7 +10,6 @@ import typer
 from keras_llm.cli.common import Revision, note
 from keras_llm.sizing import inspection, picking
 
-BatchSize = Annotated[int, typer.Option(help="Sequences at once.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")]
 DTYPES = "float32, bfloat16, float16, float8, int8 or int4"
 
@@ -23,13 +22,20 @@ def inspect(
     context: Annotated[
         str | None, typer.Option(help="Tokens, as 32768 or 32k. The default is the model's limit.")
     ] = None,
-    batch_size: BatchSize = 1,
+    batch_size: Annotated[
+        int | None, typer.Option(help="Sequences at once. Else one for each device.")
+    ] = None,
     dtype: Annotated[str, typer.Option(help=f"Of the weights: q8, q4, {DTYPES}.")] = "bfloat16",
     kv_dtype: Annotated[
         str | None, typer.Option(help="Of the cache. Else --dtype, or float16 for q8 and q4.")
     ] = None,
     family: Annotated[str | None, typer.Option(help="For a config with no model_type.")] = None,
     explain: Annotated[bool, typer.Option("--explain", help="Say what each field means.")] = False,
+    train: Annotated[
+        bool, typer.Option("--train", help="Propose a mesh for --devices of --memory.")
+    ] = False,
+    devices: Annotated[int | None, typer.Option(help="How many there are to train on.")] = None,
+    memory: Annotated[str | None, typer.Option(help="Of one device: 80GB, 24GiB.")] = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw memory against context.")
     ] = None,
@@ -38,6 +44,7 @@ def inspect(
 ) -> None:
     """Say what a model is and how much memory it needs, from its config alone."""
     options = {"context": context, "batch_size": batch_size, "dtype": dtype, "kv_dtype": kv_dtype}
+    options |= {"train": train, "devices": devices, "memory": memory}
     all_of = inspection.Comparison(
         inspection.inspect(source, **options, family=family, explain=explain, revision=revision)
         for source in sources
@@ -59,7 +66,7 @@ def pick(
     memory: Annotated[str, typer.Option(help="Of one device: 80GB, 24GiB.")],
     context: Annotated[str, typer.Option(help="Tokens, as 32768 or 32k.")] = "4k",
     devices: Annotated[int, typer.Option(help="How many share the model.")] = 1,
-    batch_size: BatchSize = 1,
+    batch_size: Annotated[int, typer.Option(help="Sequences at once.")] = 1,
     bandwidth: Annotated[str | None, typer.Option(help="Of one device: 3.35TB/s.")] = None,
     min_tokens_per_second: Annotated[
         float | None, typer.Option(help="Leave out models whose upper bound is lower.")

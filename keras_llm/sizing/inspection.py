@@ -8,14 +8,23 @@ from typing import Any, overload
 
 from keras_llm.architecture.parameters import count_parameters
 from keras_llm.sizing import counts, dials, explain
+from keras_llm.sizing.meshes import plan_training
 from keras_llm.sizing.quantized import SCALED
 from keras_llm.sizing.reading import Reading, read_source
 from keras_llm.sizing.tables import Displayed, Table
 from keras_llm.sizing.training import LORA_RANK, training_memory
 from keras_llm.utils.plots import figure
-from keras_llm.utils.units import parse_count, parse_dtype, show_bytes, show_count, size_of
+from keras_llm.utils.units import (
+    parse_bytes,
+    parse_count,
+    parse_dtype,
+    show_bytes,
+    show_count,
+    size_of,
+)
 
 SourceName = str | os.PathLike[str]
+_TRAINING_CONTEXT, _MOST_DEVICES = 1024, 4096
 _RECIPES = {
     "full": (False, None),
     "full, rematerialised": (True, None),
@@ -37,6 +46,7 @@ class Inspection(Displayed):
         kv_cache_elements_per_token: What a token adds to the cache while no window is full.
         kv_cache_bytes: The cache of `batch_size` sequences of `context` tokens, in `kv_dtype`.
         mha_cache_bytes: The same, had every head of every layer kept its own keys and values.
+        training_plans: With `train`, a `TrainingPlan` for `"full"` and one for `"LoRA"`.
         notes: Fields that are missing or ignored, and whatever else qualifies the figures.
     """
 
@@ -48,11 +58,15 @@ class Inspection(Displayed):
         dtype: str,
         kv_dtype: str,
         explained: bool,
+        devices: tuple[int, int] | None = None,
     ) -> None:
-        self._config, self._explained = reading.config, explained
+        """`devices` are how many to train on, and the bytes of each."""
+        self._config, self._explained, self._devices = reading.config, explained, devices
         a = self._architecture = reading.config.architecture
         self.name, self.family = reading.name, reading.config.family.name
         self.context, self.batch_size = context or a.context, batch_size
+        if devices and not context:
+            self.context = min(a.context, _TRAINING_CONTEXT)
         self.dtype, self.kv_dtype = dtype, kv_dtype
         self.parameters_by_component = counts.parameters_by_component(a)
         if reading.tower:
@@ -65,9 +79,17 @@ class Inspection(Displayed):
         self.kv_cache_bytes = self._cache_bytes(self.context)
         plain = counts.plain_cache_elements(a) * self.context * batch_size
         self.mha_cache_bytes = size_of(plain, kv_dtype)
+        step = self.context, batch_size, dtype
+        self.training_plans = {
+            name: plan_training(self._config, *devices, *step, rank)
+            for name, rank in (("full", None), ("LoRA", LORA_RANK))
+            if devices
+        }
         self.notes = list(reading.notes)
         if self.context > a.context:
             self.notes.append(f"The context is past this config's limit of {a.context:,} tokens.")
+        if any(plan.mesh["tensor"] > 1 for plan in self.training_plans.values()):
+            self.notes.append("On Torch, tensor parallelism leaves the activations whole.")
         if kv_dtype.startswith("int"):
             self.notes.append(
                 f"The cache is counted in {kv_dtype}. Quantized weights usually go with a 16-bit "
@@ -78,6 +100,10 @@ class Inspection(Displayed):
         """What `keras-llm inspect --json` prints."""
         figures = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         figures |= {"dials": dials.describe(self._architecture), "training_bytes": self._training()}
+        figures["training_plans"] = {
+            name: asdict(plan) | {"flags": plan.flags, "bytes": plan.memory.total}
+            for name, plan in self.training_plans.items()
+        }
         if self._explained:
             figures["fields"] = {k: explain.meaning(self._config, k) for k in self._config.fields}
             figures["traps"] = list(explain.traps(self._config))
@@ -143,6 +169,13 @@ class Inspection(Displayed):
             [[f"Training {self.name}", *training["full"]]]
             + [[name, *map(show_bytes, sizes.values())] for name, sizes in training.items()]
         )
+        if self._devices:
+            count, room = self._devices
+            rows = [[f"On {count} x {show_bytes(room)}", "flags", "each holds"]]
+            for name, plan in self.training_plans.items():
+                held = show_bytes(plan.memory.total) + ("" if plan.fits else ", which is too much")
+                rows.append([name, plan.flags or "none", held])
+            yield Table(rows)
         if self._explained:
             rows = [
                 [
@@ -207,24 +240,30 @@ def inspect(  # type: ignore[misc]
     /,
     *others: SourceName,
     context: int | str | None = None,
-    batch_size: int = 1,
+    batch_size: int | None = None,
     dtype: str = "bfloat16",
     kv_dtype: str | None = None,
     family: str | None = None,
     explain: bool = False,
     revision: str | None = None,
+    train: bool = False,
+    devices: int | None = None,
+    memory: str | float | None = None,
 ) -> Inspection | Comparison:
     """Work out a model's sizes from its config alone.
 
     Args:
         source: A preset's name, a config file, a folder or a Hub id.
         context: Tokens in a sequence, as `32768` or `"32k"`. The default is the config's limit.
-        batch_size: The number of sequences.
+        batch_size: The number of sequences. The default is one for each device.
         dtype: Of the weights: float32, bfloat16, float16, float8, q8, q4, int8 or int4.
         kv_dtype: Of the cache. The default is `dtype`; for q8 and q4 it is float16.
         family: The `model_type` of a config that has none.
         explain: Also say what each field means, and where the file misleads.
         revision: A branch, tag or commit on the Hub.
+        train: Propose a mesh to train on. The default context is then 1,024, as in training.
+        devices: How many there are to train on.
+        memory: Of one of them, as `"80GB"`.
         *others: Further sources, to compare with it.
 
     Returns:
@@ -235,10 +274,16 @@ def inspect(  # type: ignore[misc]
         8190735360
     """
     tokens = None if context is None else parse_count(context, "context")
-    batch, dtype = parse_count(batch_size, "batch_size"), parse_dtype(dtype, also=SCALED)
+    if train != (memory is not None) or (devices is not None and not train):
+        raise ValueError("train goes with the memory of one device, and the number of devices.")
+    count = parse_count(1 if devices is None else devices, "devices", _MOST_DEVICES)
+    cluster = None if memory is None else (count, parse_bytes(memory, "memory"))
+    batch = parse_count(count if batch_size is None else batch_size, "batch_size")
+    dtype = parse_dtype(dtype, also=SCALED)
     kv_dtype = parse_dtype(kv_dtype or ("float16" if dtype in SCALED else dtype), "kv_dtype")
+    sizes = tokens, batch, dtype, kv_dtype
     inspections = [
-        Inspection(read_source(each, family, revision), tokens, batch, dtype, kv_dtype, explain)
+        Inspection(read_source(each, family, revision), *sizes, explain, cluster)
         for each in (source, *others)
     ]
     return Comparison(inspections) if others else inspections[0]

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from keras_llm.architecture import Block, Norm
-from keras_llm.architecture.parameters import count_parameters
+from keras_llm.architecture.parameters import count_parameters, weights
+from keras_llm.architecture.sharding import BATCH_AXES, Mesh, devices_in, held_by_device
 from keras_llm.checkpoints.table import weight_table
 from keras_llm.families import ModelConfig
 from keras_llm.sizing.counts import stored_bytes
+from keras_llm.sizing.quantized import SCALED
 from keras_llm.utils.units import size_of
 
 LORA_RANK = 16
@@ -44,33 +46,48 @@ def training_memory(
     remat: bool,
     lora_rank: int | None = None,
     quantized_bytes: int = 0,
+    mesh: Mesh | None = None,
 ) -> TrainingMemory:
     """With AdamW. What is trained is float32; activations and frozen weights are `dtype`.
 
     If the model is in `quantized_bytes`, about as much as its head is dequantized at any time.
+    With a `mesh`, it is the memory of one device.
     """
-    architecture = config.architecture
+    architecture, mesh = config.architecture, mesh or {}
+    table = [weight for weight in weights(architecture) if weight.learned]
+    parameters = count_parameters(architecture)
+    held = held_by_device(table, mesh) if mesh else parameters
     compute = "float32" if dtype == "float32" else "bfloat16"
-    trained, frozen_bytes = count_parameters(architecture), 0
+    trained, frozen_bytes = held, 0
     if lora_rank:
         trained = lora_parameters(config, lora_rank)
         head = size_of(architecture.vocab_size * architecture.hidden_size, compute)
-        frozen_bytes = (
-            quantized_bytes + head if quantized_bytes else stored_bytes(architecture, dtype)
-        )
-    tokens, width, blocks = batch_size * length, architecture.hidden_size, architecture.blocks
+        frozen_bytes = stored_bytes(architecture, dtype)
+        frozen_bytes = frozen_bytes if dtype in SCALED else frozen_bytes * held // parameters
+        frozen_bytes = quantized_bytes + head if quantized_bytes else frozen_bytes
+    gathered = 0  # the largest matrix, while it is used
+    if mesh.get("fsdp", 1) > 1:
+        shapes = {weight.shape: weight for weight in table}.values()
+        gathered = size_of(max(held_by_device([w], {**mesh, "fsdp": 1}) for w in shapes), compute)
+    rows = batch_size // devices_in(BATCH_AXES, mesh)
+    tokens, width, blocks = rows * length, architecture.hidden_size, architecture.blocks
     streams = 2 * (architecture.stream_width - width)  # as they are predicted, and corrected
-    kept = [size_of(tokens * (_kept_per_token(b, width) + streams), compute) for b in blocks]
-    scores = [4 * tokens * sum(body.scores(length) for body in block.bodies) for block in blocks]
+    tensor = mesh.get("tensor", 1)
+    kept = [
+        size_of(tokens * (_kept_per_token(b, width, tensor) + streams), compute) for b in blocks
+    ]
+    per_score = 4 + size_of(1, compute)  # before the softmax, and after it
+    scores = [sum(body.scores(length) for body in block.bodies) for block in blocks]
+    scores = [per_score * tokens * count // tensor for count in scores]
     loss = 2 * 4 * min(tokens * architecture.vocab_size, LOGITS_AT_ONCE)  # logits, and gradients
-    activations, attention = sum(kept) + loss, 2 * sum(scores)  # before and after the softmax
+    activations, attention = sum(kept) + loss, sum(scores)
     if remat:  # each block's input, and the inside of the loss or of one block at a time
         activations = size_of(tokens * len(blocks) * architecture.stream_width, compute) + max(
             *kept, loss
         )
-        attention = 2 * max(scores)
+        attention = max(scores)
     return TrainingMemory(
-        weights=4 * trained + frozen_bytes,
+        weights=4 * trained + frozen_bytes + gathered,
         gradients=4 * trained,
         optimizer=8 * trained,
         activations=activations,
@@ -78,9 +95,9 @@ def training_memory(
     )
 
 
-def _kept_per_token(block: Block, width: int) -> int:
+def _kept_per_token(block: Block, width: int, tensor: int) -> int:
     """Each branch keeps its input, before and after a norm, and the input of a norm after it."""
     norms = sum(
         1 + bool(branch.after) + isinstance(branch.before, Norm) for branch in block.branches
     )
-    return norms * width + sum(body.activations(width) for body in block.bodies)
+    return norms * width + sum(body.activations(width) for body in block.bodies) // tensor

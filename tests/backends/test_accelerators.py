@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import ops
 
+from benchmarks.pretend import EmulatedGraph, tensors_in
 from helpers import (
     H100,
     KINDS,
@@ -250,10 +251,6 @@ def operations():
         yield found
 
 
-def tensors_in(tree):
-    return [leaf for leaf in keras.tree.flatten(tree) if ops.is_tensor(leaf)]
-
-
 @pytest.mark.only_on("torch")
 @pytest.mark.parametrize("name", [n if n in KINDS else thorough(n) for n in CONFIGS])
 def test_torchs_steps_read_no_value_and_copy_nothing_from_the_host(name):
@@ -303,38 +300,6 @@ def test_no_copy_of_the_experts_is_large_or_kept(tokens, training):
 
     assert max(others(tensors_in(done))) <= kernels.numel() / 6
     assert sum(others(kept)) <= 3 * rows.numel()
-
-
-class EmulatedGraph:
-    """Does what a CUDA graph does: the same operations, on the same memory, only when replayed."""
-
-    @contextlib.contextmanager
-    def capture(self, **options):
-        from torch.utils._python_dispatch import TorchDispatchMode
-
-        class Deferring(TorchDispatchMode):
-            def __torch_dispatch__(_, function, types, args=(), kwargs=None):
-                assert "_local_scalar_dense" not in str(function)
-                writes = function._schema.is_mutable
-                result = args[0] if writes else function(*args, **kwargs or {})
-                self.calls.append(
-                    (function, *keras.tree.map_structure(alias, (args, kwargs or {}, result)))
-                )
-                return result
-
-        def alias(x):
-            return x.detach() if ops.is_tensor(x) else x
-
-        self.calls = []
-        with Deferring():
-            yield
-
-    def replay(self):
-        for function, args, kwargs, results in self.calls:
-            new = function(*args, **kwargs)
-            for place, value in zip(tensors_in(results), tensors_in(new), strict=True):
-                if place.data_ptr() != value.data_ptr():
-                    place.copy_(value)
 
 
 @pytest.mark.only_on("torch")

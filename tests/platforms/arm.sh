@@ -19,5 +19,5 @@ tests() {
         "$home/bin/python3.11" -m pytest -q -o faulthandler_timeout=0 "${@:2}"
 }
 self_check=tests/backends/test_platforms.py::test_every_kernel_passes_its_self_check
-tests apple-m1 $self_check tests/backends/test_kernels.py
+tests apple-m1 $self_check tests/backends/test_kernels.py tests/quantization/test_formats.py
 tests cortex-a72 $self_check -k "q8 or q4 or q6_k or iq2_xs"  # it has no sdot

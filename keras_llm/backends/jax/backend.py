@@ -162,7 +162,8 @@ class Jax(JaxSharding, XlaBackend):
         return jax.device_put(aligned_zeros(shape, dtype))
 
     def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor | None:
-        if self.uses_fsdp and not in_step.get():
+        # On a CPU, XLA would only gather each weight twice, and as early as before.
+        if self.uses_fsdp and not in_step.get() and self.device() != "cpu":
             return in_turn(jax.numpy.matmul)(x, kernel.T if transposed else kernel)
         return super().project(x, kernel, transposed)
 
