@@ -19,7 +19,6 @@ from pathlib import Path
 import psutil
 
 from benchmarks.worker import REHEARSAL, Worker
-from keras_llm.families import tiny
 from keras_llm.utils.backend_choice import is_installed
 from keras_llm.utils.outputs import staged_file
 
@@ -27,6 +26,8 @@ ROOT = Path(__file__).parents[1]
 # Between them they have attention, a window, experts, latent attention and both recurrences.
 FAMILIES = ("qwen3", "qwen3_5_moe", "gemma3", "deepseek_v3", "nemotron_h")
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+_TINY = {"model_type": "qwen3", "vocab_size": 4096, "hidden_size": 64, "intermediate_size": 64}
+_TINY |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 Parts = dict[str, list[str]]  # Python's arguments, by the title of their section
 
 
@@ -87,10 +88,9 @@ def main() -> None:
             free = min(device["free_bytes"] or 0 for device in with_gpu.values())
             models = ["qwen3-8b" if free > 20 * 2**30 else "qwen3-1.7b", "qwen3-0.6b"]
         else:
-            os.environ[REHEARSAL] = "1"
+            os.environ[REHEARSAL] = os.environ["TRITON_INTERPRET"] = "1"
             lines.append("- This is a rehearsal on a CPU, so its speeds mean nothing.")
-            fields = tiny.wide("qwen3") | {"num_hidden_layers": 1, "max_position_embeddings": 1024}
-            (config := Path(scratch, "tiny.json")).write_text(json.dumps(fields))
+            (config := Path(scratch, "tiny.json")).write_text(json.dumps(_TINY))
             models = [str(config)] * 2
         results = [("\n".join(["# GPU report", "", *lines, ""]), True)]
         for parts, share in stages([*(with_gpu or devices)], models, not with_gpu):

@@ -7,6 +7,7 @@ import math
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -56,6 +57,10 @@ class _Rows(list):
     """Stands for a corpus of full rows."""
 
     layout = Layout(0, 0, packed=True, replies_only=False)
+    images = SimpleNamespace(of=lambda index: ())
+
+    def overhang(self) -> int:
+        return 0
 
 
 class Ours(Contestant):
@@ -209,8 +214,7 @@ class Ours(Contestant):
         return perplexity(self.model.predict_on_batch, ids)
 
     def prepare_training(self, rank: int | None, shape: tuple[int, int]) -> None:
-        ids = min(self.model._decoder.architecture.vocab_size, 4000)
-        rows = np.random.default_rng(0).integers(ids, size=(64, 1, shape[1] + 1), dtype="int32")
+        rows = np.random.default_rng(0).integers(4000, size=(64, 1, shape[1] + 1), dtype="int32")
         self._prepare(Batches, Objective(), _Rows(rows), rank, 100, *shape)
         self.batches.prepare(self.step, {})
 

@@ -121,8 +121,7 @@ class Transformers(Contestant):
             self.model = peft.get_peft_model(self.model, config)
         self.trained = [p for p in self.model.train().parameters() if p.requires_grad]
         self.optimizer = torch.optim.AdamW(self.trained, 1e-4, fused=True)
-        ids = min(self.model.config.vocab_size, 4000)
-        self.ids = torch.randint(ids, tuple(shape), device=self.device)
+        self.ids = torch.randint(4000, tuple(shape), device=self.device)
 
     def train(self, steps: int) -> float:
         import torch

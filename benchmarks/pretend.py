@@ -1,6 +1,6 @@
 """A GPU's routes on a CPU, with Triton and Pallas interpreted and CUDA graphs emulated.
 
-`python -m benchmarks.pretend doctor` runs a `keras-llm` command that way.
+`TRITON_INTERPRET=1 python -m benchmarks.pretend doctor` runs a `keras-llm` command that way.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ class EmulatedGraph:
 
 @contextlib.contextmanager
 def interpreted_gpu() -> Iterator[None]:
-    os.environ["TRITON_INTERPRET"] = "1"
+    """Triton's interpreter needs TRITON_INTERPRET=1 from before Torch is imported."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(pretending(Device("gpu", "a CPU that plays an H100", 9)))
         kernel = backend.gpu_product()
