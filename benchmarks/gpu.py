@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import sys
 import threading
@@ -15,13 +16,13 @@ from typing import Any
 from benchmarks import models
 from benchmarks.generation import Work
 from benchmarks.report import Table, spread
-from benchmarks.worker import Worker
+from benchmarks.worker import REHEARSAL, Worker
 from keras_llm.families import read_config
 from keras_llm.sizing.counts import read_bytes, stored_bytes
 from keras_llm.utils.backend_choice import is_installed
 
 SHARE_OF_BANDWIDTH, OVER_TRANSFORMERS, Q4_OVER_16_BITS = 0.7, 3, 2
-_DECODE = Work("Decode", (32,), 64)
+_DECODE = Work("Decode", (32,), 4 if REHEARSAL in os.environ else 64)  # an interpreter is slow
 _PATIENCE = 240  # seconds to build and compile
 _TRAINED = "qwen3-0.6b"
 _PLAIN, _COMPILED = "transformers", "transformers, compiled"

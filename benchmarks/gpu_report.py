@@ -66,7 +66,8 @@ def stages(backends: list[str], models: list[str], rehearses: bool) -> list[tupl
             checks[f"transformers' logits, on {backend}"] = verify
 
     def timed(part: str, model: str) -> list[str]:
-        return ["-m", "benchmarks", part, "--backends", *backends, "--models", model]
+        once = ["--repeats=1"] * rehearses
+        return ["-m", "benchmarks", part, "--backends", *backends, "--models", model, *once]
 
     decoding, training = timed("gpu", models[0]), timed("gpu-training", models[1])
     return [(checks, 0.3), ({"Decoding": decoding}, 0.8), ({"Training": training}, 1)]

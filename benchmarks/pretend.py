@@ -66,24 +66,35 @@ class EmulatedGraph:
                     place.copy_(value)
 
 
+def _triton_as_one_operation() -> Any:
+    """A graph has to replay the kernel, and not the copies that its interpreter makes."""
+    import torch
+
+    from keras_llm.backends.torch import triton_product
+
+    multiply = triton_product.multiply
+    schema = "(Tensor tiles, int bits, Tensor? owners, Tensor codes, Tensor? scales=None) -> Tensor"
+
+    @torch.library.custom_op("benchmarks::product", mutates_args=(), schema=schema)
+    def product(tiles: Any, *rest: Any) -> Any:
+        return multiply(tiles.float(), *rest).to(tiles.dtype)  # the interpreter lacks bfloat16
+
+    return mock.patch.object(triton_product, "multiply", product)
+
+
 @contextlib.contextmanager
 def interpreted_gpu() -> Iterator[None]:
     """Triton's interpreter needs TRITON_INTERPRET=1 from before Torch is imported."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(pretending(Device("gpu", "a CPU that plays an H100", 9)))
-        kernel = backend.gpu_product()
         if keras.config.backend() == "jax":
-            kernel = functools.partial(kernel, interpret=True)
+            kernel = functools.partial(backend.gpu_product(), interpret=True)
+            stack.enter_context(mock.patch.object(backend, "gpu_product", lambda: kernel))
         else:
             graphs = {"CUDAGraph": EmulatedGraph, "graph": EmulatedGraph.capture}
             stack.enter_context(mock.patch.multiple("torch.cuda", **graphs))
-
-        def in_float32(tiles: Any, *rest: Any) -> Any:  # Triton's interpreter lacks bfloat16
-            return keras.ops.cast(kernel(keras.ops.cast(tiles, "float32"), *rest), tiles.dtype)
-
-        stack.enter_context(
-            mock.patch.object(backend, "gpu_product", lambda: kernel and in_float32)
-        )
+            if backend.gpu_product():
+                stack.enter_context(_triton_as_one_operation())
         yield
 
 

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 import keras_llm
-from helpers import PROSE, checkpoint, fresh_model, run
+from helpers import PROSE, TPU, checkpoint, fresh_model, pretending, run
 from keras_llm.backends import backend
 from keras_llm.checkpoints.tensors import Stored
 from keras_llm.models.distribution import parts_of_batch
@@ -127,6 +127,11 @@ def load(folder):
     return {"read": sum(sizes) / sum(math.prod(stack.shape) for stack in stacks)}
 
 
+def as_on_a_tpu(folder, **options):
+    with pretending(TPU):
+        return finetune(folder, **options)
+
+
 def without_shared_disk(folder, **options):
     state_writer._is_shared, state_writer.FILE_BYTES = lambda folder: False, 2**16
     return finetune(folder, **options)
@@ -154,6 +159,7 @@ def launch(folder, mesh, jobs, processes):
             own["KERAS_DISTRIBUTION_NUM_PROCESSES"] = processes
             own["KERAS_DISTRIBUTION_PROCESS_ID"] = rank
         given = json.dumps([str(folder), mesh, jobs])
+        own["PYTHONPATH"] = Path(__file__).parents[1]
         return run(__file__, given, **{name: str(value) for name, value in own.items()})
 
     with ThreadPoolExecutor(processes) as pool:

@@ -1,5 +1,6 @@
 """`keras_llm.inspect`: what a model is, and how much memory it needs."""
 
+import functools
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import Any, overload
 
 from keras_llm.architecture.parameters import count_parameters
 from keras_llm.sizing import counts, dials, explain
-from keras_llm.sizing.meshes import plan_training
+from keras_llm.sizing.meshes import TrainingPlan, plan_training
 from keras_llm.sizing.quantized import SCALED
 from keras_llm.sizing.reading import Reading, read_source
 from keras_llm.sizing.tables import Displayed, Table
@@ -79,12 +80,12 @@ class Inspection(Displayed):
         self.kv_cache_bytes = self._cache_bytes(self.context)
         plain = counts.plain_cache_elements(a) * self.context * batch_size
         self.mha_cache_bytes = size_of(plain, kv_dtype)
-        step = self.context, batch_size, dtype
-        self.training_plans = {
-            name: plan_training(self._config, *devices, *step, rank)
-            for name, rank in (("full", None), ("LoRA", LORA_RANK))
-            if devices
-        }
+        self.training_plans: dict[str, TrainingPlan] = {}
+        if devices:
+            plan = functools.partial(
+                plan_training, self._config, *devices, self.context, batch_size
+            )
+            self.training_plans = {"full": plan(dtype), "LoRA": plan(dtype, LORA_RANK)}
         self.notes = list(reading.notes)
         if self.context > a.context:
             self.notes.append(f"The context is past this config's limit of {a.context:,} tokens.")

@@ -10,7 +10,7 @@ import pytest
 
 import keras_llm
 import sharded
-from helpers import assert_close, checkpoint, run, tensors_of, thorough
+from helpers import PROSE, assert_close, checkpoint, fresh_model, run, tensors_of, thorough
 from keras_llm.training import state
 from tiny import CONFIGS, FIXTURES, write_checkpoint
 
@@ -93,6 +93,37 @@ def test_every_method_on_two_processes(mesh, tmp_path):
     same_as_alone(tmp_path, mesh, jobs, devices=2)
 
 
+@on_jax
+@pytest.mark.thorough
+def test_an_accelerators_backward_pass_gives_the_same_losses(tmp_path):
+    jobs = {"plain": ("as_on_a_tpu", {}), "remat": ("as_on_a_tpu", {"remat": True, "lora_rank": 2})}
+    same_as_alone(tmp_path, {"fsdp": 4}, jobs)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("command", ["evaluate", "generate"])
+def test_the_commands_take_a_mesh(command, tmp_path):
+    (model := fresh_model("qwen3")).save_pretrained(tmp_path)
+    (text := tmp_path / "text.txt").write_text(PROSE)
+    own = {"evaluate": [f"--data={text}", "--json"], "generate": ["ab", "--temperature=0"]}
+    given = ["-m", "keras_llm", command, tmp_path, *own[command], "--tensor-parallel=2"]
+    if keras.config.backend() == "torch":
+        given = [
+            "-m",
+            "torch.distributed.run",
+            "--master-addr=127.0.0.1",
+            "--nproc-per-node=2",
+            *given,
+        ]
+    result = run(*given, JAX_NUM_CPU_DEVICES="2", GLOO_SOCKET_IFNAME="lo")
+    assert result.returncode == 0, result.stderr
+    if command == "generate":
+        assert result.stdout == model.generate("ab", temperature=0) + "\n"
+    else:
+        expected = keras_llm.evaluate(model, text, verbose=False).bits_per_byte
+        assert_close(json.loads(result.stdout)["bits_per_byte"], expected)
+
+
 @pytest.mark.thorough
 def test_a_process_reads_only_its_own_experts(tmp_path):
     each = sharded.on_mesh(tmp_path, {"experts": 2}, {"load": ("load", {})}, devices=2)
@@ -132,13 +163,12 @@ def test_a_killed_process_stops_the_other_and_loses_no_checkpoint(tmp_path):
     resumed_as_if_unbroken(tmp_path / "run", found)
 
 
-@pytest.mark.only_on("jax", "torch", "tensorflow")
 class TestPinnedShards:
-    """Two processes wrote them, after three steps of six."""
+    """Two Torch processes wrote them, after three steps of six. Never write them again."""
 
     @pytest.fixture
     def folder(self, tmp_path):
-        return shutil.copytree(FIXTURES / "saved/v8/run", tmp_path / "run")
+        return shutil.copytree(FIXTURES / "saved/sharded-checkpoint", tmp_path / "run")
 
     def test_they_resume(self, folder):
         resumed_as_if_unbroken(folder, sharded.finetune(folder, steps=6, resume=True))

@@ -77,7 +77,7 @@ def _products(kernel: str) -> Cases:
 def _floats(kernel: str) -> Cases:
     x, stack = _normal(5 if kernel == "floats.in_tiles" else 2, 64), _normal(2, 64, 64)
     if kernel == "floats.by_owners":
-        found = _run(calls.multiply_stacked_floats(2, 64, 64), x, stack, np.int32([1, 1]))
+        found = _run(calls.multiply_stacked_floats(2, 64, 64), x, stack, np.array([1, 1], "int32"))
     else:
         transposed = kernel == "floats.by_outputs"
         call = calls.multiply_floats((len(x),), 64, 64, transposed)
@@ -108,16 +108,16 @@ def _attention(kernel: str) -> Cases:
     stored = both.astype({"q8": "int8", "bfloat16": ml_dtypes.bfloat16}.get(dtype, dtype))
     if dtype == "q8":  # a scale of 2 ** 0 follows each 32
         stored = np.pad(stored, [*[(0, 0)] * 4, (0, 1)])
-    bounds = np.int32([[[0], [BLOCK - 1]]]).repeat(query.shape[2], axis=2)
+    bounds = np.array([[[0], [BLOCK - 1]]], "int32").repeat(query.shape[2], axis=2)
     call = calls.attend(query.shape, (1, 1, BLOCK), dtype, 0.25, 0, False)
     weights = np.exp(0.25 * query @ keys.swapaxes(2, 3))
     expected = weights / weights.sum(axis=-1, keepdims=True) @ values
-    yield _run(call, query, *stored, np.int32([[0]]), bounds), expected
+    yield _run(call, query, *stored, np.array([[0]], "int32"), bounds), expected
 
 
 def _logits(kernel: str) -> Cases:
     count, logits = 8 if kernel == "logits.likeliest" else 512, _normal(1, 1024)
-    changes = np.float32([[1]]), 0 * logits, np.zeros(logits.shape, bool), 0 * logits
+    changes = np.array([[1]], "float32"), 0 * logits, np.zeros(logits.shape, bool), 0 * logits
     found = _run(calls.likeliest(1, 1024, count), logits, *changes)
     yield found[0, count:], np.argsort(-logits[0])[:count]
 
@@ -125,7 +125,9 @@ def _logits(kernel: str) -> Cases:
 def _low_rank(kernel: str) -> Cases:
     dtype, x, y = kernel.rpartition(".")[2], _normal(1, 1, 32), _normal(1, 1, 16)
     a, b = _normal(8, 1, 32).astype(dtype), _normal(8, 16).astype(dtype)
-    found = _run(calls.add_low_rank(x.shape, (16,), 8, dtype), y, x, a, b, np.int32([[0, 8]]))
+    found = _run(
+        calls.add_low_rank(x.shape, (16,), 8, dtype), y, x, a, b, np.array([[0, 8]], "int32")
+    )
     yield found, y + x @ a[:, 0].T @ b
 
 
