@@ -21,6 +21,7 @@ nav:
   - heads.md
   - accelerators.md
   - devices.md
+  - platforms.md
   - export.md
   - performance.md
   - architecture.md
