@@ -188,6 +188,10 @@ class Backend(KernelCalls, Sharding):
         """The framework's own, or None if it gains nothing for these inputs."""
         return None
 
+    def split(self, x: Tensor, widths: list[int]) -> list[Tensor]:
+        """Of the last axis. Keras' own would read the widths from the device."""
+        return [x[..., sum(widths[:i]) : sum(widths[: i + 1])] for i in range(len(widths))]
+
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The largest values, sorted, and their indices. Equal ones may come in any order."""
         return ops.top_k(x, k)

@@ -10,7 +10,7 @@ import keras
 from keras import ops
 
 from keras_llm.architecture.base import decode, encode
-from keras_llm.backends import Tensor
+from keras_llm.backends import Tensor, backend
 from keras_llm.layers.linear import Linear
 from keras_llm.layers.storage import alterations
 from keras_llm.layers.storage.blank import Blank
@@ -137,7 +137,7 @@ def maybe(layer: keras.Layer | None, x: Tensor, **kwargs: Any) -> Tensor:
 
 def split(x: Tensor, widths: list[int]) -> list[Tensor]:
     """Cut the last axis into consecutive parts."""
-    return [x[..., sum(widths[:i]) : sum(widths[: i + 1])] for i in range(len(widths))]
+    return backend.split(x, widths)
 
 
 def to_heads(x: Tensor, heads: int) -> Tensor:

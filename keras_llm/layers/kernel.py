@@ -17,7 +17,7 @@ TESTED = {
     "attention": 0xEB3B16F0,
     "causal_attention": 0x7C49BB85,
     "dot_products": 0xF1909DA3,
-    "gated_activation": 0x89ABF607,
+    "gated_activation": 0x8A82E15D,
     "grouped_matmul": 0xE59D70CD,
     "project": 0x21D18546,
     "rms_norm": 0xBDA82ED0,

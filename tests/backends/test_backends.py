@@ -125,3 +125,24 @@ def test_a_filled_variable_keeps_its_values_and_can_be_trained(dtype):
     assert_close(backend.to_numpy(variable).astype("float32"), values + 1, 0)
     backend.assign(variable, (-values).astype("float64", order="F"))
     assert_close(backend.to_numpy(variable).astype("float32"), -values, 0)
+
+
+@pytest.mark.only_on("torch")
+def test_a_product_as_a_convolution_has_a_products_values_and_gradients(monkeypatch):
+    import torch
+
+    from keras_llm.backends.torch import products
+
+    monkeypatch.setattr(products, "_is_amd", lambda: True)
+    torch.manual_seed(0)
+    x, weight = (torch.randn(shape, requires_grad=True) for shape in ((3, 200, 256), (300, 256)))
+    upstream = torch.randn(200, 3, 300)
+
+    def results(product):
+        y = product(x.transpose(0, 1), weight)
+        return y.detach(), *torch.autograd.grad(y, (x, weight), upstream)
+
+    expected = results(lambda x, weight: (x.double() @ weight.double().T).float())
+    monkeypatch.setattr(torch.nn.functional, "linear", None)
+    for found, wanted in zip(results(products.multiply_to_train), expected, strict=True):
+        assert (found - wanted).abs().max() < 1e-5 * wanted.abs().max()

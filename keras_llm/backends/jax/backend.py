@@ -167,6 +167,10 @@ class Jax(JaxSharding, XlaBackend):
             return in_turn(jax.numpy.matmul)(x, kernel.T if transposed else kernel)
         return super().project(x, kernel, transposed)
 
+    def split(self, x: Tensor, widths: list[int]) -> list[Tensor]:
+        # The gradient is then one concatenation, and not a padded copy for each part.
+        return super().split(x, widths) if self.infers() else jax.lax.split(x, widths, x.ndim - 1)
+
     def remat(self, function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
         if self.device() != "cpu":
             return in_turn(function) if self.uses_fsdp else super().remat(function)

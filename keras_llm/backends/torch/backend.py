@@ -19,7 +19,7 @@ from keras_llm.backends.memory import aligned_zeros
 from keras_llm.backends.torch import arrays, experts, kernels, split_products
 from keras_llm.backends.torch.graphs import capture_on_gpu
 from keras_llm.backends.torch.pinning import pin
-from keras_llm.backends.torch.products import multiply_on_cpu
+from keras_llm.backends.torch.products import multiply_on_cpu, multiply_to_train
 from keras_llm.backends.torch.sharding import TorchSharding
 from keras_llm.backends.torch.steps import RecordedStep, download, upload
 
@@ -171,9 +171,13 @@ class Torch(TorchSharding, Backend):
             return split_products.linear(x, weight)
         if weight.is_contiguous() and (y := self.multiply_floats(x, weight, True)) is not None:
             return y
-        if torch.is_grad_enabled() or not (x.is_cpu and weight.is_contiguous()):
+        if not (x.is_cpu and weight.is_contiguous()):
             return functional.linear(x, weight)
-        return multiply_on_cpu(x, weight)
+        return (multiply_to_train if torch.is_grad_enabled() else multiply_on_cpu)(x, weight)
+
+    def split(self, x: Tensor, widths: list[int]) -> list[Tensor]:
+        # The gradient is then one concatenation, and not a padded copy for each part.
+        return list(x.split(widths, -1)) if x.requires_grad else super().split(x, widths)
 
     def as_numpy(self, tensor: Tensor) -> np.ndarray:
         return tensor.numpy(force=True)

@@ -1,11 +1,13 @@
 """`x @ weight.T` on a CPU, by whichever of Torch's routes reads the weight fastest."""
 
+import functools
 import math
 import threading
 
 import torch
 from torch.overrides import wrap_torch_function
 
+_WORTH_ONEDNN = 2**25  # multiplications
 _switching = threading.Lock()
 
 
@@ -20,6 +22,23 @@ def multiply_on_cpu(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return torch.bmm(bands, rows.T.expand(parts, -1, -1)).view(shape)
     products = torch.bmm(rows.expand(parts, -1, -1), bands.transpose(1, 2))
     return products.transpose(0, 1).reshape(shape)
+
+
+def multiply_to_train(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """On AMD's processors MKL runs at half speed. oneDNN does not, and takes convolutions."""
+    is_large = x.numel() * len(weight) >= _WORTH_ONEDNN and x.dtype == torch.float32
+    if not (is_large and _is_amd()):
+        return torch.nn.functional.linear(x, weight)
+    pixels = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)  # with its channels last
+    y = torch.nn.functional.conv2d(pixels, weight[:, :, None, None])
+    return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], len(weight))
+
+
+@functools.cache
+def _is_amd() -> bool:
+    from keras_llm.backends.cpu.target import target  # LLVM is slow to import
+
+    return target().name.startswith("znver")
 
 
 @wrap_torch_function(lambda *tensors: tensors)  # a recording keeps this as one call

@@ -56,15 +56,13 @@ class LowRank(keras.layers.Layer):
                 yield index, name, getattr(self, f"a_{index}"), getattr(self, f"b_{index}")
 
     def delta(self, x: Tensor) -> Tensor:
-        own = {
-            index: (x @ ops.cast(a, x.dtype) * self.scale) @ ops.cast(b, x.dtype)
-            for index, _, a, b in self.pairs()
-        }
-        parts = [
-            own[index] if index in own else ops.zeros((*ops.shape(x)[:-1], width), x.dtype)
-            for index, width in enumerate(self.parts)
-        ]
-        return ops.concatenate(parts, axis=-1) if parts[1:] else parts[0]
+        """The pairs of all parts go side by side, so that `x` and the result are passed once."""
+        downs, ups = [], []
+        for index, _, a, b in self.pairs():
+            downs.append(ops.cast(a, x.dtype))
+            others = sum(self.parts[:index]), sum(self.parts[index + 1 :])
+            ups.append(ops.pad(ops.cast(b, x.dtype), [(0, 0), others]))
+        return (x @ ops.concatenate(downs, axis=1) * self.scale) @ ops.concatenate(ups)
 
     def load_own_variables(self, store: Any) -> None:
         if len(store.keys()) != len(self.weights):
