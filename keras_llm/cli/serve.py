@@ -101,17 +101,15 @@ def serve(
     origins = [origin.rstrip("/") for origin in allow_origin or ()]
     access = guard.Access(api_key, [name.lower() for name in hosts], origins)
 
-    models = _models(params)
-    chosen = {
-        model: limits.Limits(_context(model, models, tokens), slots, queue) for model in models
-    }
+    first, *_ = models = _models(params)
+    if tokens and tokens > (longest := first.caller.decoder.architecture.longest_text):
+        raise ValueError(f"--context is {tokens}, but this model's is {longest}.")
+    chosen = {model: limits.Limits(_context(model, tokens), slots, queue) for model in models}
     drafter = caller_of(own) if (own := draft_of(params)) and not isinstance(own, str) else draft
     note("Warming up. The first time, that can take a minute.")
     with contextlib.ExitStack() as stack:
         for model, each in chosen.items():
-            stack.enter_context(
-                warming.warmed_up(model, each, drafter if model is models[0] else None)
-            )
+            stack.enter_context(warming.warmed_up(model, each, drafter if model is first else None))
         application = app.make_app(service.Service(chosen, drafter), access)
         bound.listen()
         shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
@@ -152,38 +150,42 @@ def _models(params: dict[str, Any]) -> list[Served]:
     return models
 
 
-def _served(name: str, params: dict[str, Any], adapters: list[tuple[str, str]]) -> Served:
+def _kind_of(params: dict[str, Any]) -> tuple[Any, Any]:
+    """Its class, unless it is a language model, and its recipe if it reranks."""
     from keras_llm.checkpoints.opening import open_source
     from keras_llm.checkpoints.sentence_folder import is_for_embedding, reranking_recipe
     from keras_llm.models import Classifier, Embedder
-    from keras_llm.models.decoder import decoder_of
-    from keras_llm.serving.served import Served
 
     try:
         source = open_source(params["source"], params["revision"], params["token"])
-        recipe = reranking_recipe(source)
-        embeds = not recipe and is_for_embedding(source)
-        classifies = recipe and "Classification" in str(source.config().get("architectures"))
+        if not (recipe := reranking_recipe(source)):
+            return Embedder if is_for_embedding(source) else None, None
+        classifies = "Classification" in str(source.config().get("architectures"))
+        return Classifier if classifies else None, recipe
     except OSError:  # an adapter or a .keras file. Of anything else, loading says what is wrong
-        recipe, embeds, classifies = None, False, False
-    if (recipe or embeds) and (params["steer"] or adapters):
+        return None, None
+
+
+def _served(name: str, params: dict[str, Any], adapters: list[tuple[str, str]]) -> Served:
+    from keras_llm.models.decoder import decoder_of
+    from keras_llm.serving.served import Served
+
+    kind, recipe = _kind_of(params)
+    if (recipe or kind) and (params["steer"] or adapters):
         raise ValueError(f"--steer and --adapter are for a model that generates, unlike {name}.")
-    if not (embeds or classifies):
+    if not kind:
         with steered_model(params) as model:
             for own, folder in adapters:
                 model.load_adapter(folder, name=own)
             return Served(model, name, recipe)  # which keeps the hooks
     given = {key: params[key] for key in ("dtype", "revision", "token", "quantize")}
-    kind: Any = Embedder if embeds else Classifier
     settings, headed = cache_settings(params), kind.from_pretrained(params["source"], **given)
     decoder_of(headed).cache_settings = settings
     return Served(headed, name, recipe)
 
 
-def _context(model: Served, models: list[Served], asked: int | None) -> int:
+def _context(model: Served, asked: int | None) -> int:
     longest = model.caller.decoder.architecture.longest_text
-    if asked and asked > longest and model is models[0]:
-        raise ValueError(f"--context is {asked}, but this model's is {longest}.")
     if (budget := model.caller.generator().scheduler.budget) and budget.tokens < 2:
         needed = show_bytes(model.caller.generator().engine.layout.bytes_for(2))
         raise ValueError(

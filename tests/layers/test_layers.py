@@ -1,3 +1,4 @@
+import importlib
 import json
 
 import keras
@@ -38,6 +39,7 @@ MAKERS = {
 def test_every_public_layer_is_registered_and_tested():
     others = {"Branch", "DialledLayer", "ForwardContext", "Norm", "Rope"}
     assert set(MAKERS) == set(layers.__all__) - others
+    importlib.import_module("keras_llm.models")  # until then, stand-ins hold some names
     registered = keras.saving.get_custom_objects().items()
     ours = {k.partition(">")[2]: v for k, v in registered if k.startswith("keras_llm>")}
     plain = {k for k, v in ours.items() if not issubclass(v, keras.Model | keras.Initializer)}
