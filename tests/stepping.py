@@ -48,7 +48,7 @@ def losses_of(step, batches):
     batches.prepare(step, {})
     each = (
         [float(step.train_on_batch(batch, return_dict=True)["loss"]) for batch in passes]
-        for passes, _ in map(batches.of_step, range(batches.settings.steps))
+        for passes, *_ in map(batches.of_step, range(batches.settings.steps))
     )
     return [sum(losses) / len(losses) for losses in each]
 

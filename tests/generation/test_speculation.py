@@ -128,7 +128,7 @@ def test_good_drafts_pay_and_bad_ones_cost_little(is_right, most):
     with (
         steps_taken() as steps,
         mock.patch.multiple(NgramDrafter, available=lambda self, text: 7, propose=propose),
-        mock.patch.object(batch, "time", mock.Mock(perf_counter=now)),
+        mock.patch.object(batch.backend, "clock", now),
     ):
         assert model.generate_ids([[5]], draft="ngram", **options) == [text[1:]]
     assert now() < most * 150
