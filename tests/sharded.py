@@ -59,7 +59,7 @@ def finetune(folder, family="qwen3_moe", stop_at=None, kill_at=None, **options):
             held = (getattr(g, "to_local", g.detach)().numel() for g in gradients if g is not None)
             found["shares"].append(sum(held) / self.model.count_params())
 
-    model = fresh_model(family)
+    model = fresh_model(family, dtype="float32")
     keras_llm.finetune(model, DATA, folder, callbacks=[Watch()], **RUN | options)
     return found | losses_of(model)
 
