@@ -83,8 +83,8 @@ class Loop:
         about["learning_rate"] = float(backend.to_numpy(self.step.optimizer.learning_rate))
         for index, batch in enumerate(batches, 1):
             callbacks.on_train_batch_begin(self._passes)
-            logs = self.step.train_on_batch(batch, return_dict=True)
-            totals.update(of_all_processes(logs))
+            logs = of_all_processes(self.step.train_on_batch(batch, return_dict=True))
+            totals.update(logs)
             if not math.isfinite(totals["loss"]):
                 raise FloatingPointError(f"The loss is {totals['loss']}")
             if index == len(batches):
