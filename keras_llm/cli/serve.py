@@ -101,7 +101,8 @@ def serve(
     origins = [origin.rstrip("/") for origin in allow_origin or ()]
     access = guard.Access(api_key, [name.lower() for name in hosts], origins)
 
-    first, *_ = models = _models(params)
+    models = _models(params)
+    first = models[0]
     if tokens and tokens > (longest := first.caller.decoder.architecture.longest_text):
         raise ValueError(f"--context is {tokens}, but this model's is {longest}.")
     chosen = {model: limits.Limits(_context(model, tokens), slots, queue) for model in models}
