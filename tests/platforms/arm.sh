@@ -1,5 +1,5 @@
 #!/bin/bash
-# The kernels' tests on 64-bit Arm, under emulation. They take about an hour.
+# The kernels' tests on 64-bit Arm, under emulation. They take half an hour.
 # Needs micromamba, and Debian's qemu-user and libc6-arm64-cross.
 set -euo pipefail
 home=$PWD/.venv/arm
