@@ -46,6 +46,10 @@ Columns = Annotated[
 ]
 
 
+def option_in(panel: str, text: str, *names: str, **others: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **others)
+
+
 def listed(values: list[str] | None) -> list[str]:
     """Of an option that may be repeated, or hold commas."""
     return [part.strip() for value in values or () for part in value.split(",") if part.strip()]

@@ -1,10 +1,10 @@
 """The flags that spread a model over several devices."""
 
+import functools
 from typing import Annotated, Any
 
-import typer
-
 import keras_llm
+from keras_llm.cli.common import option_in
 
 _KEYWORDS = {
     "data_parallel": "data",
@@ -12,10 +12,7 @@ _KEYWORDS = {
     "tensor_parallel": "tensor_parallel",
     "expert_parallel": "experts",
 }
-
-
-def _option(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Many devices (see docs/devices.md)")
+_option = functools.partial(option_in, "Many devices (see docs/devices.md)")
 
 
 def mesh_options(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from keras_llm.cli.common import note, use_backend
+from keras_llm.cli.common import note, option_in, use_backend
 from keras_llm.generation.cache.settings import NAMES, CacheSettings
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ Quantize = Annotated[
 
 
 def _of_cache(text: str, metavar: str | None = None) -> Any:
-    return typer.Option(help=text, metavar=metavar, rich_help_panel="KV cache")
+    return option_in("KV cache", text, metavar=metavar)
 
 
 def cache_options(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import json
 import sys
@@ -21,6 +22,7 @@ from keras_llm.cli.common import (
     SourceName,
     Token,
     note,
+    option_in,
     taking,
     use_backend,
 )
@@ -40,10 +42,7 @@ if TYPE_CHECKING:
     from keras_llm.generation.calls import Call
 
 
-def _option(text: str, *names: str) -> Any:
-    return typer.Option(
-        *names, help=text, rich_help_panel="Generation (defaults: the checkpoint's)"
-    )
+_option = functools.partial(option_in, "Generation (defaults: the checkpoint's)")
 
 
 MaxNewTokens = Annotated[int | None, _option("The most tokens to add.")]

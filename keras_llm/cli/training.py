@@ -22,18 +22,14 @@ from keras_llm.cli.common import (
     SourceName,
     listed,
     note,
+    option_in,
     read_columns,
     taking,
     use_backend,
 )
 
-
-def _option(panel: str, text: str, *names: str, **others: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, **others)
-
-
-_setting = functools.partial(_option, "Training (see docs/training.md)")
-_of_data, _of_lora = (functools.partial(_option, panel) for panel in ("Data", "LoRA"))
+_setting = functools.partial(option_in, "Training (see docs/training.md)")
+_of_data, _of_lora = (functools.partial(option_in, panel) for panel in ("Data", "LoRA"))
 Dtype = Annotated[
     Literal["auto", "float32", "mixed_bfloat16", "mixed_float16", "bfloat16"],
     _setting("auto is float32 on a CPU, and the device's 16 bits elsewhere."),

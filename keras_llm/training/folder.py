@@ -204,8 +204,12 @@ def _run_files(folder: Path) -> list[Path]:
     lora = _used_lora(folder)
     names += [_KERAS, f"best/{_KERAS}"] * (not checkpoint_files(folder))
     found = [*_model_files(folder, lora), *_model_files(folder / "best", lora)]
-    found += [file for own in state.shard_folders(folder / _STATE) for file in own.iterdir()]
+    found += _shard_files(folder)
     return [path for path in (*found, *(folder / name for name in names)) if path.is_file()]
+
+
+def _shard_files(folder: Path) -> list[Path]:
+    return [file for own in state.shard_folders(folder / _STATE) for file in own.iterdir()]
 
 
 def _used_lora(folder: Path) -> bool:
@@ -221,6 +225,5 @@ def _results(folder: Path) -> list[Path]:
     spare = [*_TOKENS, _UNFINISHED]
     if (folder / _UNFINISHED).is_file() or (folder / _TOKENS[0]).is_file():
         spare += _RECORD
-    trivial = {*(folder / name for name in spare), *tokenizer_files(folder)}
-    trivial |= {file for own in state.shard_folders(folder / _STATE) for file in own.iterdir()}
+    trivial = {*(folder / name for name in spare), *tokenizer_files(folder), *_shard_files(folder)}
     return [path for path in _run_files(folder) if path not in trivial]

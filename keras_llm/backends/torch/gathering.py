@@ -15,6 +15,8 @@ from keras import tree
 from torch.distributed.tensor import DTensor, Partial
 from torch.utils._python_dispatch import TorchDispatchMode  # where Torch's manual has it
 
+from keras_llm.backends.torch.mean import Mean
+
 aten = torch.ops.aten
 # It would advise us, in every process, to merge the mesh's axes by a private method.
 logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
@@ -43,7 +45,7 @@ class GatherOnUse(TorchDispatchMode):
         if id(weight) not in self._averaged and not weight.is_meta:
             self._averaged[id(weight)] = weight
             layout = (weight.device_mesh, weight.placements) if isinstance(weight, DTensor) else ()
-            weight.register_hook(functools.partial(_averaged, *layout) if layout else mean)
+            weight.register_hook(functools.partial(_averaged, *layout) if layout else _mean)
 
 
 def _works_on_shards(op: Any, tensors: list[torch.Tensor]) -> bool:
@@ -62,11 +64,8 @@ def whole(x: Any) -> Any:
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
-def mean(x: torch.Tensor) -> torch.Tensor:
-    """Over all processes."""
-    total = whole(x).contiguous() / torch.distributed.get_world_size()
-    torch.distributed.all_reduce(total)
-    return total
+def _mean(gradient: torch.Tensor) -> torch.Tensor:
+    return Mean.apply(whole(gradient).contiguous())
 
 
 def _averaged(mesh: Any, placements: Any, gradient: torch.Tensor) -> DTensor:

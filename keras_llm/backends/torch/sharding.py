@@ -13,6 +13,7 @@ from keras import ops
 from keras_llm.backends.base import Tensor
 from keras_llm.backends.sharding import Region, Sharding, whole_of
 from keras_llm.backends.torch.arrays import from_numpy
+from keras_llm.backends.torch.mean import Mean
 
 
 class TorchSharding(Sharding):
@@ -51,7 +52,7 @@ class TorchSharding(Sharding):
         return bool(self._gathering)
 
     def mean_over_processes(self, x: Tensor) -> Tensor:
-        return _Mean.apply(ops.convert_to_tensor(x)) if self.process_count() > 1 else x
+        return Mean.apply(ops.convert_to_tensor(x)) if self.process_count() > 1 else x
 
     def has_lost_a_process(self, error: Exception) -> bool:
         return self.process_count() > 1 and bool(re.search("gloo|NCCL", str(error)))
@@ -82,14 +83,3 @@ class TorchSharding(Sharding):
         each = zip(value.placements, value.device_mesh.get_coordinate(), strict=True)
         if all(placement.is_shard() or index == 0 for placement, index in each):
             yield self.own_regions(variable)[0], ops.convert_to_numpy(value.to_local())
-
-
-class _Mean(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
-        torch.distributed.all_reduce(total := x / torch.distributed.get_world_size())
-        return total
-
-    @staticmethod
-    def backward(context: Any, upstream: torch.Tensor) -> torch.Tensor:
-        return _Mean.apply(upstream)
