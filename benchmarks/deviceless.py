@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import keras
 
 from benchmarks.pretend import pretending
 from benchmarks.report import Table
-from keras_llm.backends.devices import SWITCH, Device
+from keras_llm.backends.devices import Device
 from keras_llm.backends.kernel_calls import in_step
 from keras_llm.generation.cache.layout import BLOCK
 from keras_llm.layers.context import ForwardContext
@@ -26,6 +27,7 @@ GPUS = {
     "t4": ("Tesla T4", (7, 5), 40, 320 * 10**9, 65_536),
     "h100": ("NVIDIA H100 80GB HBM3", (9, 0), 132, 3350 * 10**9, 232_448),
 }
+_DTYPES = {"h100": "bfloat16", "t4": "float16"}
 _TARGET = """
 gpu_device_info {{
   cuda_compute_capability {{ major: {1[0]} minor: {1[1]} }}
@@ -56,7 +58,7 @@ def compile_for(gpu: str, function: Callable[..., Any], *arguments: Any, **optio
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), arguments
     )
     with (
-        pretending(Device("gpu", name, generation, generation >= 8), os.environ.get(SWITCH, "")),
+        pretending(Device("gpu", name, generation, generation >= 8)),
         jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
     ):
         return jax.jit(function, **options).lower(*shapes).compile()
@@ -99,18 +101,13 @@ def main() -> None:
     fields = presets.preset("qwen3-8b") | {"num_hidden_layers": 1}
     caption = "One block and the head of Qwen3-8B: scratch memory in MB, and kernels launched."
     table = Table("deviceless", caption, ["", "One token", "256 tokens"])
-    cases = [("h100", "bfloat16", None, ""), ("t4", "float16", None, "")]
-    cases += [("h100", "bfloat16", "q4_0", ""), ("t4", "float16", "q4_0", "")]
-    for gpu, dtype, format, routes in [*cases, ("h100", "bfloat16", "q4_0", "kernels")]:
-        os.environ[SWITCH] = routes
+    for format, (gpu, dtype) in itertools.product((None, "q4_0"), _DTYPES.items()):
         with zero_weights(format and choose_quantization(read_config(fields).architecture, format)):
             model = Qwen3(**fields, dtype=dtype)
         steps = [compile_step(gpu, model, 1, length) for length in (1, 256)]
         sizes = [step.memory_analysis().temp_size_in_bytes / 1e6 for step in steps]
         cells = [f"{size:.1f}, {kernels_in(s)}" for size, s in zip(sizes, steps, strict=True)]
-        table.rows.append(
-            [", ".join(filter(None, (GPUS[gpu][0], format or dtype, routes))), *cells]
-        )
+        table.rows.append([f"{GPUS[gpu][0]}, {format or dtype}", *cells])
     print(table.markdown())
 
 

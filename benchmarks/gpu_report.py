@@ -1,6 +1,6 @@
 """All that is to be learned of a GPU, in ten minutes, with no network, in one Markdown file.
 
-Without a GPU it rehearses: a CPU takes the GPU's routes, on a tiny model.
+Without a GPU it rehearses on the CPU, with a tiny model.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.worker import REHEARSAL, Worker
+from benchmarks.worker import Worker
 from keras_llm.utils.backend_choice import is_installed
 from keras_llm.utils.outputs import staged_file
 
@@ -56,11 +56,11 @@ def section(title: str, arguments: list[str], deadline: float) -> tuple[str, boo
 
 def stages(backends: list[str], models: list[str], rehearses: bool) -> list[tuple[Parts, float]]:
     """Each one's parts run together, and by its end this share of the time may have passed."""
-    command = ["-m", "benchmarks.pretend" if rehearses else "keras_llm"]
+    command = ["-m", "keras_llm"]
     checks = {}
     for backend in backends:
         doctor = [*command, "doctor", *(f"--family={name}" for name in FAMILIES)]
-        checks[f"The CPU's results and the trial routes, on {backend}"] = doctor
+        checks[f"The CPU's results, on {backend}"] = doctor
         if is_installed("transformers") and is_installed("torch"):
             verify = [*command, "verify", "tests/fixtures/checkpoints/qwen3_5_moe"]
             checks[f"transformers' logits, on {backend}"] = verify
@@ -70,7 +70,7 @@ def stages(backends: list[str], models: list[str], rehearses: bool) -> list[tupl
         return ["-m", "benchmarks", part, "--backends", *backends, "--models", model, *once]
 
     decoding, training = timed("gpu", models[0]), timed("gpu-training", models[1])
-    return [(checks, 0.3), ({"Decoding": decoding}, 0.8), ({"Training": training}, 1)]
+    return [(checks, 0.2), ({"Generating": decoding}, 0.85), ({"Training": training}, 1)]
 
 
 def main() -> None:
@@ -89,7 +89,6 @@ def main() -> None:
             free = min(device["free_bytes"] or 0 for device in with_gpu.values())
             models = ["qwen3-8b" if free > 20 * 2**30 else "qwen3-1.7b", "qwen3-0.6b"]
         else:
-            os.environ[REHEARSAL] = os.environ["TRITON_INTERPRET"] = "1"
             lines.append("- This is a rehearsal on a CPU, so its speeds mean nothing.")
             (config := Path(scratch, "tiny.json")).write_text(json.dumps(_TINY))
             models = [str(config)] * 2

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import math
-import os
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +16,6 @@ import keras_llm
 from benchmarks import divergence
 from benchmarks.worker import Contestant, perplexity
 from keras_llm.backends import backend
-from keras_llm.backends.devices import SWITCH
 from keras_llm.data.corpus import Corpus, Layout
 from keras_llm.families import read_config
 from keras_llm.generation.engine import SHORTEST_CHUNK
@@ -71,9 +69,8 @@ class Ours(Contestant):
             folder, dtype, quantize=quantize, kv_cache_dtype=cache
         )
 
-    def make(self, fields: dict[str, Any], dtype: str, format: str | None, routes: str) -> None:
+    def make(self, fields: dict[str, Any], dtype: str, format: str | None = None) -> None:
         """With random weights that are drawn on the device, so that no file has to be written."""
-        os.environ[SWITCH] = routes
         config = read_config(fields)
         with zero_weights(format and choose_quantization(config.architecture, format)):
             self.model = keras_llm.CausalLM.class_for(config)(**fields, dtype=dtype)
@@ -97,7 +94,8 @@ class Ours(Contestant):
 
     def _forget_prompts(self) -> None:
         """Or a later round would find its text in the cache."""
-        generator_for(self.model).scheduler._start_over()
+        while generator_for(self.model).scheduler.manager.evict():
+            pass
 
     def look(self, question: str, photo: str) -> tuple[float, int]:
         parts = [{"type": "image", "image": photo}, {"type": "text", "text": question}]

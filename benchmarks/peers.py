@@ -49,8 +49,7 @@ class Transformers(Contestant):
         self.model.generate(**inputs, max_new_tokens=1)
         return time.perf_counter() - started, inputs.input_ids.shape[1]
 
-    def make(self, fields: dict[str, Any], dtype: str, compiled: bool) -> None:
-        """With a static cache, transformers compiles its step on a GPU."""
+    def make(self, fields: dict[str, Any], dtype: str) -> None:
         import torch
         import transformers
 
@@ -58,7 +57,10 @@ class Transformers(Contestant):
         config = transformers.AutoConfig.for_model(**fields)
         with torch.device(self.device):
             self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-        self.model.generation_config.cache_implementation = "static" if compiled else None
+
+    def use_static_cache(self, is_static: bool) -> None:
+        """With one, transformers compiles its step on a GPU."""
+        self.model.generation_config.cache_implementation = "static" if is_static else None
 
     def generate(self, prompts: list[list[int]], new: int, sample: bool) -> tuple[float, float]:
         import torch

@@ -30,12 +30,14 @@ class Table:
     rows: list[Sequence[str]] = field(default_factory=list)
     draw: Callable[[Any], None] | None = None
     page: Path = RESULTS
+    device: str | None = None  # if it is not this processor
 
     def markdown(self) -> str:
         if not self.header:  # a chart alone
             return self.caption
         lines = [self.header, ["---"] * len(self.header), *self.rows]
-        caption = f"{self.caption} On {THREADS} cores of `{llvm.get_host_cpu_name()}`."
+        device = self.device or f"{THREADS} cores of `{llvm.get_host_cpu_name()}`"
+        caption = f"{self.caption} On {device}."
         return "\n".join([caption, "", *(f"| {' | '.join(line)} |" for line in lines)])
 
 

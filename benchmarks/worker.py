@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 
 BACKENDS = ("jax", "torch", "tensorflow")
-REHEARSAL = "KERAS_LLM_REHEARSAL"  # if it is set, our contestants take a GPU's routes on the CPU
 
 
 class Contestant:
@@ -37,7 +36,13 @@ def perplexity(logits_of: Callable[[np.ndarray], Any], ids: list[int], length: i
 
 
 class Worker:
-    def __init__(self, kind: str, *arguments: Any, python: str = sys.executable) -> None:
+    def __init__(
+        self,
+        kind: str,
+        *arguments: Any,
+        python: str = sys.executable,
+        environment: dict[str, str] | None = None,
+    ) -> None:
         backend = kind if kind in BACKENDS else "jax"
         quiet = {"TF_CPP_MIN_LOG_LEVEL": "3", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
@@ -48,7 +53,7 @@ class Worker:
             stdout=subprocess.PIPE,
             text=True,
             cwd=Path(__file__).parents[1],
-            env=quiet | sharing | os.environ | {"KERAS_BACKEND": backend},
+            env=quiet | sharing | os.environ | {"KERAS_BACKEND": backend, **(environment or {})},
         )
         if arguments:
             self.call("load", *arguments)
@@ -78,10 +83,6 @@ def serve(kind: str) -> None:
         from benchmarks.ours import Ours
 
         contestant = Ours()
-        if REHEARSAL in os.environ:
-            from benchmarks.pretend import interpreted_gpu
-
-            (gpu := interpreted_gpu()).__enter__()  # noqa: F841  (it ends when it is dropped)
     elif kind in ("TransformerLens", "nnsight"):
         from benchmarks.interpreters import INTERPRETERS
 

@@ -2,9 +2,11 @@ import contextlib
 import gc
 import io
 import os
+import shutil
 import sys
 import tempfile
 import warnings
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,9 +17,12 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Tiny models spend their time compiling, so XLA is told not to optimise the machine code.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-if os.environ["KERAS_BACKEND"] == "jax" and "THOROUGH" not in os.environ:
+_has_older_emitters = os.environ["KERAS_BACKEND"] == "jax" and version("jax").startswith("0.10.")
+if _has_older_emitters and "THOROUGH" not in os.environ:
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"  # a third quicker again
-os.environ["TRITON_INTERPRET"] = "1"
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # tests start processes
 # A run starts cold, and leaves the user's own compiled programs alone.
 _programs = tempfile.TemporaryDirectory()
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _programs.name
@@ -29,7 +34,7 @@ os.environ["NUMBA_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" 
 gc.set_threshold(50_000, 20, 20)
 _resident = 0
 
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "kernel_cases")
 
 from hypothesis import HealthCheck, settings  # noqa: E402
 

@@ -273,11 +273,11 @@ def kernels_called():
         yield names
 
 
-def pretending(device, routes=""):
-    """Take the routes of `device`, with these trial routes on, and run them on the CPU."""
+def pretending(device):
+    """Take the routes of `device`, and run them on the CPU."""
     from benchmarks import pretend
 
-    return pretend.pretending(device, routes)
+    return pretend.pretending(device)
 
 
 def assert_close(actual, expected, tolerance=1e-4):

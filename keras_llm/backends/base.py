@@ -54,10 +54,6 @@ class Backend(KernelCalls, Sharding):
     def exact_products(self) -> AbstractContextManager[Any]:
         """In here float32 is multiplied as float32, and not as TF32 or bfloat16."""
 
-    def trial_routes(self) -> list[str]:
-        """Those of `devices.TRIAL_ROUTES` that this device could take."""
-        return ["kernels"] if self.device() == "gpu" and self.gpu_product() else []
-
     def queues_steps(self) -> bool:
         """Whether a step runs in the background, and an earlier result can be read meanwhile."""
         return False

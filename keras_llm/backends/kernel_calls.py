@@ -15,9 +15,7 @@ from keras import ops
 from keras_llm.backends.cpu import calls, panels
 from keras_llm.backends.cpu.layout import CACHE_DTYPES, PANEL
 from keras_llm.backends.cpu.self_check import usable, works
-from keras_llm.backends.devices import tries
-from keras_llm.backends.tiles import in_tiles
-from keras_llm.quantization import BF16, Q4, Q8, Format, Part
+from keras_llm.quantization import BF16, Format, Part
 from keras_llm.quantization.formats import groups_in
 from keras_llm.utils.reference import in_reference
 
@@ -70,6 +68,9 @@ class KernelCalls(ABC):
     def has_kernels(self) -> bool:
         return self.device() == "cpu" and not keras.distribution.distribution()
 
+    def has_gpu_kernels(self) -> bool:
+        return False
+
     def runs_kernels(self) -> bool:
         return in_step.get() and self.has_kernels()
 
@@ -116,23 +117,9 @@ class KernelCalls(ABC):
         arrays = (*arrays[:-1], ops.cast(arrays[-1], "int32")) if stacked else arrays
         return ops.cast(self.call_kernels(call, ops.cast(x, "float32"), *arrays), x.dtype)
 
-    def gpu_product(self) -> Callable[..., Tensor] | None:
-        """A kernel from (tiles, format, owners or None, codes, scales) to tiles, if one fits."""
+    def dequantize(self, format: Format, arrays: list[Tensor], dtype: Any) -> Tensor | None:
+        """`layers.storage.dequantization.dequantized`, in that dtype."""
         return None
-
-    def multiply_quantized_on_gpu(
-        self, x: Tensor, format: Format, arrays: list[Tensor], owners: Tensor | None
-    ) -> Tensor | None:
-        """`layers.storage.dequantization.product`"""
-        wanted = in_step.get() and tries("kernels") and not keras.distribution.distribution()
-        wanted = wanted and format in (BF16, Q8, Q4)
-        if not (kernel := wanted and self.device() == "gpu" and self.gpu_product()):
-            return None
-        if owners is not None:
-            stack = arrays[0].shape[0]
-            return in_tiles(x, owners, stack, lambda t, own: kernel(t, format, own, *arrays))
-        y = kernel(ops.reshape(x, (1, -1, x.shape[-1])), format, None, *arrays)
-        return ops.reshape(y, (*x.shape[:-1], -1))
 
     def multiply_floats(self, x: Tensor, kernel: Tensor, transposed: bool) -> Tensor | None:
         """`layers.storage.products.project`, for a kernel that lies in memory as its shape says."""
@@ -195,7 +182,7 @@ class KernelCalls(ABC):
         # These need the weights, which a kernel never stores.
         if dropout or context.hooks_scores() or context.key_mask is not None:
             return None
-        if not self.runs_kernels():
+        if not (in_step.get() and (self.has_kernels() or self.has_gpu_kernels())):
             return None
         (batch, _, length, _), positions = query.shape, context.positions
         if not isinstance(past, tuple):  # in the KV cache

@@ -22,7 +22,9 @@ class Sharding:
     averages_processes = False
 
     def join_processes(self) -> None:
-        raise ValueError(f"keras.distribution has no {keras.config.backend()} support. Use JAX.")
+        raise ValueError(
+            f"keras.distribution has no {keras.config.backend()} support. Use JAX or Torch."
+        )
 
     def begin_sharding(self, mesh: Mapping[str, int]) -> None:
         """After a distribution is set that splits weights, along axes of these sizes."""

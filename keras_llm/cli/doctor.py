@@ -47,9 +47,13 @@ def doctor(
     for row in examine(families):
         findings += row
         print(*_lines(row), sep="\n", file=out, flush=True)
-    faults = [finding for finding in findings if not finding.passed and not finding.route]
+    faults = sum(not finding.passed for finding in findings)
     seconds = round(time.monotonic() - started)
-    print("", *_verdict(findings, len(faults), seconds), sep="\n", file=out)
+    if faults:
+        verdict = f"{faults} of {len(findings)} checks failed. Please report what --json prints."
+    else:
+        verdict = f"All {len(findings)} checks passed, in {seconds} s."
+    print(f"\n{verdict}", file=out)
     if as_json:
         checks = [finding.as_json() for finding in findings]
         report = {"passed": not faults, "seconds": seconds, **machine, "checks": checks}
@@ -67,7 +71,6 @@ def _described(machine: dict[str, Any]) -> list[str]:
         f"CPU       {cpu['name']}, {cpu['cores']} cores, {show_bytes(cpu['memory_bytes'])}, "
         f"{' '.join(cpu['features'])} ({machine['system']})",
         f"Versions  {', '.join(' '.join(pair) for pair in machine['versions'].items())}",
-        *(f"Trying    {route}" for route in machine["trial_routes"]),
     ]
 
 
@@ -76,21 +79,7 @@ def _lines(row: list[Finding]) -> list[str]:
         error = "" if finding.error is None else f" {finding.error:.0e}"
         return f"{finding.check}{error}{'' if finding.passed else ' FAILED'}"
 
-    title = row[0].family + (f", trying {row[0].route}" if row[0].route else "")
     problems = [
         f"    {f.check}: {f.raised or f'{f.allowed:.0e} is allowed.'}" for f in row if not f.passed
     ]
-    return [f"{title:<16}  {'   '.join(map(cell, row))}", *problems]
-
-
-def _verdict(findings: list[Finding], faults: int, seconds: int) -> list[str]:
-    count = sum(not finding.route for finding in findings)
-    lines = [f"All {count} checks passed, in {seconds} s."]
-    if faults:
-        lines = [f"{faults} of {count} checks failed. Please report what --json prints."]
-    failed = {finding.route for finding in findings if not finding.passed}
-    if sound := sorted({finding.route for finding in findings if finding.route} - failed):
-        lines.append(
-            f"These routes are off, and passed. To use them: KERAS_LLM_TRY={','.join(sound)}"
-        )
-    return lines
+    return [f"{row[0].family:<16}  {'   '.join(map(cell, row))}", *problems]

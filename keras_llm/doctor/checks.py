@@ -11,7 +11,6 @@ import numpy as np
 from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
-from keras_llm.backends.devices import tries
 from keras_llm.families import read_config, tiny
 from keras_llm.generation.cache.manager import CacheManager
 from keras_llm.generation.engine import Engine
@@ -55,9 +54,9 @@ class Patient:
             return _largest(*self._decoded(self._model(), self._expected_logits))
 
     def quantized(self) -> float:
-        """In the dtype that `auto` gives a bfloat16 checkpoint. A GPU's kernels take only q4_0."""
+        """In the dtype that `auto` gives a bfloat16 checkpoint."""
         model = self._model(self.narrow)
-        model.quantize("q4_0" if tries("kernels") else "q4")
+        model.quantize("q4")
         rounded = [decoder_of(model).value(weight).astype("float32") for weight in self.table]
         expected = self._on_reference(rounded, self._plain_logits)
         return _typical(*self._decoded(model, expected, prompts=self.typical))

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from keras_llm.backends import backend
-from keras_llm.backends.devices import SWITCH, tries
 from keras_llm.doctor.checks import EXACT, ROUNDED, TYPICAL, Patient
 
 Checks = dict[str, tuple[Callable[[Patient], float], float]]
@@ -25,18 +24,14 @@ _NARROW: Checks = {
     "16-bit generation": (Patient.narrow_generation, ROUNDED),
     "16-bit training": (Patient.narrow_training, ROUNDED),
 }
-_TRIALS = {"graphs": tuple(_CACHED), "grouped": tuple(_NARROW), "kernels": ("packed",)}
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`route` is a trial route that is off, and was on for this check alone."""
-
     family: str
     check: str
     error: float | None
     allowed: float
-    route: str | None = None
     raised: str | None = None
 
     @property
@@ -48,12 +43,13 @@ class Finding:
 
 
 def examine(families: Sequence[str]) -> Iterator[list[Finding]]:
-    """The findings of each family, and then those of each trial route, which may spoil a GPU."""
-    on_cpu, patients = backend.device() == "cpu", {name: Patient(name) for name in families}
+    """The findings of each family in turn."""
+    on_cpu = backend.device() == "cpu"
 
-    def usual(name: str) -> list[Finding]:
+    def findings(name: str) -> list[Finding]:
         checks = _ON_A_CPU if on_cpu else _ELSEWHERE | (_NARROW if name in TYPICAL else {})
-        return [_run(name, patients[name], *check) for check in checks.items()]
+        patient = Patient(name)
+        return [_run(patient, check, *how) for check, how in checks.items()]
 
     threads = min(os.cpu_count() or 1, 8) if backend.compiles_shapes else 1  # to compile in
     with (
@@ -61,25 +57,16 @@ def examine(families: Sequence[str]) -> Iterator[list[Finding]]:
         backend.exact_products(),  # where it is global, one thread must not end it for another
         ThreadPoolExecutor(threads) as pool,
     ):
-        yield from pool.map(usual, families)
-        for route in backend.trial_routes():
-            if not tries(route):
-                checks = [(name, (_CACHED | _NARROW)[name]) for name in _TRIALS[route]]
-                for family in filter(patients.__contains__, TYPICAL):
-                    yield [_run(family, patients[family], *check, route) for check in checks]
+        yield from pool.map(findings, families)
 
 
-def _run(family: str, patient: Patient, name: str, check: Any, route: str | None = None) -> Finding:
-    (measure, allowed), before = check, os.environ.get(SWITCH, "")
+def _run(
+    patient: Patient, check: str, measure: Callable[[Patient], float], allowed: float
+) -> Finding:
     try:
-        if route:
-            os.environ[SWITCH] = f"{before} {route}"
         error = measure(patient)
         raised = None if math.isfinite(error) else "The result is not finite."
     except Exception as fault:  # the other checks still tell something
         where = traceback.extract_tb(fault.__traceback__)[-1]
         raised = f"{type(fault).__name__} in {where.name}: {fault}"[:600]
-    finally:
-        if route:
-            os.environ[SWITCH] = before
-    return Finding(family, name, None if raised else error, allowed, route, raised)
+    return Finding(patient.name, check, None if raised else error, allowed, raised)

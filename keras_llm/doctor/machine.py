@@ -12,7 +12,6 @@ import psutil
 import keras_llm
 from keras_llm.backends import backend
 from keras_llm.backends.cpu.target import target
-from keras_llm.backends.devices import TRIAL_ROUTES, tries
 
 _PACKAGES = re.compile(
     r"keras|jax(lib|-cuda.*-plugin)?|libtpu|torch|triton|tensorflow(-cpu)?|nvidia-cudnn.*|numba"
@@ -32,7 +31,6 @@ def describe_machine() -> dict[str, Any]:
         "backend": keras.config.backend(),
         "device": vars(backend.describe_device()),
         "devices": backend.list_devices(),
-        "trial_routes": [route for route in TRIAL_ROUTES if tries(route)],
         "cpu": {
             "name": target().name,
             "cores": os.cpu_count(),

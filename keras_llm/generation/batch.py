@@ -87,12 +87,13 @@ class Batch:
             self.draft_policy.settle(size, 1, [], gained=1)
             return self._choose(logits, requests, may_run_ahead)
         width, drafts = self._plan(requests)
-        made, started = _tokens_made(requests), backend.clock()
+        is_timed = any(request.params.drafter for request in requests.values())
+        made, started = _tokens_made(requests), backend.clock() if is_timed else 0
         if width > 1:
             self._wide_step(requests, width, drafts)
         else:
             self._choose(self._decode(requests), requests, may_run_ahead)
-        if any(request.params.drafter for request in requests.values()):
+        if is_timed:
             self.draft_policy.note_step(size, width, backend.clock() - started)
             drafted = [(requests[i].params.drafter, len(tokens)) for i, tokens in drafts.items()]
             gained = (_tokens_made(requests) - made) / len(requests)

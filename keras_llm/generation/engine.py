@@ -29,6 +29,7 @@ _KEPT_HOOKS = 8  # the steps of so many stay compiled
 # The fewest tokens that a block table lists. Each doubling compiles. A kernel reads only the
 # filled blocks, but the reference implementation gathers them all.
 _LISTED_FOR_KERNELS, _LISTED = 32768, 256
+_CHEAP_TO_GATHER = 1024  # tokens of all rows, on an accelerator
 Caches = Sequence[KVCache | None]  # a step's rows, of one manager. None is padding
 
 
@@ -88,8 +89,12 @@ class Engine:
         self.decode_step, self.chunk_step = self._steps_with(())
         self._logits_step = backend.compile(self._logits_at, self.variables)
         self._decoded_shapes: set[tuple[int, ...]] = set()
-        self._listed = (_LISTED_FOR_KERNELS if self._attends_in_place() else _LISTED) // BLOCK
+        self._listed = _LISTED_FOR_KERNELS if self._attends_in_place() else _LISTED
+        self._cheap = 0 if backend.device() == "cpu" else _CHEAP_TO_GATHER
         return self
+
+    def _rows(self, caches: Caches, counts: Sequence[int]) -> Rows:
+        return rows_of(caches, counts, max(self._listed, self._cheap // len(caches)) // BLOCK)
 
     def _steps_with(self, fields: tuple[str, ...]) -> tuple[Step, Step]:
         """To decode and to add a chunk. Their last arguments are these fields of the context."""
@@ -160,7 +165,7 @@ class Engine:
         token_ids = np.zeros((len(caches), width), "int32")
         for index, chunk in enumerate(chunks):
             token_ids[index, : len(chunk)] = chunk
-        rows = rows_of(caches, [*map(len, chunks)], self._listed)
+        rows = self._rows(caches, [*map(len, chunks)])
         totals = rows.start + rows.count if lengths is None else np.array(lengths, "int32")
         fields = self._fields_of(caches, width) | fields
         step, more = self._steps_with((*fields,))[1], [*self.hooks.tensors, *fields.values()]
@@ -194,7 +199,7 @@ class Engine:
 
     def _rows_to_decode(self, caches: Caches) -> tuple[Rows, tuple[int, ...]]:
         """And the sizes that decide which program serves them."""
-        rows = rows_of(caches, [int(cache is not None) for cache in caches], self._listed)
+        rows = self._rows(caches, [int(cache is not None) for cache in caches])
         pools = next(filter(None, caches)).tables
         sizes = *rows.tables.shape, *(pool.capacity for pool in pools)
         return rows, (*sizes, len(_after_images(caches, 1)))

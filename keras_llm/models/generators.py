@@ -8,7 +8,6 @@ from typing import Any
 import keras
 
 from keras_llm.backends import Tensor, backend
-from keras_llm.backends.devices import SWITCH, tries
 from keras_llm.generation.base import BaseScheduler
 from keras_llm.generation.cache.disk import PromptCache
 from keras_llm.generation.cache.settings import CacheSettings
@@ -118,13 +117,5 @@ def warn_if_slow(variables: list[keras.Variable]) -> None:
         warnings.warn(
             f"On a CPU, {keras.config.backend()} multiplies {narrow[-1]} weights more slowly "
             'than float32. For speed, load the model with quantize="bf16", "q8" or "q4".',
-            stacklevel=2,
-        )
-    is_quantized = any("/packed_" in variable.path for variable in variables)
-    dequantizes = is_quantized and not tries("kernels")
-    if dequantizes and keras.config.backend() == "torch" and "kernels" in backend.trial_routes():
-        warnings.warn(
-            "On a GPU, Torch dequantizes the weights in every step, which is slow. If `keras-llm "
-            f"doctor` passes the kernels here, set {SWITCH}=kernels. They take bf16, q8 and q4_0.",
             stacklevel=2,
         )

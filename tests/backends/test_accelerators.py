@@ -5,7 +5,6 @@ import functools
 import gc
 import importlib.util
 import re
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -16,7 +15,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import ops
 
-from benchmarks.pretend import EmulatedGraph, tensors_in
 from helpers import (
     H100,
     KINDS,
@@ -131,20 +129,6 @@ def test_the_quantized_formulas(product):
         check_product(*product)
 
 
-@pytest.mark.only_on("jax", "torch")
-@settings(max_examples=20)
-@given(products())
-@pytest.mark.slow
-@pytest.mark.compiles
-def test_the_gpu_kernels_in_their_interpreters(product):
-    with pretending(H100, "kernels"), mock.patch.object(dequantization, "product", None):
-        if not (kernel := backend.gpu_product()) and sys.platform != "linux":
-            pytest.skip("Triton is for Linux.")
-        kernel = functools.partial(kernel, interpret=True) if BACKEND == "jax" else kernel
-        with mock.patch.object(backend, "gpu_product", lambda: kernel):
-            check_product(*product)
-
-
 @pytest.mark.only_on("torch")
 def test_torchs_grouped_product():
     random, groups = np.random.default_rng(0), np.array([0, 0, 0, 2, 4, 4], "int32")
@@ -153,7 +137,7 @@ def test_torchs_grouped_product():
     def product(rows, kernels, groups):
         return backend.grouped_matmul(*(ops.cast(x, "bfloat16") for x in (rows, kernels)), groups)
 
-    with pretending(H100, "grouped"), mock.patch.object(backend, "multiply_tiles", None):
+    with pretending(H100), mock.patch.object(backend, "multiply_tiles", None):
         actual = in_a_step(product, rows, kernels, groups)
     assert_close(actual, np.einsum("ni,noi->no", rows, kernels[groups]), 0)
 
@@ -236,6 +220,44 @@ def test_a_token_is_read_after_the_next_step_is_queued():
 # Torch's.
 
 
+def tensors_in(*trees):
+    return [x for x in keras.tree.flatten(trees) if keras.ops.is_tensor(x)]
+
+
+class EmulatedGraph:
+    """Does what a CUDA graph does: the same operations, on the same memory, only when replayed."""
+
+    @contextlib.contextmanager
+    def capture(self, *options):
+        from torch.utils._python_dispatch import TorchDispatchMode
+
+        def alias(x):
+            return x.detach() if keras.ops.is_tensor(x) else x
+
+        class Deferring(TorchDispatchMode):
+            def __torch_dispatch__(_, function, types, args=(), kwargs=None):
+                assert "_local_scalar_dense" not in str(function)
+                writes = function._schema.is_mutable
+                result = args[0] if writes else function(*args, **kwargs or {})
+                call = keras.tree.map_structure(alias, (args, kwargs or {}, result))
+                self.calls.append((function, *call))
+                return result
+
+        self.calls = []
+        with Deferring():
+            yield
+
+    def pool(self):
+        return None
+
+    def replay(self):
+        for function, args, kwargs, results in self.calls:
+            new = function(*args, **kwargs)
+            for place, value in zip(tensors_in(results), tensors_in(new), strict=True):
+                if place.data_ptr() != value.data_ptr():
+                    place.copy_(value)
+
+
 @contextlib.contextmanager
 def operations():
     """Each of Torch's operations in here, with its arguments and its result."""
@@ -302,21 +324,60 @@ def test_no_copy_of_the_experts_is_large_or_kept(tokens, training):
     assert sum(others(kept)) <= 3 * rows.numel()
 
 
+@contextlib.contextmanager
+def graphs():
+    """CUDA's on a GPU, and else emulated ones. Gives a mock that counts them."""
+    import torch
+
+    from keras_llm.backends.torch import backend as module
+    from keras_llm.backends.torch import graphs
+
+    with contextlib.ExitStack() as stack:
+        made = mock.Mock(wraps=graphs.capture_on_gpu)
+        if not torch.cuda.is_available():
+            emulated = {"CUDAGraph": EmulatedGraph, "graph": EmulatedGraph.capture}
+            step = lambda *given: module.RecordedStep(*given, made)  # noqa: E731
+            stack.enter_context(pretending(H100))
+            stack.enter_context(mock.patch.object(backend, "compile", step))
+            stack.enter_context(mock.patch.object(graphs, "_side_stream"))
+            stack.enter_context(
+                mock.patch.multiple("torch.cuda", current_stream=mock.Mock(), **emulated)
+            )
+        stack.enter_context(mock.patch.object(module, "capture_on_gpu", made))
+        yield made
+
+
+@pytest.mark.only_on("torch")
+@pytest.mark.parametrize(
+    ("function", "is_captured"),
+    [
+        (lambda x: x * (x > 0), True),
+        (lambda x: x * x[x.abs() < 99].sum(), False),
+        (lambda x: x * (x.abs() < 99).nonzero().sum(), False),
+    ],
+)
+def test_a_step_that_waits_for_the_device_is_no_graph(function, is_captured):
+    with graphs() as made:
+        step = backend.compile(lambda state, x: (state, function(x)), [])
+        for seed in range(6):
+            x = np.random.default_rng(seed).normal(size=4).astype("float32")
+            expected = backend.to_numpy(function(ops.convert_to_tensor(x)))
+            assert_close(backend.to_numpy(step([], x)[1]), expected)
+    assert made.called == is_captured
+
+
 @pytest.mark.only_on("torch")
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5_moe"])
 def test_graphs_give_the_same_text_to_interleaved_streams(name):
     options = {"max_new_tokens": 12, "stop_token_ids": [], "seed": 0, "repetition_penalty": 1.5}
     expected = [shared_model(name).generate(prompt, **options) for prompt in ("ab", "cde")]
-    made = mock.Mock(side_effect=EmulatedGraph)
-    with (
-        pretending(H100, "graphs"),
-        mock.patch.multiple("torch.cuda", CUDAGraph=made, graph=EmulatedGraph.capture),
-    ):
+    with graphs() as made:
         model = fresh_model(name, dtype="float32")
         streams, texts = [model.stream(prompt, **options) for prompt in ("ab", "cde")], ["", ""]
         for turn in range(24):
             texts[turn % 2] += next(streams[turn % 2], "")
-        assert texts == expected and made.call_count == 1  # the step that they share
+        assert texts == expected and made.called
+        made.reset_mock()  # it holds its arguments
         del streams
         scheduler_of(model)._start_over()  # which drops the pools
         gc.collect()
@@ -324,31 +385,6 @@ def test_graphs_give_the_same_text_to_interleaved_streams(name):
 
 
 # Real compilers, which need no device.
-
-COMPILE_TRITON = """
-import itertools, triton
-from triton.backends.compiler import GPUTarget
-from keras_llm.backends.torch.triton_product import blocks_for, product
-for (capability, floats), rows, bits in itertools.product(
-    [(75, "fp16"), (90, "bf16")], [1, 256], [4, 8, 16]
-):
-    fixed = {"WORDS": 128 * bits, "BITS": bits, **blocks_for(rows)}
-    fixed |= {"owners": None} if bits == 8 else {}
-    types = [f"*{floats}", "*i32", "*fp16", "*i32", f"*{floats}", "i32", "i32"]
-    signature = dict(zip(product.arg_names, types)) | dict.fromkeys(fixed, "constexpr")
-    source = triton.compiler.ASTSource(product, signature, fixed)
-    kernel = triton.compile(source, GPUTarget("cuda", capability, 32))
-    assert kernel.asm["cubin"] and kernel.metadata.shared < 2**16
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.compiles
-@pytest.mark.only_on("torch")
-@pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux.")
-def test_the_triton_kernel_compiles_for_a_t4_and_an_h100(tmp_path):
-    result = run("-c", COMPILE_TRITON, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
-    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.slow
@@ -360,4 +396,4 @@ def test_xla_compiles_for_a_t4_and_an_h100_and_stores_no_quantized_matrix():
     assert result.returncode == 0, result.stderr
     sizes = np.array(re.findall(r"\| ([\d.]+), \d+ \| ([\d.]+), \d+", result.stdout), float)
     # Beyond what floats need. In 16 bits, the block's matrices take from 33 to 201 MB.
-    assert len(sizes) == 5 and (sizes[2:] - sizes[[0, 1, 0]] < [33 / 4, 201 / 2]).all()
+    assert len(sizes) == 4 and (sizes[2:] - sizes[:2] < [33 / 4, 201 / 2]).all()

@@ -27,12 +27,11 @@ def test_a_cpu_passes():
 @pytest.mark.only_on("torch")
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_a_trial_route_that_fails_is_reported_and_is_no_fault():
-    with pretending(T4):  # there is no CUDA here to capture a graph with
+def test_another_device_is_held_to_the_cpu():
+    with pretending(T4):
         code, report = doctor()
-    usual = [each["check"] for each in report["checks"] if "route" not in each]
-    assert code == 0 and {"logits", "training", "16-bit training"} < set(usual)
-    assert {each.get("route") for each in report["checks"] if not each["passed"]} == {"graphs"}
+    checks = {each["check"] for each in report["checks"]}
+    assert code == 0 and {"logits", "training", "16-bit training"} < checks
 
 
 @pytest.mark.only_on("torch")

@@ -280,7 +280,7 @@ def test_what_can_never_fit_is_refused_at_once_with_the_figures():
 
 
 def test_a_pool_keeps_its_blocks_when_it_grows_or_shrinks(monkeypatch):
-    monkeypatch.setattr("keras_llm.generation.cache.manager._FIRST_TOKENS_ON_CPU", 64)
+    monkeypatch.setattr("keras_llm.generation.cache.manager._FIRST_TOKENS", 64)
     engine, manager = engine_of(model := shared_model("llama")), CacheManager()
     gone, kept = (manager.new_cache(engine.layout) for _ in range(2))
     engine.logits_after(gone, ids(30, 1)), engine.logits_after(kept, ids(30))

@@ -99,13 +99,6 @@ class Jax(JaxSharding, XlaBackend):
     def gradients(self, scalar: Callable[[list[Tensor]], Tensor], at: list[Tensor]) -> list[Tensor]:
         return jax.grad(scalar)(at)
 
-    def gpu_product(self) -> Callable[..., Tensor] | None:
-        if self.describe_device().generation < 8:
-            return None
-        from keras_llm.backends.jax import pallas_product  # Pallas is slow to import
-
-        return pallas_product.multiply
-
     def compile(self, step: Step, variables: Sequence[keras.Variable]) -> Step:
         _keep_programs_between_runs()
         # XLA leaves AVX-512 unused by default. It makes decoding a tenth faster.

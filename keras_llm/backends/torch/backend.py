@@ -1,7 +1,6 @@
 """Torch: a repeated step is recorded once, which removes Keras' Python from every later call."""
 
 import functools
-import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -12,42 +11,43 @@ import torch
 from keras import ops
 from torch.nn import functional
 
-from keras_llm.backends.base import Backend, Step, Tensor
+from keras_llm.backends.base import Step, Tensor
 from keras_llm.backends.cpu.calls import Call
-from keras_llm.backends.devices import Device, tries
+from keras_llm.backends.devices import Device
 from keras_llm.backends.memory import aligned_zeros
 from keras_llm.backends.torch import arrays, experts, kernels, split_products
+from keras_llm.backends.torch.gpu.calls import TritonCalls
 from keras_llm.backends.torch.graphs import capture_on_gpu
 from keras_llm.backends.torch.pinning import pin
 from keras_llm.backends.torch.products import multiply_on_cpu, multiply_to_train
 from keras_llm.backends.torch.sharding import TorchSharding
-from keras_llm.backends.torch.steps import RecordedStep, download, upload
+from keras_llm.backends.torch.steps import RecordedStep, download, here, upload
 
 
-class Torch(TorchSharding, Backend):
+class Torch(TorchSharding, TritonCalls):
     narrow_types_on_cpu = True
     compiles_shapes = False
 
     def device(self) -> str:
-        return ops.zeros(()).device.type.replace("cuda", "gpu")
+        return here().type.replace("cuda", "gpu")
 
     def compile(self, step: Step, variables: Sequence[keras.Variable]) -> Step:
         if self.computes_jointly():  # a recording would fix what the processes exchange
             return RecordedStep(step, variables, None, records=False)
-        if self.device() == "gpu" and tries("graphs"):
+        if here().type == "cuda":
             return RecordedStep(step, variables, capture_on_gpu)
         return RecordedStep(step, variables, pin if self.device() == "cpu" else None)
 
     def describe_device(self) -> Device:
-        here, kind = ops.zeros(()).device, self.device()
-        if here.type == "mps":  # a Mac's GPU may take about three quarters of the memory
+        place, kind = here(), self.device()
+        if place.type == "mps":  # a Mac's GPU may take about three quarters of the memory
             free = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
             return Device(kind, "Apple GPU", free_bytes=free)
-        if here.type != "cuda":
-            return Device(kind, here.type)
-        generation = 0 if torch.version.hip else torch.cuda.get_device_capability(here)[0]
-        cached = torch.cuda.memory_reserved(here) - torch.cuda.memory_allocated(here)
-        free, name = torch.cuda.mem_get_info(here)[0] + cached, torch.cuda.get_device_name(here)
+        if place.type != "cuda":
+            return Device(kind, place.type)
+        generation = 0 if torch.version.hip else torch.cuda.get_device_capability(place)[0]
+        cached = torch.cuda.memory_reserved(place) - torch.cuda.memory_allocated(place)
+        free, name = torch.cuda.mem_get_info(place)[0] + cached, torch.cuda.get_device_name(place)
         return Device(kind, name, generation, not 0 < generation < 8, free)
 
     def list_devices(self) -> list[str]:
@@ -56,7 +56,7 @@ class Torch(TorchSharding, Backend):
 
     def place_of(self, variable: keras.Variable) -> Any:
         place = variable.value.device
-        return None if place == ops.zeros(()).device else str(place)
+        return None if place == here() else str(place)
 
     @contextmanager
     def exact_products(self) -> Iterator[None]:
@@ -67,16 +67,11 @@ class Torch(TorchSharding, Backend):
         finally:
             torch.backends.cuda.matmul.fp32_precision = before
 
-    def trial_routes(self) -> list[str]:
-        # On other GPUs, Torch's grouped product is a loop that waits for the device.
-        own = ["graphs", *["grouped"] * (self.describe_device().generation in (9, 10))]
-        return [*own, *super().trial_routes()] if self.device() == "gpu" else []
-
     def queues_steps(self) -> bool:
         return self.device() == "gpu"
 
     def constant(self, value: np.ndarray) -> Tensor:
-        return upload(value, ops.zeros(()).device)
+        return upload(value, here())
 
     def fetch(self, tensor: Tensor) -> Callable[[], np.ndarray]:
         return download(tensor) if tensor.is_cuda else super().fetch(tensor)
@@ -98,13 +93,6 @@ class Torch(TorchSharding, Backend):
         result = function(arrays.mixing(x), *rest)
         return arrays.plain(result) if isinstance(result, arrays.MixesWithNumPy) else result
 
-    def gpu_product(self) -> Callable[..., Tensor] | None:
-        if not importlib.util.find_spec("triton"):  # Torch brings it on Linux only
-            return None
-        from keras_llm.backends.torch import triton_product
-
-        return lambda tiles, format, *rest: triton_product.multiply(tiles, format.bits, *rest)
-
     def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
         return kernels.as_operation(call, len(operands))(*operands)
 
@@ -117,9 +105,6 @@ class Torch(TorchSharding, Backend):
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return ops.zeros((), dtype).new_empty(shape)
-
-    def put(self, array: Tensor, indices: tuple[Tensor, ...], new: Tensor) -> Tensor:
-        return array.index_put_(indices, new)
 
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
         if self.is_sharded(variable):
@@ -204,7 +189,8 @@ class Torch(TorchSharding, Backend):
             y = self.multiply_stacked_floats(rows, kernels, groups) if in_order else None
             return experts.multiply_groups(rows, kernels, groups) if y is None else y
         suits = rows.dtype == torch.bfloat16 and not any(size % 8 for size in kernels.shape[1:])
-        if suits and tries("grouped") and "grouped" in self.trial_routes():
+        # On other GPUs, Torch's grouped product is a loop that waits for the device.
+        if suits and self.describe_device().generation in (9, 10):
             return experts.multiply_natively(rows, kernels, groups)
         return super().grouped_matmul(rows, kernels, groups, most)
 

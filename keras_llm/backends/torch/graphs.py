@@ -1,8 +1,12 @@
 """Replays a recorded step at fixed addresses: on a GPU, one launch in place of a thousand."""
 
+import contextlib
+import functools
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +16,10 @@ from keras_llm.backends.torch.recorder import Program
 Tensors = Sequence[Tensor]
 # Runs a program on (weights, buffers, inputs). Gives a function that does so again, and the output.
 Capture = Callable[[Program, Tensors, Tensors, Tensors], tuple[Callable[[], object], Tensor]]
-_capturing = threading.Lock()  # Torch captures on one stream
+# Threads may share a step, and the graphs of a CUDA stream share their scratch memory.
+_replaying = threading.Lock()
+_streams: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # of each graph
+_side_stream = functools.cache(torch.cuda.Stream)
 
 
 class Graphed:
@@ -33,26 +40,34 @@ class Graphed:
             for buffer in buffers:
                 weakref.finalize(buffer, _forget, weakref.ref(self), key)
             return _in_place(self.program, self.weights, buffers, inputs)
-        if graph := self._graphs[key]:
-            fixed, replay, output = graph
-            for place, new in zip(fixed, inputs, strict=True):
-                place.copy_(new)
-            replay()
-        else:
-            fixed = [tensor.clone() for tensor in inputs]
-            replay, output = self.capture(self.program, self.weights, buffers, fixed)
-            self._graphs[key] = fixed, replay, output
-        return output.clone()  # the next replay writes over it
+        with contextlib.nullcontext() if inputs[0].is_cpu else _replaying:
+            if graph := self._graphs[key]:
+                fixed, replay, output = graph
+                for place, new in zip(fixed, inputs, strict=True):
+                    place.copy_(new)
+                replay()
+            else:
+                fixed = [tensor.clone() for tensor in inputs]
+                replay, output = self.capture(self.program, self.weights, buffers, fixed)
+                self._graphs[key] = fixed, replay, output
+            return output.clone()  # the next replay writes over it
 
 
 def capture_on_gpu(
     program: Program, weights: Tensors, buffers: Tensors, inputs: Tensors
 ) -> tuple[Callable[[], object], Tensor]:
-    with torch.cuda.device_of(inputs[0]):
-        graph = torch.cuda.CUDAGraph()
-        with _capturing, torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    sharing = next((other for other, own in _streams.items() if own == stream), None)
+    pool, collects = sharing and sharing.pool(), gc.isenabled()
+    gc.disable()  # to free another graph now would spoil this one
+    try:
+        with torch.cuda.graph(graph, pool, _side_stream(stream.device), "thread_local"):
             output = _in_place(program, weights, buffers, inputs)
-        graph.replay()  # nothing ran while it was captured
+    finally:
+        if collects:
+            gc.enable()
+    _streams[graph] = stream
+    graph.replay()  # nothing ran while it was captured
     return graph.replay, output
 
 

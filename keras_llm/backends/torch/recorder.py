@@ -26,6 +26,9 @@ _READS_VALUES = {
     *("data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__"),
 }
 
+# On a GPU these wait for the device, as do a copy to the host and indexing by a mask.
+_WAITS = re.compile("nonzero|argwhere|unique|masked_s|bincount|repeat_interleave|linalg_(?!.*norm)")
+
 
 @dataclass(frozen=True)
 class Program:
@@ -34,6 +37,7 @@ class Program:
     constants: list[torch.Tensor]
     has_large_products: bool
     made_bytes: int  # of all its results but views, as if none were freed
+    waits: bool  # for a GPU, so that it cannot be a CUDA graph
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         return self.forward(*self.constants, *inputs)
@@ -52,8 +56,16 @@ def record(
     # would map and unmap another. One that fits in none gets its own, with room to spare.
     code, constants = forward.__code__, recorder.constants[::-1]
     forward.__func__.__code__ = code.replace(co_stacksize=code.co_stacksize + _CHUNK)
-    sizes = recorder.has_large_products, recorder.made_bytes
-    return Program(recorder.graph, forward, constants, *sizes), results
+    notes = recorder.has_large_products, recorder.made_bytes, recorder.waits
+    return Program(recorder.graph, forward, constants, *notes), results
+
+
+def _waits(name: str, operands: list[Any], outputs: Sequence[torch.Tensor]) -> bool:
+    tensors = [x for x in (*operands, *outputs) if isinstance(x, torch.Tensor)]
+    if name == "__getitem__" or name.startswith("index_put"):
+        return any(x.dtype == torch.bool or x.is_cpu for x in tensors[1:-1])
+    is_search = name == "where" and len(operands) == 1
+    return is_search or any(x.is_cpu and x.ndim for x in tensors) or bool(_WAITS.search(name))
 
 
 class _Recorder(TorchFunctionMode):
@@ -68,7 +80,7 @@ class _Recorder(TorchFunctionMode):
         self.constant_nodes: dict[Any, fx.Node] = {}
         self.watched: list[weakref.ref[torch.Tensor]] = []
         self.earlier: dict[str, fx.Node] = {}
-        self.has_large_products, self.made_bytes = False, 0
+        self.has_large_products, self.made_bytes, self.waits = False, 0, False
 
     def node_for(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -110,6 +122,7 @@ class _Recorder(TorchFunctionMode):
         if _PRODUCTS.search(name):
             sizes = [x.numel() for x in (*operands, *outputs) if isinstance(x, torch.Tensor)]
             self.has_large_products |= sum(sizes) >= _LARGE
+        self.waits = self.waits or _waits(name, operands, outputs)
         node = self._call(function, *map_aggregate((args, kwargs), self.node_for))
         if in_place and id(args[0]) not in self.nodes:
             raise RuntimeError(f"A compiled step cannot call {name} on a constant.")

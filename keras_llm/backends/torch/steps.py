@@ -1,6 +1,7 @@
 """A compiled step on Torch, and moving its inputs and results without waiting for the device."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
 from typing import Any
 
@@ -11,10 +12,19 @@ from keras import ops, tree
 
 from keras_llm.backends.base import Step, Tensor, Tree
 from keras_llm.backends.kernel_calls import in_step
-from keras_llm.backends.torch.graphs import Capture, Graphed
+from keras_llm.backends.torch.graphs import Capture, Graphed, Tensors
 from keras_llm.backends.torch.pinning import MOST_BYTES
 from keras_llm.backends.torch.recorder import Program, record
 from keras_llm.backends.torch.threads import threads_if
+
+
+def here() -> torch.device:
+    """Where Keras puts a new tensor. An empty one launches no kernel."""
+    return ops.empty((0,)).device
+
+
+def _current(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def upload(value: Any, device: torch.device) -> Tensor:
@@ -49,7 +59,7 @@ class RecordedStep:
     ) -> None:
         # A variable keeps its tensor for life, and `assign` writes into that.
         self.step, self.weights = step, [variable.value for variable in variables]
-        self.device = ops.zeros(()).device
+        self.device = here()
         self.programs: dict[Any, Program | None] = {}
         self.capture, self.graphs, self.records = capture, dict[Any, Graphed](), records
 
@@ -68,8 +78,9 @@ class RecordedStep:
             return [*tree.flatten(new_state), output]
 
         program = self.programs.get(shapes)
-        with threads_if(not program or program.has_large_products):
-            if program and buffers and self.capture and self._is_worth_capturing(program, tensors):
+        # Triton and CUDA graphs take the current GPU, and not their tensors'.
+        with threads_if(not program or program.has_large_products), _current(self.device):
+            if program and self.capture and self._is_worth_capturing(program, buffers, tensors):
                 if shapes not in self.graphs:
                     self.graphs[shapes] = Graphed(program, self.weights, self.capture)
                 return state, self.graphs[shapes](buffers, tensors)
@@ -81,6 +92,8 @@ class RecordedStep:
                 self.programs[shapes], results = None, run()
         return tree.pack_sequence_as(state, results[:-1]), results[-1]
 
-    def _is_worth_capturing(self, program: Program, inputs: list[Tensor]) -> bool:
-        held = program.made_bytes + sum(tensor.nbytes for tensor in inputs)
-        return held <= MOST_BYTES or not inputs[0].is_cpu
+    def _is_worth_capturing(self, program: Program, buffers: Tensors, inputs: Tensors) -> bool:
+        copied = sum(tensor.nbytes for tensor in inputs)
+        if inputs[0].is_cpu:
+            return bool(buffers) and copied + program.made_bytes <= MOST_BYTES
+        return not program.waits and copied <= MOST_BYTES

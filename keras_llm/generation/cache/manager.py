@@ -12,7 +12,8 @@ from keras_llm.generation.tokens import power_of_two
 from keras_llm.utils.memory import unwritten_pages_are_free
 
 # A pool's first capacity, in tokens. Each new one compiles, and on a CPU an empty block is free.
-_FIRST_TOKENS, _FIRST_TOKENS_ON_CPU = 1024, 16384
+_FIRST_TOKENS, _FEWEST_TOKENS = 16384, 1024
+_FIRST_SHARE = 0.25  # of the budget, at most, where an empty block takes memory
 _WORTH_GIVING_BACK = 2**26
 _LOOSE = 0.25  # a pool with so much free is worth moving, to make room in another
 
@@ -35,13 +36,16 @@ class CacheManager:
         self.evict: Callable[[], bool] = lambda: False
         self._is_lazy = backend.device() == "cpu" and unwritten_pages_are_free()
         self._first_states = 64 if self._is_lazy else 4
-        self._first_tokens = _FIRST_TOKENS_ON_CPU if self._is_lazy else _FIRST_TOKENS
+        is_roomy = self._is_lazy or backend.device() != "cpu"
+        self._first_tokens = _FIRST_TOKENS if is_roomy else _FEWEST_TOKENS
         self._pools: dict[CacheLayout, tuple[list[dict[str, Tensor]], list[Pool]]] = {}
 
     def expect(self, sequences: int, length: int) -> None:
-        """Where that is free, have room for them from the start, so that no pool ever grows."""
+        """Have room for them from the start, so that a pool seldom grows."""
         if self._is_lazy:
             self._first_states, self._first_tokens = 32 * sequences, 2 * sequences * length
+        elif backend.device() != "cpu":
+            self._first_tokens = power_of_two(sequences * length, _FEWEST_TOKENS)
 
     def anew(self) -> CacheManager:
         """An empty one, whose pools will have the same shapes."""
@@ -80,12 +84,23 @@ class CacheManager:
             pool.shrink()
         return bool(loose)
 
+    def _first_capacity(self, pool: Pool) -> int:
+        if pool.kind.is_state:
+            return self._first_states
+        tokens, share = self._first_tokens, _FIRST_SHARE * self.budget / len(self.pools())
+        while (
+            not self._is_lazy
+            and tokens > _FEWEST_TOKENS
+            and tokens // BLOCK * pool.block_bytes > share
+        ):
+            tokens //= 2
+        return tokens // BLOCK
+
     def _next_capacity(self, pool: Pool, room: int) -> int:
-        first = self._first_states if pool.kind.is_state else self._first_tokens // BLOCK
         most = pool.size + (room if len(self.pools()) == 1 else max(room // 2, 2 - pool.size, 1))
         if self._is_lazy:  # a shape for which the next process will find its programs
             most = power_of_two(self.budget // pool.block_bytes, 2)
-        return min(power_of_two(max(first, 2 * pool.capacity), 2), most)
+        return min(power_of_two(max(self._first_capacity(pool), 2 * pool.capacity), 2), most)
 
     def has_room(self, lengths: dict[KVCache, int]) -> bool:
         """Whether each of these can reach its length, and then gain a block."""
@@ -101,8 +116,14 @@ class CacheManager:
     def give_back(self) -> None:
         """For when nothing runs: a pool that is mostly free shrinks."""
         for pool in self.pools():
-            if (len(pool.free) - len(pool.used)) * pool.block_bytes > _WORTH_GIVING_BACK:
+            if (len(pool.free) - len(pool.used)) * pool.block_bytes <= _WORTH_GIVING_BACK:
+                continue
+            # An accelerator goes back to a size that it has had, since a new one would compile.
+            earlier = power_of_two(2 * len(pool.used), self._first_capacity(pool))
+            if self._is_lazy:
                 pool.shrink()
+            elif earlier < pool.capacity:
+                pool.repack(earlier)
 
 
 def bytes_of(caches: Iterable[KVCache]) -> int:

@@ -192,6 +192,8 @@ def pulled_back(
 
 def _after(earlier: Tensor, format: Format, arrays: list[Tensor]) -> Tensor:
     """A band in floats. A compiler would make all a model's at once, unless each had to wait."""
+    if (matrix := backend.dequantize(format, arrays, earlier.dtype)) is not None:
+        return matrix
     zero = 0.0 * ops.cast(ops.any(ops.isnan(earlier[..., :1])), "float32")
     codes = ops.add(arrays[0], ops.cast(zero, format.code_dtype))
     return ops.cast(dequantized(format, [codes, *arrays[1:]]), earlier.dtype)

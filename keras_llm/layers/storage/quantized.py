@@ -185,8 +185,7 @@ class QuantizedMatrix(keras.layers.Layer):
             return y
         ys = []
         for part, arrays in held:
-            if (y := backend.multiply_quantized_on_gpu(x, part.format, arrays, owners)) is None:
-                y = dequantization.differentiable(part.format, arrays, x, owners, most)
+            y = dequantization.differentiable(part.format, arrays, x, owners, most)
             ys.append(y[..., : part.outputs] if part.outputs % PANEL else y)
         return ops.concatenate(ys, axis=-1) if ys[1:] else ys[0]
 

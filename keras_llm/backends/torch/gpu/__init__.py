@@ -1,0 +1,1 @@
+"""Torch on a GPU: kernels in Triton, and when a step calls them."""

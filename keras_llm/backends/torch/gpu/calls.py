@@ -1,0 +1,127 @@
+"""When a step on a GPU uses our Triton kernels. Where they decline, `Backend` goes on."""
+
+import functools
+import importlib
+import importlib.util
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import torch
+from keras import ops
+
+from keras_llm.backends.base import Backend, Tensor
+from keras_llm.backends.kernel_calls import in_step
+from keras_llm.backends.tiles import in_tiles
+from keras_llm.backends.torch.steps import here
+from keras_llm.quantization import Format, Part
+
+_WIDEST_HEAD = 256
+_MOST_ROWS = 64  # for more, it is quicker to unpack a matrix once, and let cuBLAS multiply
+
+
+def _kernels(name: str) -> Any:
+    """Triton is slow to import, and Torch brings it only on Linux."""
+    return importlib.import_module(f"keras_llm.backends.torch.gpu.{name}")
+
+
+@functools.cache
+def works(device: torch.device) -> bool:
+    """Whether Triton builds for it, and a kernel of each kind gives the right result there."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    if not (is_nvidia and importlib.util.find_spec("triton")):
+        return False
+    try:
+        with torch.cuda.device(device):
+            _kernels("self_check").check(device)
+    except Exception as error:  # such as no C compiler, or too old a GPU
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        warnings.warn(
+            f"The GPU kernels cannot be used ({cause}), so slower code runs.", stacklevel=2
+        )
+        return False
+    return True
+
+
+def _unpacks(format: Format) -> bool:
+    return format.bits <= 16 and not format.grid
+
+
+class TritonCalls(Backend):
+    def has_gpu_kernels(self) -> bool:
+        return not keras.distribution.distribution() and works(here())
+
+    def _runs_triton(self) -> bool:
+        return in_step.get() and self.has_gpu_kernels()
+
+    def multiply_quantized(
+        self, x: Tensor, parts: Sequence[Part], arrays: list[Tensor], owners: Tensor | None
+    ) -> Tensor | None:
+        if not (self._runs_triton() and all(_unpacks(part.format) for part in parts)):
+            return super().multiply_quantized(x, parts, arrays, owners)
+        multiply, rows = _kernels("products").multiply, x.reshape(1, -1, x.shape[-1])
+        named = tuple((part.format.name, part.outputs) for part in parts)
+        if owners is not None:
+            return in_tiles(x, owners, len(arrays[0]), lambda t, o: multiply(t, named, o, *arrays))
+        if rows.shape[1] > _MOST_ROWS:
+            return None
+        return multiply(rows, named, None, *arrays).view(*x.shape[:-1], -1)
+
+    def dequantize(self, format: Format, arrays: list[Tensor], dtype: torch.dtype) -> Tensor | None:
+        if not (self.has_gpu_kernels() and _unpacks(format)) or self.is_traced(arrays[0]):
+            return None
+        return _kernels("products").dequantize(format.name, dtype, *arrays)
+
+    def put(self, array: Tensor, indices: tuple[Tensor, ...], new: Tensor) -> Tensor:
+        if not (self._runs_triton() and len(indices) == array.ndim - 1 == 3):
+            return array.index_put_(indices, new)
+        (blocks, heads, slots), (_, head_count, block, _) = indices, array.shape
+        # All layers' are the same, so a recording computes them once.
+        rows = ((blocks.long() * head_count + heads) * block + slots).contiguous()
+        return _kernels("rows").put_(array, rows, new)
+
+    def attends_in_place(self, width: int, dtype: str) -> bool:
+        if not self.has_gpu_kernels():
+            return super().attends_in_place(width, dtype)
+        return width <= _WIDEST_HEAD and dtype != "q8"
+
+    def _attend(
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        table: Tensor,
+        bounds: tuple[Tensor, Tensor],
+        scale: float,
+        soft_cap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor | None:
+        if not self._runs_triton():
+            return super()._attend(query, keys, values, table, bounds, scale, soft_cap, sinks)
+        batch, _, length, width = query.shape
+        if width > _WIDEST_HEAD or keys.dtype == torch.int8:
+            return None
+        pools = (x.view(torch.bfloat16) if x.dtype == torch.int16 else x for x in (keys, values))
+        both = ops.stack([ops.broadcast_to(x, (batch, length)) for x in bounds], axis=1).int()
+        return _kernels("attention").attend(query, *pools, table, both, scale, soft_cap, sinks)
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, plus_one: bool = False, groups: int = 1
+    ) -> Tensor | None:
+        if self._runs_triton() and weight is not None and groups == 1 and x.ndim <= 4:
+            return _kernels("rows").rms_norm(x, weight, epsilon, plus_one)
+        return super().rms_norm(x, weight, epsilon, plus_one, groups)
+
+    def gated_activation(
+        self, gate_and_up: Tensor, activation: str, sparsity: float = 0.0
+    ) -> Tensor | None:
+        suits = activation in ("silu", "gelu_tanh") and not sparsity and gate_and_up.ndim <= 4
+        if suits and self._runs_triton():
+            return _kernels("rows").gate(gate_and_up, activation)
+        return super().gated_activation(gate_and_up, activation, sparsity)
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor | None:
+        if self._runs_triton() and x.ndim <= 4:
+            return _kernels("rows").rotate(x, cos, sin, interleaved)
+        return super().rope(x, cos, sin, interleaved)
