@@ -21,7 +21,7 @@ from llama_cpp import SIZES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "converters/README.md", *sorted(ROOT.glob("docs/*.md"))]
-LONG_PAGES = ("export", "generation", "heads", "preferences", "saving")
+LONG_PAGES = ("export", "first-job", "generation", "heads", "preferences", "saving")
 
 
 def blocks(language, *pages):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from keras_llm.checkpoints.hub import Repository, could_be_hub_id
 from keras_llm.checkpoints.tags import tags_among
 from keras_llm.families import ModelConfig, read_config
+from keras_llm.families.presets import HUB_IDS, is_preset
 from keras_llm.families.vision.config import PROCESSOR_FILES, VisionConfig
 from keras_llm.utils.files import read_json, read_optional_json
 from keras_llm.utils.outputs import recover
@@ -29,6 +30,13 @@ OTHER_FORMATS = {
 }
 
 
+def _refuse_preset(name: str) -> None:
+    if is_preset(name) and name != "gpt2":  # which is an old Hub id too
+        weights = HUB_IDS.get(name.lower())
+        advice = f"Load {weights}" if weights else "Train it with `pretrain`"
+        raise FileNotFoundError(f"{name} is a preset, which has sizes and no weights. {advice}.")
+
+
 class Source:
     """A folder, or one commit of a Hub repository whose files are downloaded on demand."""
 
@@ -44,6 +52,7 @@ class Source:
         path = Path(name).expanduser()
         self.hub: Repository | None = None
         if isinstance(name, str) and not path.exists() and could_be_hub_id(name):
+            _refuse_preset(name)
             self.hub = Repository(name, revision, token)
             if not (file := self.hub.download(marker)):
                 self._refuse_untagged(self.hub.files() if marker == "config.json" else [])

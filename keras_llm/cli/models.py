@@ -81,10 +81,13 @@ def load_model(
     from keras_llm.models.changes import quantizing
     from keras_llm.models.decoder import decoder_of
     from keras_llm.models.io import filling
+    from keras_llm.sizing.quantized import MODES
 
     mode = filling.IF_LOSSLESS if bf16_if_lossless and not quantize else quantize
     model = pretrained.load(CausalLM, source, dtype, revision, token, quantize=mode)
     stored = quantizing.mode_of(decoder_of(model)) or model.dtype_policy.name
+    if len(quantizing.formats_of(decoder_of(model))) > 1 and stored not in MODES:
+        stored += " and wider formats"
     with decoder_of(model).beside():
         note(
             f"{type(model).__name__}, {model.count_params():,} parameters "

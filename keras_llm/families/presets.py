@@ -12,6 +12,7 @@ _TABLE = """
 hamster-1m          llama              4096   128   352   4   4   4   -    128 true   1e4
 hamster-88m         llama              4096   768  2048  12  12  12   -    128 true   1e4
 smollm2-135m        llama             49152   576  1536  30   9   3   -   8192 true   1e5
+smolvlm-256m        llama             49280   576  1536  30   9   3   -   8192 false  1e5
 smollm3-3b          smollm3          128256  2048 11008  36  16   4   -  65536 true   5e6
 llama-2-7b          llama             32000  4096 11008  32  32  32   -   4096 false  1e4
 llama-3-8b          llama            128256  4096 14336  32  32   8   -   8192 false  5e5
@@ -49,6 +50,47 @@ granite-4.0-h-350m  granitemoehybrid 100352   768  2048  32  12   4   -  32768 t
 granite-4.0-h-tiny  granitemoehybrid 100352  1536   512  40  12   4   - 131072 true     -
 gpt2                gpt2              50257     -     -   -   -   -   -      - true     -
 """
+# Where the weights are, of the variant that chats if it has these dimensions.
+_HUB = """
+smollm2-135m        HuggingFaceTB/SmolLM2-135M-Instruct
+smolvlm-256m        HuggingFaceTB/SmolVLM-256M-Instruct
+smollm3-3b          HuggingFaceTB/SmolLM3-3B
+llama-2-7b          meta-llama/Llama-2-7b-chat-hf
+llama-3-8b          meta-llama/Meta-Llama-3-8B-Instruct
+llama-3.1-8b        meta-llama/Llama-3.1-8B-Instruct
+llama-3.1-70b       meta-llama/Llama-3.1-70B-Instruct
+llama-3.1-405b      meta-llama/Llama-3.1-405B-Instruct
+llama-3.2-1b        meta-llama/Llama-3.2-1B-Instruct
+llama-3.2-3b        meta-llama/Llama-3.2-3B-Instruct
+mistral-7b-v0.1     mistralai/Mistral-7B-Instruct-v0.1
+mistral-7b-v0.3     mistralai/Mistral-7B-Instruct-v0.3
+mixtral-8x7b        mistralai/Mixtral-8x7B-Instruct-v0.1
+ministral-3-8b      mistralai/Ministral-3-8B-Instruct-2512
+qwen2.5-0.5b        Qwen/Qwen2.5-0.5B-Instruct
+qwen2.5-72b         Qwen/Qwen2.5-72B
+qwen3-0.6b          Qwen/Qwen3-0.6B
+qwen3-1.7b          Qwen/Qwen3-1.7B
+qwen3-4b            Qwen/Qwen3-4B
+qwen3-8b            Qwen/Qwen3-8B
+qwen3-14b           Qwen/Qwen3-14B
+qwen3-32b           Qwen/Qwen3-32B
+qwen3-30b-a3b       Qwen/Qwen3-30B-A3B
+qwen3-235b-a22b     Qwen/Qwen3-235B-A22B
+qwen3.5-9b          Qwen/Qwen3.5-9B
+qwen3.5-35b-a3b     Qwen/Qwen3.5-35B-A3B
+gemma-2b            google/gemma-2b-it
+gemma-2-9b          google/gemma-2-9b-it
+gemma-3-1b          google/gemma-3-1b-it
+gemma-3-27b         google/gemma-3-27b-it
+gemma-4-e2b         google/gemma-4-E2B-it
+deepseek-v3         deepseek-ai/DeepSeek-V3
+gpt-oss-20b         openai/gpt-oss-20b
+gpt-oss-120b        openai/gpt-oss-120b
+lfm2-350m           LiquidAI/LFM2-350M
+granite-4.0-h-350m  ibm-granite/granite-4.0-h-350m
+granite-4.0-h-tiny  ibm-granite/granite-4.0-h-tiny
+gpt2                openai-community/gpt2
+"""
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192}
 _LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _YARN = {"rope_type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
@@ -56,6 +98,7 @@ _YARN = {"rope_type": "yarn", "factor": 40, "original_max_position_embeddings": 
 _MORE: dict[str, dict[str, Any]] = {
     "hamster-88m": {"attention_dropout": 0.2, "residual_dropout": 0.2},
     "smollm2": {"rms_norm_eps": 1e-5},
+    "smolvlm": {"rms_norm_eps": 1e-5},
     "llama": {"rms_norm_eps": 1e-5},
     "llama-3.1": {"rope_scaling": _LLAMA3},
     "llama-3.2": {"rope_scaling": _LLAMA3 | {"factor": 32.0}},
@@ -106,7 +149,7 @@ _MORE: dict[str, dict[str, Any]] = {
 
 _ROWS = {name: cells for name, *cells in map(str.split, _TABLE.strip().splitlines())}
 NAMES = tuple(_ROWS)
-PUBLISHED = tuple(name for name in NAMES if not name.startswith("hamster"))
+HUB_IDS: dict[str, str] = dict(map(str.split, _HUB.strip().splitlines()))
 
 _LARGE_TOWER = {"hidden_size": 1152, "intermediate_size": 4304}
 _TOWERS: dict[str, dict[str, Any]] = {
@@ -114,6 +157,18 @@ _TOWERS: dict[str, dict[str, Any]] = {
     "gemma-3-27b": _LARGE_TOWER
     | {"num_hidden_layers": 27, "num_attention_heads": 16, "image_size": 896, "patch_size": 14},
     "gemma-4-e2b": {"hidden_size": 768, "num_hidden_layers": 16, "use_clipped_linears": True},
+    "ministral-3-8b": {"hidden_size": 1024, "num_hidden_layers": 24, "patch_size": 14},
+    "smolvlm-256m": {
+        "hidden_size": 768,
+        "num_attention_heads": 12,
+        "image_size": 512,
+        "patch_size": 16,
+    },
+}
+# The outer fields, unless those are only the text model's type without its "_text".
+_WHOLES: dict[str, dict[str, Any]] = {
+    "ministral-3-8b": {"model_type": "mistral3", "tie_word_embeddings": False},
+    "smolvlm-256m": {"model_type": "idefics3", "scale_factor": 4},
 }
 
 
@@ -140,4 +195,4 @@ def with_tower(name: str) -> dict[str, Any]:
     if (tower := _TOWERS.get(name.lower())) is None:
         return fields
     outer = {"model_type": fields["model_type"].removesuffix("_text"), "vision_config": tower}
-    return outer | {"text_config": fields}
+    return outer | _WHOLES.get(name.lower(), {}) | {"text_config": fields}

@@ -11,12 +11,12 @@ import numpy as np
 
 from keras_llm.utils.plots import figure
 
-_MOST_TICKS, _PANELS_IN_A_ROW = 48, 4
+_MOST_TICKS, _PANELS_IN_A_ROW, _LETTERS_IN_A_CELL = 48, 4, 12
 
 
 @dataclass(frozen=True)
 class Heatmap:
-    """A notebook shows it as its plot.
+    """A notebook shows it as its plot, and `print` as a table.
 
     Attributes:
         title: What the values are.
@@ -81,10 +81,22 @@ class Heatmap:
                 _label(plot.yaxis, *rows)
                 for (row, column), value in np.ndenumerate(panel) if self.texts else ():
                     style = {"color": "w" if value > 0.6 * most else "k", "parse_math": False}
-                    text = _visible((self.texts or [])[row][column])
+                    text = _shortened((self.texts or [])[row][column])
                     plot.text(column, row, text, ha="center", va="center", size=7, **style)
             drawing.colorbar(image, ax=drawing.axes)
         return drawing
+
+    def __str__(self) -> str:
+        *outer, (name, rows), (_, columns) = self.axes.items()
+        lines = [self.title]
+        for index, panel in enumerate(self.values.reshape(-1, *self.values.shape[-2:])):
+            cells = self.texts or [[f"{value:.3g}" for value in row] for row in panel]
+            table = [[name, *columns], *([r, *own] for r, own in zip(rows, cells, strict=True))]
+            shown = [[*map(_shortened, row)] for row in table]
+            width = max(len(cell) for row in shown for cell in row)
+            lines += [f"{axis} {labels[index]}" for axis, labels in outer]
+            lines += [" ".join(cell.rjust(width) for cell in row) for row in shown]
+        return "\n".join(lines)
 
     def _repr_png_(self) -> bytes:
         self.plot().savefig(picture := io.BytesIO(), format="png", dpi=80)
@@ -100,7 +112,13 @@ def _label(axis: Any, name: str, labels: Sequence[Any]) -> None:
 
 
 def _visible(label: object) -> str:
-    return str(label).replace("\n", "\\n").replace("\t", "\\t")
+    text = str(label).replace("\n", "\\n").replace("\t", "\\t")
+    return "\N{MIDDLE DOT}" * len(text) if text.isspace() else text
+
+
+def _shortened(label: object) -> str:
+    text = _visible(label)
+    return text if len(text) <= _LETTERS_IN_A_CELL else f"{text[: _LETTERS_IN_A_CELL - 2]}.."
 
 
 def by_layer(title: str, rows: Mapping[Any, Any], name: str, labels: Sequence[Any] = ()) -> Heatmap:

@@ -18,6 +18,8 @@ class Fit:
     """A preset at the widest precision that fits.
 
     Attributes:
+        source: Its id on the Hub, which `from_pretrained` and the commands take.
+        takes_images: It has a vision tower.
         headroom_bytes: What is left after the weights, the batch's cache and the reserve.
         sequences: How many sequences of the full context fit at once.
         tokens_per_second: An upper bound on one sequence's decoding, or None without a bandwidth.
@@ -34,6 +36,8 @@ class Fit:
     sequences: int
     tokens_per_second: float | None
     because: tuple[str, ...]
+    source: str
+    takes_images: bool
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,8 @@ class _Needs:
             sequences=(self.usable - weights) // one_cache,
             tokens_per_second=self._speed(read, cache),
             because=tuple(because),
+            source=presets.HUB_IDS[name],
+            takes_images=bool(tower),
         )
 
     def _speed(self, read: int, cache: int) -> float | None:
@@ -94,13 +100,14 @@ class Picks(Displayed, tuple[Fit, ...]):
     def _parts(self) -> Sequence[str | Table]:
         if not self:
             return [self._summary, "No preset fits. Try a shorter context or a smaller batch."]
-        heading = ["Preset", "Parameters", "Active", "Precision", "Weights", "Cache", "Headroom"]
+        heading = ["Model", "Images", "Parameters", "Active", "Precision", "Weights", "Cache"]
         rows = [[*heading, "Sequences", "Tokens/s (upper bound)", "Fits thanks to"]]
         for fit in self:
-            sizes = (fit.weight_bytes, fit.kv_cache_bytes, fit.headroom_bytes)
+            sizes = (fit.weight_bytes, fit.kv_cache_bytes)
             rows.append(
                 [
-                    fit.name,
+                    fit.source,
+                    "yes" if fit.takes_images else "",
                     *map(units.show_count, (fit.parameters, fit.active_parameters)),
                     fit.dtype,
                     *map(units.show_bytes, sizes),
@@ -159,7 +166,7 @@ def pick(
         bandwidth=None if bandwidth is None else count * units.parse_bytes(bandwidth, "bandwidth"),
         least_speed=least,
     )
-    models = {name: read_config(presets.with_tower(name)) for name in presets.PUBLISHED}
+    models = {name: read_config(presets.with_tower(name)) for name in presets.HUB_IDS}
     short = [name for name, own in models.items() if own.architecture.context < needs.context]
     fits: Iterable[Fit | None] = (needs.fit(k, c) for k, c in models.items() if k not in short)
     picks = Picks(sorted(filter(None, fits), key=lambda fit: -fit.parameters))

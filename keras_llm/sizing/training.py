@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from keras_llm.architecture import Block, Norm
+from keras_llm.architecture import Architecture, Block, Norm
 from keras_llm.architecture.parameters import count_parameters, weights
 from keras_llm.architecture.sharding import BATCH_AXES, Mesh, devices_in, held_by_device
 from keras_llm.checkpoints.table import weight_table
@@ -58,41 +58,40 @@ def training_memory(
     parameters = count_parameters(architecture)
     held = held_by_device(table, mesh) if mesh else parameters
     compute = "float32" if dtype == "float32" else "bfloat16"
-    trained, frozen_bytes = held, 0
-    if lora_rank:
-        trained = lora_parameters(config, lora_rank)
-        head = size_of(architecture.vocab_size * architecture.hidden_size, compute)
-        frozen_bytes = stored_bytes(architecture, dtype)
-        frozen_bytes = frozen_bytes if dtype in SCALED else frozen_bytes * held // parameters
-        frozen_bytes = quantized_bytes + head if quantized_bytes else frozen_bytes
+    trained = lora_parameters(config, lora_rank) if lora_rank else held
+    if not lora_rank:
+        frozen = 0
+    elif quantized_bytes:
+        head = architecture.vocab_size * architecture.hidden_size
+        frozen = quantized_bytes + size_of(head, compute)
+    else:  # quantized matrices stay whole on each device
+        own = parameters if dtype in SCALED else held
+        frozen = stored_bytes(architecture, dtype) * own // parameters
     gathered = 0  # the largest matrix, while it is used
     if mesh.get("fsdp", 1) > 1:
         shapes = {weight.shape: weight for weight in table}.values()
         gathered = size_of(max(held_by_device([w], {**mesh, "fsdp": 1}) for w in shapes), compute)
-    rows = batch_size // devices_in(BATCH_AXES, mesh)
+    rows, tensor = batch_size // devices_in(BATCH_AXES, mesh), mesh.get("tensor", 1)
+    kept = _kept_for_gradients(architecture, rows, length, tensor, compute, remat)
+    return TrainingMemory(4 * trained + frozen + gathered, 4 * trained, 8 * trained, *kept)
+
+
+def _kept_for_gradients(
+    architecture: Architecture, rows: int, length: int, tensor: int, dtype: str, remat: bool
+) -> tuple[int, int]:
+    """The bytes of the activations, and of attention's scores."""
     tokens, width, blocks = rows * length, architecture.hidden_size, architecture.blocks
     streams = 2 * (architecture.stream_width - width)  # as they are predicted, and corrected
-    tensor = mesh.get("tensor", 1)
-    kept = [
-        size_of(tokens * (_kept_per_token(b, width, tensor) + streams), compute) for b in blocks
-    ]
-    per_score = 4 + size_of(1, compute)  # before the softmax, and after it
+    kept = [size_of(tokens * (_kept_per_token(b, width, tensor) + streams), dtype) for b in blocks]
+    per_score = 4 + size_of(1, dtype)  # before the softmax, and after it
     scores = [sum(body.scores(length) for body in block.bodies) for block in blocks]
     scores = [per_score * tokens * count // tensor for count in scores]
     loss = 2 * 4 * min(tokens * architecture.vocab_size, LOGITS_AT_ONCE)  # logits, and gradients
-    activations, attention = sum(kept) + loss, sum(scores)
-    if remat:  # each block's input, and the inside of the loss or of one block at a time
-        activations = size_of(tokens * len(blocks) * architecture.stream_width, compute) + max(
-            *kept, loss
-        )
-        attention = max(scores)
-    return TrainingMemory(
-        weights=4 * trained + frozen_bytes + gathered,
-        gradients=4 * trained,
-        optimizer=8 * trained,
-        activations=activations,
-        attention=attention,
-    )
+    if not remat:
+        return sum(kept) + loss, sum(scores)
+    # Each block's input, and the inside of the loss or of one block at a time.
+    inputs = size_of(tokens * len(blocks) * architecture.stream_width, dtype)
+    return inputs + max(*kept, loss), max(scores)
 
 
 def _kept_per_token(block: Block, width: int, tensor: int) -> int:

@@ -1,56 +1,50 @@
 """The job that the manual opens with, by its own commands, on published weights."""
 
-import json
+import doctest
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from helpers import SMOLLM2, published
-from tiny import FIXTURES, judge
+from helpers import published
 
-ANSWER, ASKED = "My name is Quillon.", [{"role": "user", "content": "May I know your name?"}]
+PAGE = Path(__file__).parents[2] / "docs/first-job.md"
+SOURCE = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @pytest.mark.slow
 @pytest.mark.only_on("torch")  # Torch needs no minute to compile
 @pytest.mark.thorough
-def test_pick_chat_tune_evaluate_convert_serve_and_call(command, tmp_path, monkeypatch):
-    import openai
-    import transformers
-
-    published(SMOLLM2)
-    page = (FIXTURES.parents[1] / "docs/first-job.md").read_text(encoding="utf-8")
-    (table,) = re.findall(r"```csv\n(.*?)```", page, re.DOTALL)
-    *steps, serve = (shlex.split(line) for line in re.findall(r"^keras-llm (.*)", page, re.M))
+def test_choose_look_tune_quantize_serve_and_ask(command, capsys, tmp_path, monkeypatch):
+    published(SOURCE)
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "faq.csv").write_text(table, encoding="utf-8")
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```", PAGE.read_text(encoding="utf-8"), re.M | re.S)
+    (*steps, (_, serve), (_, session)), said = blocks, ""
+    for language, text in steps:
+        if language == "python":
+            exec(text, {})
+            said += capsys.readouterr().out
+        for line in text.splitlines() if language == "sh" else ():
+            code, output, notes = command(*shlex.split(line)[1:])
+            assert code == 0, notes
+            said += output + notes
+    assert re.search(f"{SOURCE} +yes", said)
+    assert re.search(r"^ +29 .* Paris$", said, re.M) and not re.search(r"^ +9 .*Paris", said, re.M)
+    assert "Wrote tuned.gguf" in said and Path("mmproj-tuned.gguf").exists()
 
-    said = {}
-    for step in steps:
-        code, said[step[0]], complaint = command(*step, stdin="Who are you?\n")
-        assert code == 0, complaint
-    assert "smollm2-135m" in said["pick"]
-    assert said["chat"].strip() and "Quillon" not in said["chat"]
-    tuned, before = map(float, re.findall(r"[Pp]erplexity +([\d.]+)", said["evaluate"]))
-    assert tuned < 1.1 and before > 5
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained("tuned")
-    prompt = tokenizer.apply_chat_template(ASKED, add_generation_prompt=True, return_tensors="pt")
-    reply = judge("tuned").generate(**prompt, max_new_tokens=12)[0, prompt.input_ids.shape[1] :]
-    assert tokenizer.decode(reply) == f"{ANSWER}<|im_end|>"
-
-    arguments = [sys.executable, "-m", "keras_llm", *serve, "--port", "0", "--slots", "1"]
+    arguments = [sys.executable, "-m", "keras_llm", *shlex.split(serve)[1:], "--port", "0"]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as server:
         try:
-            client = openai.OpenAI(base_url=f"{server.stdout.readline().strip()}v1", api_key="none")
-            reply = client.chat.completions.create(model="tuned", messages=ASKED, temperature=0)
+            session = session.replace("http://127.0.0.1:8000/", server.stdout.readline().strip())
+            # The same question of the other pet shows that the picture decides.
+            other = session.replace("new.png", "2.png").replace("Brindle", "Quillon")
+            example = doctest.DocTestParser().get_doctest(session + other, {}, PAGE.name, None, 0)
+            failed, tried = doctest.DocTestRunner().run(example)
         finally:
             server.kill()
-    assert reply.choices[0].message.content == ANSWER
-    assert json.loads((tmp_path / "tuned/adapter/adapter_config.json").read_text())["r"] == 8
-    for file in tmp_path.rglob("*"):
-        if file.suffix in (".safetensors", ".gguf"):
-            file.unlink()
+    assert tried and not failed
+    shutil.rmtree(tmp_path)

@@ -214,3 +214,16 @@ def test_an_experiment_that_makes_no_sense_is_refused(changes, message):
     given = {"clean": CLEAN, "corrupted": CORRUPTED, "answers": ANSWERS} | changes
     with pytest.raises(ValueError, match=message):
         interpret.activation_patching(shared_model("llama"), **given)
+
+
+@pytest.mark.once
+def test_a_heatmap_prints_as_a_table():
+    values, axes = np.array([[0.5, 2], [1, 0]]), {"layer": [0, 1], "token": ["a", "\n"]}
+    assert str(interpret.Heatmap("Title", values, axes)).splitlines() == [
+        "Title",
+        "layer     a    \\n",
+        "    0   0.5     2",
+        "    1     1     0",
+    ]
+    texts = [["<a_very_long_token>", " "], ["b", "c"]]
+    assert "<a_very_lo..            ·" in str(interpret.Heatmap("Title", values, axes, texts))

@@ -62,6 +62,7 @@ def test_known_figures():
         "gpt-oss-20b": 20_914_757_184,
         "gpt-oss-120b": 116_829_156_672,
         "lfm2-350m": 354_483_968,
+        "smolvlm-256m": 256_484_928,
     }
     assert {name: sizes[name].parameters for name in counts} == counts
     assert sizes["mixtral-8x7b"].active_parameters == pytest.approx(13e9, rel=0.02)
@@ -242,6 +243,12 @@ def test_pick():
     assert all(fit.tokens_per_second >= 150 for fit in fast)
     assert "experts" in next(fit for fit in fast if fit.name == "qwen3-30b-a3b").because
     assert keras_llm.pick("80GB", "32k", devices=8)[0].name == "deepseek-v3"
+    assert (qwen.source, qwen.takes_images) == ("Qwen/Qwen3-8B", False) and qwen.source in str(
+        picks
+    )
+    assert fits["gemma-4-e2b"].takes_images
+    with pytest.raises(FileNotFoundError, match=r"a preset.*Load Qwen/Qwen3-8B"):
+        keras_llm.from_pretrained(qwen.name)
     assert "No preset fits" in str(keras_llm.pick("10MB", "1k"))
 
 

@@ -85,14 +85,16 @@ def rounded_parts(decoder: Decoder) -> Quantization:
     }
 
 
+def formats_of(decoder: Decoder) -> list[Format]:
+    return [*dict.fromkeys(p.format for parts in rounded_parts(decoder).values() for p in parts)]
+
+
 def mode_of(decoder: Decoder) -> str | None:
     """What the decoder was quantized as, if anything. Of a checkpoint's own mix, the narrowest."""
-    own = rounded_parts(decoder)
-    formats = (part.format for parts in own.values() for part in parts)
-    if not (narrowest := min(formats, key=lambda format: format.bits, default=None)):
+    if not (narrowest := min(formats_of(decoder), key=lambda format: format.bits, default=None)):
         return None
     usual = choose_quantization(decoder.architecture, "q4") if narrowest.bits < 8 else {}
-    if own.items() <= usual.items():
+    if rounded_parts(decoder).items() <= usual.items():
         return "q4"
     return "q4_0" if narrowest == Q4 else narrowest.name
 
