@@ -22,7 +22,7 @@ MOST_BYTES = 2**25  # No memory is reused, and a step with more hardly feels the
 def pin(
     program: Program, weights: Sequence[Tensor], buffers: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> tuple[Action, Tensor]:
-    """A `torch_graphs.Capture` for a CPU."""
+    """A `graphs.Capture` for a CPU."""
     buffers = [buffer.detach() for buffer in buffers]  # so that their owner can drop them
     given = (*program.constants, *(weight.detach() for weight in weights), *buffers, *inputs)
     nodes = list(program.graph.nodes)
@@ -68,6 +68,8 @@ def _run(call: functools.partial[Any], operands: list[Any]) -> tuple[Any, Action
         result = result.clone() if is_one else [each.clone() for each in result]
     if call.func in (torch.add, Tensor.add):  # the residual stream's, so there are many
         return result, functools.partial(torch.add, *call.args, **call.keywords, out=result)
+    if call.func is Tensor.to:
+        return result, functools.partial(result.copy_, call.args[0])
     if is_one:
         return result, lambda: result.copy_(call())
     return result, lambda: [*map(Tensor.copy_, result, call())]

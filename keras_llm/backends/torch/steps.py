@@ -18,6 +18,9 @@ from keras_llm.backends.torch.recorder import Program, record
 from keras_llm.backends.torch.threads import threads_if
 
 
+_PLAIN = np.dtype("int32"), np.dtype("float32")  # which Keras would only take longer to keep
+
+
 def here() -> torch.device:
     """Where Keras puts a new tensor. An empty one launches no kernel."""
     return ops.empty((0,)).device
@@ -31,6 +34,8 @@ def upload(value: Any, device: torch.device) -> Tensor:
     """A plain copy to a GPU waits until all that was queued there has run."""
     if isinstance(value, torch.Tensor) and value.device == device:
         return value
+    if isinstance(value, np.ndarray) and device.type == "cpu" and value.dtype in _PLAIN:
+        return torch.from_numpy(value.copy())
     if device.type not in ("cuda", "meta") or not isinstance(value, np.ndarray):
         return ops.convert_to_tensor(value)
     host = torch.tensor(value, device="cpu")
@@ -47,6 +52,15 @@ def download(tensor: Tensor) -> Callable[[], np.ndarray]:
         return copy.numpy()
 
     return wait
+
+
+def _leaves(state: Tree) -> list[Tensor]:
+    """`tree.flatten`, which would take a twentieth of a small model's step."""
+    if isinstance(state, dict):
+        return _leaves([state[name] for name in sorted(state)])
+    return (
+        [x for own in state for x in _leaves(own)] if isinstance(state, list | tuple) else [state]
+    )
 
 
 class RecordedStep:
@@ -67,7 +81,7 @@ class RecordedStep:
     def __call__(self, state: Tree, *inputs: Tensor) -> tuple[Tree, Tensor]:
         # A recording tells its inputs apart by identity, and one tensor may be given twice.
         tensors = [upload(value, self.device).detach() for value in inputs]
-        buffers = tree.flatten(state)
+        buffers = _leaves(state)
         shapes = tuple(tensor.shape for tensor in (*buffers, *tensors))
         arguments = (*self.weights, *buffers, *tensors)
 

@@ -14,6 +14,7 @@ from keras import ops
 from keras_llm.backends.base import Backend, Tensor
 from keras_llm.backends.kernel_calls import in_step
 from keras_llm.backends.tiles import in_tiles
+from keras_llm.backends.torch.kernels import put_rows_
 from keras_llm.backends.torch.steps import here
 from keras_llm.quantization import Format, Part
 
@@ -74,12 +75,12 @@ class TritonCalls(Backend):
         return _kernels("products").dequantize(format.name, dtype, *arrays)
 
     def put(self, array: Tensor, indices: tuple[Tensor, ...], new: Tensor) -> Tensor:
-        if not (self._runs_triton() and len(indices) == array.ndim - 1 == 3):
+        if not (in_step.get() and len(indices) == array.ndim - 1 == 3):
             return array.index_put_(indices, new)
         (blocks, heads, slots), (_, head_count, block, _) = indices, array.shape
         # All layers' are the same, so a recording computes them once.
-        rows = ((blocks.long() * head_count + heads) * block + slots).contiguous()
-        return _kernels("rows").put_(array, rows, new)
+        rows = ((blocks.long() * head_count + heads) * block + slots).reshape(-1)
+        return (_kernels("rows").put_ if self.has_gpu_kernels() else put_rows_)(array, rows, new)
 
     def attends_in_place(self, width: int, dtype: str) -> bool:
         if not self.has_gpu_kernels():
