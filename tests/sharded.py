@@ -17,7 +17,7 @@ from helpers import PROSE, TPU, checkpoint, fresh_model, pretending, run
 from keras_llm.backends import backend
 from keras_llm.checkpoints.tensors import Stored
 from keras_llm.models.distribution import parts_of_batch
-from keras_llm.training import state_writer
+from keras_llm.training.output import state_writer
 
 # The replies differ in length, so the devices have unequal numbers of targets.
 DATA = [{"prompt": "say", "completion": "ab " * (1 + 5 * (i % 3))} for i in range(12)]

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
-from keras import ops
 
 from keras_llm.architecture import Architecture
 from keras_llm.backends import Tensor
-from keras_llm.layers.hooks import Hooks
+from keras_llm.layers.images import ImageFields
+from keras_llm.layers.sites import Sites, positions_of
 
 
 @dataclass
-class ForwardContext:
+class ForwardContext(Sites, ImageFields):
     """Throughout the layers, B is the batch, T the new tokens, and S all the tokens in view.
+
+    `context.site(name, x)` is `x`, unless a hook replaces it.
 
     Attributes:
         positions: [B or 1, T]. By default each row counts from 0.
@@ -30,15 +32,8 @@ class ForwardContext:
         lends_kv: A later block borrows this one's.
         training: Turns dropout on.
         inputs_embeds: [B, T, width], to take the place of the tokens' vectors.
-        image_features: [B, T, ...], from the tower, for the tokens that `is_image` [B, T] marks.
-        rope_positions: [B, T, axes], if RoPE takes an image's rows and columns (M-RoPE).
-        lookahead: [B, T]: how many later tokens each may see, within an image.
-        window_lookahead: Likewise, but only in the layers that have a sliding window.
-        lookbehind: [B, T]: how many earlier ones it sees, even past a window.
         key_mask: [B, T, S], if a layer narrows what its queries see.
         adapters: [B, 2]: where each row's lies in the `LoraStacks`.
-        hooks: What `site` runs.
-        site_prefix: Of the sites' names, such as `"layers.3."`.
     """
 
     positions: Tensor | None = None
@@ -50,16 +45,8 @@ class ForwardContext:
     lends_kv: bool = False
     training: bool | None = None
     inputs_embeds: Tensor | None = None
-    image_features: Tensor | None = None
-    is_image: Tensor | None = None
-    rope_positions: Tensor | None = None
-    lookahead: Tensor | None = None
-    window_lookahead: Tensor | None = None
-    lookbehind: Tensor | None = None
     key_mask: Tensor | None = None
     adapters: Tensor | None = None
-    hooks: Hooks = Hooks()  # noqa: RUF009  it is frozen
-    site_prefix: str = ""
 
     def for_blocks(self, architecture: Architecture) -> Iterator[ForwardContext]:
         """Each block's own, with its part of the cache."""
@@ -83,51 +70,12 @@ class ForwardContext:
         self.shared_kv = seen  # in case a later block reuses them
         return seen
 
-    def ahead(self, window: int | None) -> Tensor | None:
-        """The lookahead of a layer with that window."""
-        return self.window_lookahead if window and self.lookahead is None else self.lookahead
-
-    def site(self, name: str, x: Tensor) -> Tensor:
-        """Name `x` [B, T, ...], so that a hook can read or replace it. With none, this is `x`."""
-        if not self.is_hooked(name):
-            return x
-        return self.hooks.run(self.site_prefix + name, x, positions_of(x, self.positions))
-
-    def head_site(self, name: str, x: Tensor) -> Tensor:
-        """`site`, for [B, heads, T, D]. A hook sees [B, T, heads, D]."""
-        if not self.is_hooked(name):
-            return x
-        return ops.swapaxes(self.site(name, ops.swapaxes(x, 1, 2)), 1, 2)
-
-    def score_site(self, mask: Tensor, key_positions: Tensor) -> Callable[..., Tensor] | None:
-        """`site`, for [B, heads, T, S], where the masked keys stay `hidden`. None with no hook."""
-
-        def site(name: str, x: Tensor, hidden: float) -> Tensor:
-            new = self.hooks.run(self.site_prefix + name, x, self.positions, key_positions)
-            return ops.where(mask[:, None], new, ops.cast(hidden, x.dtype))
-
-        return site if self.hooks_scores() else None
-
-    def hooks_scores(self) -> bool:
-        return self.is_hooked("attention.scores", "attention.weights")
-
-    def is_hooked(self, *names: str) -> bool:
-        return any(self.hooks.at(self.site_prefix + name) for name in names)
-
-    def within(self, prefix: str) -> ForwardContext:
-        """For a layer whose sites would have the names of another's."""
-        return replace(self, site_prefix=self.site_prefix + prefix)
-
     def tensors(self) -> dict[str, Any]:
         """The fields that are arguments when a block is traced alone."""
         names: tuple[str, ...] = ("positions", "segment_ids", "lengths", "per_layer_input")
         names += ("rope_positions", "lookahead", "window_lookahead", "lookbehind", "adapters")
         names += ("shared_kv",) if isinstance(self.shared_kv, tuple | list) else ()
         return {name: value for name in names if (value := getattr(self, name)) is not None}
-
-
-def positions_of(x: Tensor, given: Tensor | None) -> Tensor:
-    return ops.arange(ops.shape(x)[1], dtype="int32")[None] if given is None else given
 
 
 def context_for(x: Tensor, context: ForwardContext | None) -> ForwardContext:

@@ -8,8 +8,8 @@ from keras import ops
 
 from keras_llm.backends import Tensor
 from keras_llm.layers.base import Layer, Shape, register
-from keras_llm.layers.context import positions_of
 from keras_llm.layers.linear import Table
+from keras_llm.layers.sites import positions_of
 from keras_llm.layers.storage.lora import TokenRows
 
 

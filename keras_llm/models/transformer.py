@@ -10,7 +10,7 @@ from keras_llm.architecture import Architecture
 from keras_llm.backends import Tensor
 from keras_llm.layers.base import maybe
 from keras_llm.layers.context import ForwardContext, call_in
-from keras_llm.layers.variants.images import with_deepstack, with_images
+from keras_llm.layers.images import with_deepstack, with_images
 from keras_llm.models.building import build_layers
 
 

@@ -1,4 +1,4 @@
-"""The memory that one training step needs. docs/sizing.md states the formulas."""
+"""The memory that one training step needs."""
 
 from dataclasses import dataclass
 

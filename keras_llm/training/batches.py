@@ -19,7 +19,7 @@ from keras_llm.models.changes.replacing import replaced_paths
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.distribution import parts_of_batch
 from keras_llm.training.images import add_images, text_of, trained_tower
-from keras_llm.training.log import Row
+from keras_llm.training.output.log import Row
 from keras_llm.training.settings import Settings
 from keras_llm.training.step import Scorer, Step
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import keras
 from keras.callbacks import Callback, EarlyStopping
 
-from keras_llm.training.log import Row
+from keras_llm.training.output.log import Row
 
 _SCHEDULE = "the rate follows learning_rate and warmup_steps"
 _REFUSED = {

@@ -17,7 +17,7 @@ from keras_llm.models.changes import quantizing
 from keras_llm.models.changes.lora import refuse_more
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.pretrained import paths_behind
-from keras_llm.training.folder import RunFolder, held
+from keras_llm.training.output.folder import RunFolder, held
 from keras_llm.training.settings import Settings, read_settings
 from keras_llm.utils.fields import Config
 from keras_llm.utils.links import place_of

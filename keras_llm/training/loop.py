@@ -12,11 +12,11 @@ import keras
 from keras_llm.backends import backend
 from keras_llm.training.batches import Batches, of_all_processes
 from keras_llm.training.callbacks import Guests
-from keras_llm.training.log import Log, Row
-from keras_llm.training.state import Progress
-from keras_llm.training.state_writer import StateWriter
+from keras_llm.training.output.log import Log, Row
+from keras_llm.training.output.state import Progress
+from keras_llm.training.output.state_writer import StateWriter
+from keras_llm.training.output.utilisation import Utilisation
 from keras_llm.training.step import Step
-from keras_llm.training.utilisation import Utilisation
 from keras_llm.utils.progress import progress_bar
 
 _SHOWN = ("loss", "accuracy", "reward", "val_perplexity", "val_accuracy", "val_reward")

@@ -17,18 +17,18 @@ from keras_llm.models import CausalLM
 from keras_llm.models.changes import lora, quantizing
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.io.tower import tower_of
-from keras_llm.training import state
 from keras_llm.training.callbacks import Guests
-from keras_llm.training.folder import RunFolder
-from keras_llm.training.identity import HELD, START, WHOLE, Identity, Run
-from keras_llm.training.log import Log
 from keras_llm.training.loop import Loop
 from keras_llm.training.objectives import Objective
 from keras_llm.training.optimizer import make_optimizer
+from keras_llm.training.output import state
+from keras_llm.training.output.folder import RunFolder
+from keras_llm.training.output.identity import HELD, START, WHOLE, Identity, Run
+from keras_llm.training.output.log import Log
+from keras_llm.training.output.state_writer import StateWriter
+from keras_llm.training.output.utilisation import Utilisation
 from keras_llm.training.settings import Settings
-from keras_llm.training.state_writer import StateWriter
 from keras_llm.training.step import Step
-from keras_llm.training.utilisation import Utilisation
 
 
 def train(

@@ -330,7 +330,7 @@ def graphs():
     import torch
 
     from keras_llm.backends.torch import backend as module
-    from keras_llm.backends.torch import graphs
+    from keras_llm.backends.torch.replay import graphs
 
     with contextlib.ExitStack() as stack:
         made = mock.Mock(wraps=graphs.capture_on_gpu)

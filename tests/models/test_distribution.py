@@ -11,7 +11,7 @@ import pytest
 import keras_llm
 import sharded
 from helpers import PROSE, assert_close, checkpoint, fresh_model, run, tensors_of, thorough
-from keras_llm.training import state
+from keras_llm.training.output import state
 from tiny import CONFIGS, FIXTURES, write_checkpoint
 
 pytestmark = [pytest.mark.slow, pytest.mark.only_on("jax", "torch")]

@@ -9,7 +9,7 @@ import keras_llm
 import sharded
 from helpers import assert_close, fresh_model
 from keras_llm.families import presets, read_config
-from keras_llm.training import state, state_writer, utilisation
+from keras_llm.training.output import state, state_writer, utilisation
 
 pytestmark = pytest.mark.only_on("torch")
 STATE = "checkpoint/state.safetensors"

@@ -13,7 +13,7 @@ import pytest
 import keras_llm
 from helpers import PROSE, copy_of, fresh_model, run, tensors_of
 from keras_llm.families.tiny import CONFIGS
-from keras_llm.training import state
+from keras_llm.training.output import state
 from tiny import FIXTURES, judge
 
 CONFIG = CONFIGS["qwen3"] | {"attention_dropout": 0.1, "residual_dropout": 0.1}

@@ -15,13 +15,14 @@ from keras_llm.backends.base import Step, Tensor
 from keras_llm.backends.cpu.calls import Call
 from keras_llm.backends.devices import Device
 from keras_llm.backends.memory import aligned_zeros
-from keras_llm.backends.torch import arrays, experts, kernels, split_products
+from keras_llm.backends.torch import arrays, experts, kernels
 from keras_llm.backends.torch.gpu.calls import TritonCalls
-from keras_llm.backends.torch.graphs import capture_on_gpu
-from keras_llm.backends.torch.pinning import pin
+from keras_llm.backends.torch.parallel import split_products
+from keras_llm.backends.torch.parallel.sharding import TorchSharding
 from keras_llm.backends.torch.products import multiply_on_cpu, multiply_to_train
-from keras_llm.backends.torch.sharding import TorchSharding
-from keras_llm.backends.torch.steps import RecordedStep, download, here, upload
+from keras_llm.backends.torch.replay.graphs import capture_on_gpu
+from keras_llm.backends.torch.replay.pinning import pin
+from keras_llm.backends.torch.replay.steps import RecordedStep, download, here, upload
 
 
 class Torch(TorchSharding, TritonCalls):

@@ -10,11 +10,11 @@ from keras_llm.data.corpus import Corpus, Layout
 from keras_llm.data.datafiles import Data
 from keras_llm.models.causal_lm import CausalLM
 from keras_llm.training.batches import Batches, Example
-from keras_llm.training.identity import Method
 from keras_llm.training.jobs import PathLike
 from keras_llm.training.methods.tuning import tune
 from keras_llm.training.objectives import Preference
 from keras_llm.training.options import RunSettings, TuningOptions
+from keras_llm.training.output.identity import Method
 from keras_llm.training.settings import Settings
 from keras_llm.training.step import Scorer, Step
 from keras_llm.utils.fields import Config

@@ -14,13 +14,13 @@ from keras_llm.data.datafiles import Data
 from keras_llm.data.packing import Text
 from keras_llm.models.causal_lm import CausalLM
 from keras_llm.training.batches import Batches, Passes, by_token
-from keras_llm.training.identity import Method
 from keras_llm.training.jobs import PathLike
-from keras_llm.training.log import Row
 from keras_llm.training.methods.rewards import Reward, advantages, checked_rewards, total_rewards
 from keras_llm.training.methods.tuning import tune
 from keras_llm.training.objectives import Reinforcement
 from keras_llm.training.options import RunSettings, TuningOptions
+from keras_llm.training.output.identity import Method
+from keras_llm.training.output.log import Row
 from keras_llm.training.settings import Settings
 from keras_llm.training.step import Step
 from keras_llm.utils.fields import Config

@@ -19,9 +19,9 @@ from keras_llm.models.decoder import decoder_of
 from keras_llm.text.tokenizer import FALLBACK_FILES, FILES, NO_FILES, Tokenizer
 from keras_llm.training import jobs
 from keras_llm.training.callbacks import check_callbacks
-from keras_llm.training.identity import Run
 from keras_llm.training.jobs import PathLike
 from keras_llm.training.options import RunSettings
+from keras_llm.training.output.identity import Run
 from keras_llm.training.preview import Weights, preview
 from keras_llm.training.run import train
 from keras_llm.utils.fields import Config

@@ -15,7 +15,7 @@ from keras_llm.backends.base import Backend, Tensor
 from keras_llm.backends.kernel_calls import in_step
 from keras_llm.backends.tiles import in_tiles
 from keras_llm.backends.torch.kernels import put_rows_
-from keras_llm.backends.torch.steps import here
+from keras_llm.backends.torch.replay.steps import here
 from keras_llm.quantization import Format, Part
 
 _WIDEST_HEAD = 256

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_arg
 
-from keras_llm.backends.torch.recorder import Program
+from keras_llm.backends.torch.replay.recorder import Program
 
 Action = Callable[[], object]
 MOST_BYTES = 2**25  # No memory is reused, and a step with more hardly feels the cost of its calls.

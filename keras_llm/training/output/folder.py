@@ -22,8 +22,8 @@ from keras_llm.models.changes.replacing import replaced_paths
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.io import saving
 from keras_llm.text.tokenizer import tokenizer_files
-from keras_llm.training import state
-from keras_llm.training.identity import Identity
+from keras_llm.training.output import state
+from keras_llm.training.output.identity import Identity
 from keras_llm.utils.files import peek_json, read_json, write_json
 from keras_llm.utils.outputs import Inputs, Output, claimed, recover, staged
 from keras_llm.utils.swap import files_in

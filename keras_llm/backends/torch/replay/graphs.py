@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keras_llm.backends.torch.recorder import Program
+from keras_llm.backends.torch.replay.recorder import Program
 
 Tensors = Sequence[Tensor]
 # Runs a program on (weights, buffers, inputs). Gives a function that does so again, and the output.

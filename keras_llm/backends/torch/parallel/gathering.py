@@ -15,7 +15,7 @@ from keras import tree
 from torch.distributed.tensor import DTensor, Partial
 from torch.utils._python_dispatch import TorchDispatchMode  # where Torch's manual has it
 
-from keras_llm.backends.torch.mean import Mean
+from keras_llm.backends.torch.parallel.mean import Mean
 
 aten = torch.ops.aten
 # It would advise us, in every process, to merge the mesh's axes by a private method.

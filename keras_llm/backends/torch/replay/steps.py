@@ -12,11 +12,10 @@ from keras import ops, tree
 
 from keras_llm.backends.base import Step, Tensor, Tree
 from keras_llm.backends.kernel_calls import in_step
-from keras_llm.backends.torch.graphs import Capture, Graphed, Tensors
-from keras_llm.backends.torch.pinning import MOST_BYTES
-from keras_llm.backends.torch.recorder import Program, record
-from keras_llm.backends.torch.threads import threads_if
-
+from keras_llm.backends.torch.replay.graphs import Capture, Graphed, Tensors
+from keras_llm.backends.torch.replay.pinning import MOST_BYTES
+from keras_llm.backends.torch.replay.recorder import Program, record
+from keras_llm.backends.torch.replay.threads import threads_if
 
 _PLAIN = np.dtype("int32"), np.dtype("float32")  # which Keras would only take longer to keep
 

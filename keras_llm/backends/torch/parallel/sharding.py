@@ -13,7 +13,7 @@ from keras import ops
 from keras_llm.backends.base import Tensor
 from keras_llm.backends.sharding import Region, Sharding, whole_of
 from keras_llm.backends.torch.arrays import from_numpy
-from keras_llm.backends.torch.mean import Mean
+from keras_llm.backends.torch.parallel.mean import Mean
 
 
 class TorchSharding(Sharding):
@@ -28,7 +28,7 @@ class TorchSharding(Sharding):
         keras.distribution.initialize()
 
     def begin_sharding(self, mesh: Mapping[str, int]) -> None:
-        from keras_llm.backends.torch.gathering import GatherOnUse
+        from keras_llm.backends.torch.parallel.gathering import GatherOnUse
 
         self._gathering = self._gathering or GatherOnUse().__enter__()  # for as long as we run
 

@@ -13,8 +13,8 @@ import keras
 import numpy as np
 
 from keras_llm.backends import backend
-from keras_llm.training import state
-from keras_llm.training.state import Progress, Tensors
+from keras_llm.training.output import state
+from keras_llm.training.output.state import Progress, Tensors
 from keras_llm.utils.memory import free_memory
 from keras_llm.utils.swap import SCRATCH
 

@@ -1,0 +1,1 @@
+"""Torch on several devices, a process for each."""

@@ -1,0 +1,1 @@
+"""A step is recorded once, and then replayed without Keras."""
