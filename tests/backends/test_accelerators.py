@@ -336,6 +336,7 @@ def graphs():
         made = mock.Mock(wraps=graphs.capture_on_gpu)
         if not torch.cuda.is_available():
             emulated = {"CUDAGraph": EmulatedGraph, "graph": EmulatedGraph.capture}
+            emulated |= {"set_stream": mock.Mock()}
             step = lambda *given: module.RecordedStep(*given, made)  # noqa: E731
             stack.enter_context(pretending(H100))
             stack.enter_context(mock.patch.object(backend, "compile", step))
@@ -364,6 +365,15 @@ def test_a_step_that_waits_for_the_device_is_no_graph(function, is_captured):
             expected = backend.to_numpy(function(ops.convert_to_tensor(x)))
             assert_close(backend.to_numpy(step([], x)[1]), expected)
     assert made.called == is_captured
+
+
+@pytest.mark.only_on("torch")
+def test_a_step_runs_on_if_its_capture_fails():
+    options = {"max_new_tokens": 12, "stop_token_ids": [], "seed": 0, "temperature": 1}
+    expected = shared_model("llama").generate("ab", **options)
+    failing = mock.patch("torch.cuda.graph", side_effect=RuntimeError("unsupported"))
+    with graphs(), failing, pytest.warns(UserWarning, match=r"CUDA graph \(unsupported"):
+        assert fresh_model("llama", dtype="float32").generate("ab", **options) == expected
 
 
 @pytest.mark.only_on("torch")

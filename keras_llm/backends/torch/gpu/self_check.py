@@ -1,10 +1,10 @@
-"""Before their first use on a device, a product and attention are tried against NumPy."""
+"""Before their first use on a device, the main kernels are tried against NumPy."""
 
 import numpy as np
 import torch
 
 from keras_llm.backends.cpu.panels import to_panels
-from keras_llm.backends.torch.gpu import attention, products
+from keras_llm.backends.torch.gpu import attention, products, rows
 from keras_llm.quantization import Q4, dequantize
 
 
@@ -20,13 +20,14 @@ def check(device: torch.device) -> None:
         if not np.abs(found.cpu().numpy() - expected).max() <= 1e-2 * np.abs(expected).max():
             raise ArithmeticError("a result is wrong")
 
-    for rows in (x[0, :, :1], x[0]):
-        tiles, *arrays = on_device(rows, *to_panels(quantized))
+    for some in (x[0, :, :1], x[0]):
+        tiles, *arrays = on_device(some, *to_panels(quantized))
         found = products.multiply(tiles, ((Q4.name, 16),), None, *arrays)
-        compare(found, rows @ dequantize(quantized, Q4, 32).T)
+        compare(found, some @ dequantize(quantized, Q4, 32).T)
 
     table, bounds = np.zeros((1, 1), "int32"), np.array([[[0] * 32, [31] * 32]], "int32")
-    query, keys_, values_, table_, bounds_ = on_device(x, keys, values, table, bounds)
+    query, *stored, slots = on_device(x, keys, values, np.arange(32, dtype="int64"))
+    pools = [rows.put_(torch.empty_like(new), slots, new) for new in stored]
+    found = attention.attend(query, *pools, *on_device(table, bounds), 0.25, None, None)
     weights = np.exp(0.25 * x.astype("float32") @ keys.swapaxes(2, 3))
-    expected = weights / weights.sum(axis=-1, keepdims=True) @ values
-    compare(attention.attend(query, keys_, values_, table_, bounds_, 0.25, None, None), expected)
+    compare(found, weights / weights.sum(axis=-1, keepdims=True) @ values)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,19 +57,33 @@ class Graphed:
 def capture_on_gpu(
     program: Program, weights: Tensors, buffers: Tensors, inputs: Tensors
 ) -> tuple[Callable[[], object], Tensor]:
+    buffers = [buffer.detach() for buffer in buffers]  # so that their owner can drop them
+    run = functools.partial(_in_place, program, weights, buffers, inputs)
+    try:
+        graph, output = _captured(run)
+    except RuntimeError as error:  # nothing runs during a capture, so nothing is lost
+        cause = str(error).strip().partition("\n")[0]
+        warnings.warn(f"A step cannot be a CUDA graph ({cause}), so it is slower.", stacklevel=2)
+        output = run().clone()
+        return lambda: output.copy_(run()), output
+    graph.replay()
+    return graph.replay, output
+
+
+def _captured(run: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-    sharing = next((other for other, own in _streams.items() if own == stream), None)
-    pool, collects = sharing and sharing.pool(), gc.isenabled()
+    pool = next((other.pool() for other, own in _streams.items() if own == stream), None)
+    collects = gc.isenabled()
     gc.disable()  # to free another graph now would spoil this one
     try:
         with torch.cuda.graph(graph, pool, _side_stream(stream.device), "thread_local"):
-            output = _in_place(program, weights, buffers, inputs)
+            output = run()
     finally:
+        torch.cuda.set_stream(stream)  # which a failed capture forgets
         if collects:
             gc.enable()
     _streams[graph] = stream
-    graph.replay()  # nothing ran while it was captured
-    return graph.replay, output
+    return graph, output
 
 
 def _in_place(program: Program, weights: Tensors, buffers: Tensors, inputs: Tensors) -> Tensor:

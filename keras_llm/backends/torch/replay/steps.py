@@ -107,6 +107,6 @@ class RecordedStep:
 
     def _is_worth_capturing(self, program: Program, buffers: Tensors, inputs: Tensors) -> bool:
         copied = sum(tensor.nbytes for tensor in inputs)
-        if inputs[0].is_cpu:
-            return bool(buffers) and copied + program.made_bytes <= MOST_BYTES
+        if not inputs or inputs[0].is_cpu:
+            return bool(buffers and inputs) and copied + program.made_bytes <= MOST_BYTES
         return not program.waits and copied <= MOST_BYTES
