@@ -46,8 +46,11 @@ def as_messages(where: str, name: str, messages: Any) -> list[Any]:
     messages = list(map(_usual, messages))
     roles = ("system", "developer", "user", "assistant", "tool")
     for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or message.get("role") not in roles:
-            raise ValueError(f"{where}: {name}[{index}] needs a role, one of {', '.join(roles)}.")
+        if (role := message.get("role") if isinstance(message, Mapping) else None) not in roles:
+            found = "" if role is None else f" It has {role!r:.40}."
+            raise ValueError(
+                f"{where}: {name}[{index}] needs a role, one of {', '.join(roles)}.{found}"
+            )
         content, calls = message.get("content"), message.get("tool_calls")
         if message.get("function_call") and not calls:
             raise ValueError(

@@ -97,9 +97,7 @@ def read_config(fields: Mapping[str, Any]) -> ModelConfig:
     config = Config(fields, family.defaults)
     config.choice("is_causal", [True, None])
     config.choice("is_encoder_decoder", [False, None])
-    ends = config.get("eos_token_id")
-    if not all(type(end) is int for end in (ends if isinstance(ends, list) else [ends or 0])):
-        config.refuse("eos_token_id", "a token id or a list of them")
+    config.token_ids("eos_token_id")
     architecture = family.read(config)
     if "per_layer_config" in config.unread():
         config.choice("per_layer_config", [None, {}])

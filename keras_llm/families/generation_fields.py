@@ -1,5 +1,10 @@
 """The fields of generation_config.json, which an older checkpoint keeps in config.json."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from keras_llm.utils.fields import Config
+
 HONOURED = (
     "max_new_tokens max_length do_sample temperature top_k top_p min_p repetition_penalty "
     "stop_strings min_new_tokens min_length presence_penalty frequency_penalty typical_p "
@@ -18,3 +23,7 @@ UNSUPPORTED = {
     ),
 }
 ALL = (*HONOURED, *UNSUPPORTED, "length_penalty", "early_stopping")  # those two need beams
+
+
+def end_ids_in(generation_config: Mapping[str, Any]) -> list[int]:
+    return Config(generation_config, {}, "The generation config's ").token_ids("eos_token_id")

@@ -13,6 +13,7 @@ from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import backend
 from keras_llm.families import ModelConfig
+from keras_llm.families.generation_fields import end_ids_in
 from keras_llm.families.vision.config import VisionConfig
 from keras_llm.generation import options
 from keras_llm.generation.cache.settings import CacheSettings
@@ -151,9 +152,9 @@ class Decoder(Transformer):
 
     def end_ids(self) -> list[int]:
         own = self.tokenizer and self.tokenizer.eos_token_id
-        declared = [self.config.get("eos_token_id"), self.generation_config.get("eos_token_id")]
+        declared = [self.config.get("eos_token_id"), end_ids_in(self.generation_config)]
         ends = keras.tree.flatten([*declared, own])
-        return list(dict.fromkeys(end for end in ends if end is not None))
+        return list(dict.fromkeys(int(end) for end in ends if end is not None))
 
     def stop_also_at(self, tokens: Sequence[int]) -> None:
         """Here and in transformers, which reads only the generation config."""

@@ -19,7 +19,6 @@ from keras_llm.models.changes.replacing import replaced_paths
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.distribution import parts_of_batch
 from keras_llm.training.images import add_images, text_of, trained_tower
-from keras_llm.training.output.log import Row
 from keras_llm.training.settings import Settings
 from keras_llm.training.step import Scorer, Step
 
@@ -33,7 +32,7 @@ class Passes(NamedTuple):
 
     batches: list[Batch]
     lengths: list[int]
-    about: Row
+    about: dict[str, float]
 
 
 class Split:
@@ -139,7 +138,7 @@ class Batches:
             batches.append(self._own(group, self.settings.accumulation, int(seed)))
         return Passes(batches, [len(text) for example in examples for text in example], {})
 
-    def validate(self, step: Step) -> Row:
+    def validate(self, step: Step) -> dict[str, float]:
         totals = Counter[str]()
         for group in self._groups(self.examples(*self._held_out())):
             totals.update(step.test_on_batch(self._own(group, 1, 0), return_dict=True))
@@ -176,7 +175,7 @@ class Batches:
                 yield scores[row, start : start + len(text)]
 
 
-def of_all_processes(logs: Mapping[str, float]) -> Row:
+def of_all_processes(logs: Mapping[str, float]) -> dict[str, float]:
     return {name: float(backend.mean_over_processes(value)) for name, value in logs.items()}
 
 

@@ -101,6 +101,18 @@ class Config:
     def numbers(self, name: str, *, zero: bool = False) -> tuple[float, ...]:
         return tuple(each.number(key, zero=zero) for key, each in self.entries(name))
 
+    def token_ids(self, name: str) -> list[int]:
+        """One, a list of them, or null."""
+        value = self.get(name)
+        listed = [
+            i for i in (value if isinstance(value, list | tuple) else [value]) if i is not None
+        ]
+        if not all(
+            isinstance(i, numbers.Real) and i % 1 == 0 and not isinstance(i, bool) for i in listed
+        ):
+            self.refuse(name, "a token id or a list of them")
+        return [*map(int, listed)]
+
     def indices(self, name: str) -> set[int]:
         """Of layers. Null is none."""
         listed = () if self.get(name) is None else self.entries(name)

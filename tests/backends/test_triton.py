@@ -95,7 +95,10 @@ def test_a_stack(counts):
 @settings(max_examples=30 if ON_A_GPU else 6)
 @given(paged_cases(widths=[8, 64, 80, 256], dtypes=["float32", "float16", "bfloat16"]))
 def test_paged_attention(case):
-    with calling("attention", "attend_segment"):
+    if not ON_A_GPU:  # the interpreter takes each program in turn
+        case |= {"batch": min(case["batch"], 2), "length": min(case["length"], 32)}
+    few = mock.patch("keras_llm.backends.torch.gpu.attention._MOST_SEGMENTS", 32 if ON_A_GPU else 4)
+    with calling("attention", "attend_segment"), few:
         check_paged_attention(lambda *arguments: [in_a_step(*arguments)], **case)
 
 

@@ -198,7 +198,7 @@ def test_cut_and_targetless_examples_are_counted(corpus):
         ("a.jsonl", b'{"prompt": "a"}', "line 1 needs"),
         ("a.jsonl", b'{"text": 3}', "It has text (int)"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1 holds half"),
-        ("a.jsonl", b'{"messages": [{"role": "bot", "content": "a"}]}', "messages[0] needs a role"),
+        ("a.jsonl", b'{"messages": [{"role": "bot", "content": "a"}]}', "tool. It has 'bot'"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": 1}]}', "needs a string"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', "no target"),
         ("a.json", b'[\n{"text":\n"a"},\n\n7]', "a.json, line 5 needs"),

@@ -128,6 +128,16 @@ def test_nothing_in_gives_nothing_out(model):
     assert model.generate_ids(PROMPTS, max_new_tokens=0) == [[], []]
 
 
+@pytest.mark.once
+def test_an_end_id_that_is_no_number_is_refused():
+    model = fresh_model("llama")
+    model.generation_config = {"eos_token_id": [7.0, 9]}
+    assert model._decoder.end_ids() == [2, 7, 9]
+    model.generation_config = {"eos_token_id": "7"}
+    with pytest.raises(ValueError, match='eos_token_id is "7", but must be a token id'):
+        model.generate("a")
+
+
 def test_generation_ends_where_the_context_does(tmp_path):
     model = keras_llm.from_pretrained(copy_of("llama", tmp_path, max_position_embeddings=20))
     with pytest.warns(UserWarning, match="context of 20 tokens is full"):

@@ -13,6 +13,7 @@ from keras_llm.backends.cpu.layout import STRIP
 from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.source import Source
 from keras_llm.checkpoints.table import Link, weight_table
+from keras_llm.families.generation_fields import end_ids_in
 from keras_llm.layers.linear import Linear
 from keras_llm.layers.storage.lora_stacks import LoraStacks, Stack
 from keras_llm.models.decoder import Decoder
@@ -84,9 +85,8 @@ def read(decoder: Decoder, files: Source, name: str) -> NamedAdapter:
             halves = [_halves(changes.get(link.name), link, rank) for link in links]
             pairs[path] = np.stack([a for a, _ in halves], 1), np.hstack([b for _, b in halves])
             digest.update(b"".join([path.encode(), *(half.tobytes() for half in pairs[path])]))
-    ends = keras.tree.flatten(files.generation_config().get("eos_token_id"))
     templates = codec_of(tokenizer).templates if (tokenizer := files.tokenizer()) else {}
-    own_ends = frozenset(end for end in ends if type(end) is int)
+    own_ends = frozenset(end_ids_in(files.generation_config()))
     return NamedAdapter(rank, pairs, digest.digest(), own_ends, templates)
 
 

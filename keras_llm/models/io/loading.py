@@ -19,6 +19,7 @@ from keras_llm.checkpoints.quantized.methods import Method
 from keras_llm.checkpoints.source import Source, warn_of_revision
 from keras_llm.checkpoints.table import SCORE, VISION
 from keras_llm.families import ModelConfig, generation_fields, read_config
+from keras_llm.families.generation_fields import end_ids_in
 from keras_llm.layers.storage import alterations
 from keras_llm.models.building import zero_weights
 from keras_llm.models.changes import lora, quantizing
@@ -153,8 +154,7 @@ def adapter_for(decoder: Decoder, files: Source) -> adapters.Adapter:
 
 def take_generation_config(decoder: Decoder, adapter: Source) -> None:
     """An adapter may have taught the model other tokens to stop at."""
-    ends = adapter.generation_config().get("eos_token_id")
-    decoder.stop_also_at([end for end in keras.tree.flatten(ends) if type(end) is int])
+    decoder.stop_also_at(end_ids_in(adapter.generation_config()))
 
 
 def _is_bfloat16(decoder: Decoder) -> bool:

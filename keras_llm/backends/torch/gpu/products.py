@@ -4,7 +4,6 @@ A kernel's `sizes` are the matrix's inputs and outputs, a tile's rows, and the w
 """
 
 import itertools
-from typing import Any
 
 import torch
 import triton
@@ -18,7 +17,6 @@ from keras_llm.backends.torch.gpu.weights import level, operand, scaled
 from keras_llm.quantization.formats import BY_NAME, GROUP
 
 _FEW_ROWS = 4  # so many each read the weights for themselves. More go through the matrix units
-TUNE: dict[str, Any] = {}
 
 
 @triton.jit
@@ -127,17 +125,14 @@ def multiply(
         format = BY_NAME[name]
         matrix = operand(format, itertools.islice(left, 1 + len(format.fields)))
         operands = x, own, owners, matrix, (inputs, outputs, rows, sum(widths)), format
-        if rows <= (TUNE.get("few", _FEW_ROWS) if owners is None else 1):
-            groups = min(triton.next_power_of_2(inputs // GROUP), TUNE.get("groups", 64))
-            warps = max(groups // TUNE.get("per_warp", 8), 1)
-            row_product[count * rows, triton.cdiv(outputs, PANEL)](
-                *operands, groups, num_warps=warps
-            )
+        if rows <= (_FEW_ROWS if owners is None else 1):
+            groups = min(triton.next_power_of_2(inputs // GROUP), 64)
+            grid = count * rows, triton.cdiv(outputs, PANEL)
+            row_product[grid](*operands, groups, num_warps=max(groups // 8, 1))
         else:
-            height = min(max(triton.next_power_of_2(rows), 16), 64)
-            columns, depth = TUNE.get("columns", 32), TUNE.get("depth", 256 // x.itemsize)
+            height, columns = min(max(triton.next_power_of_2(rows), 16), 64), 2 * PANEL
             grid = count * triton.cdiv(rows, height), triton.cdiv(outputs, columns)
-            tile_product[grid](*operands, height, columns, depth, **TUNE.get("launch", {}))
+            tile_product[grid](*operands, height, columns, 256 // x.itemsize)
     return y
 
 
