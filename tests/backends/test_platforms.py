@@ -138,7 +138,7 @@ def test_a_macs_gpu_has_a_limit_of_memory():
     place = mock.Mock(device=torch.device("mps"))
     figures = {"recommended_max_memory": lambda: 3000, "current_allocated_memory": lambda: 1000}
     with (
-        mock.patch("keras.ops.zeros", return_value=place),
+        mock.patch("keras.ops.empty", return_value=place),
         mock.patch.multiple(torch.mps, **figures),
     ):
         assert backend.describe_device().free_bytes == 2000
