@@ -10,14 +10,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import ops
 
-from helpers import H100, assert_close, in_a_step, pretending, run, thorough
+from helpers import (
+    H100,
+    assert_close,
+    fresh_model,
+    in_a_step,
+    pretending,
+    run,
+    stepped_logits,
+    thorough,
+)
+from keras_llm import verify
 from keras_llm.backends import backend
+from keras_llm.families.tiny import CONFIGS
 from keras_llm.layers.mlp import gated
 from keras_llm.layers.norm import rms_norm
 from keras_llm.layers.rotary import rotate
 from keras_llm.layers.storage import dequantization
 from keras_llm.quantization import BY_NAME, Q8, Part
 from kernel_cases import check_paged_attention, normal, paged_cases, taken
+from tiny import FIXTURES
 
 pytestmark = [
     pytest.mark.only_on("torch"),
@@ -147,6 +159,17 @@ def test_writing_to_the_pool(dtype):
         actual = in_a_step(lambda p, x, *at: backend.put(p.clone(), at, x), pool, new, *places)
     pool[places] = new
     assert np.array_equal(actual, pool)
+
+
+@pytest.mark.parametrize("name", [n if n == "gpt_oss" else thorough(n) for n in CONFIGS])
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_steps_on_the_kernels_give_transformers_logits(name):
+    """They run as written, are recorded, and are replayed."""
+    recorded = verify.Reference.load(FIXTURES / "logits" / f"{name}.safetensors")
+    segments = mock.patch("keras_llm.backends.torch.gpu.attention._MOST_SEGMENTS", 2)
+    with calling("rows", "scatter"), segments:
+        actual = stepped_logits(fresh_model(name, dtype="float32"), recorded.token_ids[:1, :13], 9)
+    assert_close(actual[0], recorded.outputs["logits"][8:13])
 
 
 def test_the_self_check_notices_a_wrong_result():

@@ -17,6 +17,7 @@ from keras_llm.backends.tiles import in_tiles
 from keras_llm.backends.torch.kernels import put_rows_
 from keras_llm.backends.torch.replay.steps import here
 from keras_llm.quantization import Format, Part
+from keras_llm.utils.reference import in_reference
 
 _WIDEST_HEAD = 256
 _MOST_ROWS = 64  # for more, it is quicker to unpack a matrix once, and let cuBLAS multiply
@@ -70,7 +71,8 @@ class TritonCalls(Backend):
         return multiply(rows, named, None, *arrays).view(*x.shape[:-1], -1)
 
     def dequantize(self, format: Format, arrays: list[Tensor], dtype: torch.dtype) -> Tensor | None:
-        if not (self.has_gpu_kernels() and _unpacks(format)) or self.is_traced(arrays[0]):
+        suits = self.has_gpu_kernels() and _unpacks(format) and not in_reference()
+        if not suits or self.is_traced(arrays[0]):
             return None
         return _kernels("products").dequantize(format.name, dtype, *arrays)
 
