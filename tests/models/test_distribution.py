@@ -26,7 +26,8 @@ def same_as_alone(folder, mesh, jobs, devices=4):
         for found in (results[name] for results in each):
             assert_close(found.get("losses", 0.0), expected.get("losses", 0.0), 1e-4)
             assert found.get("ids") == expected.get("ids")
-            assert found.get("drawn") == each[0][name].get("drawn")  # they agree on a seed
+            if mesh or keras.config.backend() == "jax":  # else each process generates by itself
+                assert found.get("drawn") == each[0][name].get("drawn")  # they agree on a seed
     return each[0]
 
 
