@@ -50,6 +50,13 @@ def _multiplies(format: Format) -> bool:
     return works(f"products.multiply.{format.name}")
 
 
+def stacked_bounds(bounds: tuple[Tensor, Tensor], query: Tensor) -> Tensor:
+    """[B, 2, T], as the attention kernels take them."""
+    batch, _, length, _ = query.shape
+    both = ops.stack([ops.broadcast_to(x, (batch, length)) for x in bounds], axis=1)
+    return ops.cast(both, "int32")
+
+
 class KernelCalls(ABC):
     kernels_under_jit = False  # whether Keras' `jit_compile` can trace a call of them
 
@@ -228,14 +235,14 @@ class KernelCalls(ABC):
     ) -> Tensor | None:
         """`bounds` are the first and the last slot that each query sees."""
         dtype = keras.backend.standardize_dtype(keys.dtype)
-        dtype, (batch, _, length, _) = CACHE_DTYPES.get(dtype, dtype), query.shape
+        dtype = CACHE_DTYPES.get(dtype, dtype)
         pages, extra = (table.shape[1], *keys.shape[1:3]), [] if sinks is None else [sinks]
         call = calls.attend((*query.shape,), pages, dtype, scale, soft_cap or 0, bool(extra))
         if not (call and usable(call)):
             return None
-        both = ops.stack([ops.broadcast_to(x, (batch, length)) for x in bounds], axis=1)
+        both = stacked_bounds(bounds, query)
         wide, *extra = (ops.cast(x, "float32") for x in (query, *extra))
-        y = self.call_kernels(call, wide, keys, values, table, ops.cast(both, "int32"), *extra)
+        y = self.call_kernels(call, wide, keys, values, table, both, *extra)
         return ops.cast(y, query.dtype)
 
     def rms_norm(

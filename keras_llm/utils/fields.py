@@ -103,15 +103,12 @@ class Config:
 
     def token_ids(self, name: str) -> list[int]:
         """One, a list of them, or null."""
-        value = self.get(name)
-        listed = [
-            i for i in (value if isinstance(value, list | tuple) else [value]) if i is not None
-        ]
-        if not all(
-            isinstance(i, numbers.Real) and i % 1 == 0 and not isinstance(i, bool) for i in listed
-        ):
-            self.refuse(name, "a token id or a list of them")
-        return [*map(int, listed)]
+        given = value if isinstance(value := self.get(name), list | tuple) else [value]
+        ids = [each for each in given if each is not None]
+        for each in ids:
+            if not isinstance(each, numbers.Real) or isinstance(each, bool) or each % 1 != 0:
+                self.refuse(name, "a token id or a list of them")
+        return [*map(int, ids)]
 
     def indices(self, name: str) -> set[int]:
         """Of layers. Null is none."""

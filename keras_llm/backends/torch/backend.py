@@ -14,6 +14,7 @@ from torch.nn import functional
 from keras_llm.backends.base import Step, Tensor
 from keras_llm.backends.cpu.calls import Call
 from keras_llm.backends.devices import Device
+from keras_llm.backends.kernel_calls import in_step
 from keras_llm.backends.memory import aligned_zeros
 from keras_llm.backends.torch import arrays, experts, kernels
 from keras_llm.backends.torch.gpu.calls import TritonCalls
@@ -106,6 +107,15 @@ class Torch(TorchSharding, TritonCalls):
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return ops.zeros((), dtype).new_empty(shape)
+
+    def put(self, array: Tensor, indices: tuple[Tensor, ...], new: Tensor) -> Tensor:
+        if not (in_step.get() and len(indices) == array.ndim - 1 == 3):
+            return array.index_put_(indices, new)
+        (blocks, heads, slots), (_, head_count, block, _) = indices, array.shape
+        # All layers' are the same, so a recording computes them once.
+        rows = ((blocks.long() * head_count + heads) * block + slots).reshape(-1)
+        pool = self.put_rows(array, rows, new)
+        return kernels.put_rows_(array, rows, new) if pool is None else pool
 
     def assign(self, variable: keras.Variable, value: np.ndarray) -> None:
         if self.is_sharded(variable):

@@ -52,7 +52,7 @@ def _putting(pool: Tensor, rows: Tensor, new: Tensor) -> tuple[Tensor, Callable[
 
 
 def _put_rows_(pool: Tensor, rows: Tensor, new: Tensor) -> Tensor:
-    """`pool.view(-1, width)[rows] = new`, in a third of the time of `index_put_`."""
+    """`pool.view(-1, width)[rows] = new`, which is quicker than `index_put_`."""
     _putting(pool, rows, new)[1]()
     return pool
 

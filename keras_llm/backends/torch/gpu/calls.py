@@ -9,12 +9,10 @@ from typing import Any
 
 import keras
 import torch
-from keras import ops
 
 from keras_llm.backends.base import Backend, Tensor
-from keras_llm.backends.kernel_calls import in_step
+from keras_llm.backends.kernel_calls import in_step, stacked_bounds
 from keras_llm.backends.tiles import in_tiles
-from keras_llm.backends.torch.kernels import put_rows_
 from keras_llm.backends.torch.replay.steps import here
 from keras_llm.quantization import Format, Part
 from keras_llm.utils.reference import in_reference
@@ -30,7 +28,7 @@ def _kernels(name: str) -> Any:
 
 @functools.cache
 def works(device: torch.device) -> bool:
-    """Whether Triton builds for it, and a kernel of each kind gives the right result there."""
+    """Whether Triton builds for it, and the self-check passes there."""
     is_nvidia = device.type == "cuda" and not torch.version.hip
     if not (is_nvidia and importlib.util.find_spec("triton")):
         return False
@@ -76,13 +74,8 @@ class TritonCalls(Backend):
             return None
         return _kernels("products").dequantize(format.name, dtype, *arrays)
 
-    def put(self, array: Tensor, indices: tuple[Tensor, ...], new: Tensor) -> Tensor:
-        if not (in_step.get() and len(indices) == array.ndim - 1 == 3):
-            return array.index_put_(indices, new)
-        (blocks, heads, slots), (_, head_count, block, _) = indices, array.shape
-        # All layers' are the same, so a recording computes them once.
-        rows = ((blocks.long() * head_count + heads) * block + slots).reshape(-1)
-        return (_kernels("rows").put_ if self.has_gpu_kernels() else put_rows_)(array, rows, new)
+    def put_rows(self, pool: Tensor, rows: Tensor, new: Tensor) -> Tensor | None:
+        return _kernels("rows").put_(pool, rows, new) if self._runs_triton() else None
 
     def attends_in_place(self, width: int, dtype: str) -> bool:
         if not self.has_gpu_kernels():
@@ -102,11 +95,10 @@ class TritonCalls(Backend):
     ) -> Tensor | None:
         if not self._runs_triton():
             return super()._attend(query, keys, values, table, bounds, scale, soft_cap, sinks)
-        batch, _, length, width = query.shape
-        if width > _WIDEST_HEAD or keys.dtype == torch.int8:
+        if query.shape[-1] > _WIDEST_HEAD or keys.dtype == torch.int8:
             return None
         pools = (x.view(torch.bfloat16) if x.dtype == torch.int16 else x for x in (keys, values))
-        both = ops.stack([ops.broadcast_to(x, (batch, length)) for x in bounds], axis=1).int()
+        both = stacked_bounds(bounds, query)
         return _kernels("attention").attend(query, *pools, table, both, scale, soft_cap, sinks)
 
     def rms_norm(
