@@ -192,11 +192,12 @@ def _load_judge(transformers: Any, source: str | os.PathLike[str], given: dict[s
 def compare(model: CausalLM, reference: Reference, tolerance: float = TOLERANCE) -> list[Stage]:
     """Logits may differ by `tolerance`; a residual stream by a tenth of it times its size."""
     from keras_llm.backends import backend
-    from keras_llm.backends.kernel_calls import in_plain_call, setting
+    from keras_llm.backends.kernel_calls import in_plain_call
     from keras_llm.generation.tokens import check_ids
     from keras_llm.models.decoder import decoder_of
     from keras_llm.models.images import encoder_of, preparer
     from keras_llm.models.io.tower import required_vision
+    from keras_llm.utils.context_variables import setting
 
     decoder = decoder_of(model)
     names = _stage_names(len(decoder.layers))

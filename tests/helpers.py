@@ -155,7 +155,8 @@ def random_ids(*shape, seed=0):
 
 def logits_of(model, token_ids):
     """Of a quantized model too they are exact: no kernel rounds the inputs."""
-    from keras_llm.backends.kernel_calls import in_plain_call, setting
+    from keras_llm.backends.kernel_calls import in_plain_call
+    from keras_llm.utils.context_variables import setting
 
     with setting(in_plain_call, False):
         return np.asarray(model.predict_on_batch(np.asarray(token_ids, "int32")), "float32")

@@ -1,10 +1,9 @@
 """When a compiled step or a plain call uses our kernels. A method gives None where it declines."""
 
-import contextlib
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from itertools import accumulate
 from typing import Any, Literal, TypeAlias
@@ -30,15 +29,6 @@ in_step = ContextVar("in_step", default=False)
 in_plain_call: ContextVar[bool | None] = ContextVar("in_plain_call", default=None)
 # Whether the inputs of bfloat16 weights may be rounded to bfloat16 too.
 rounds_to_bfloat16 = ContextVar("rounds_to_bfloat16", default=False)
-
-
-@contextlib.contextmanager
-def setting(variable: ContextVar[Any], value: bool) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def _quickest(part: Part) -> Part:
@@ -106,7 +96,7 @@ class KernelCalls(ABC):
             return None
         part = Part(format, PANEL * arrays[0].shape[-2])
         multiply = functools.partial(self._multiply_panels, [part], owners is not None)
-        operands = x, *arrays, *[owners] * (owners is not None)
+        operands = (x, *arrays) if owners is None else (x, *arrays, owners)
         return self.with_known_shapes(multiply, operands, (*x.shape[:-1], part.outputs))
 
     def with_known_shapes(
@@ -268,7 +258,7 @@ class KernelCalls(ABC):
         return self._try(call, x, cos, sin)
 
     def likeliest(self, logits: Tensor, *changes: Tensor, count: int) -> list[Tensor] | None:
-        """`generation.sampling.likeliest`"""
+        """`generation.sampling.distribution.likeliest`"""
         rows, vocab = logits.shape
         call = self._takes_floats(logits) and calls.likeliest(rows, vocab, count)
         if (both := self._try(call, logits, *changes)) is None:

@@ -14,12 +14,13 @@ from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
 from keras_llm.backends import Tensor, backend
 from keras_llm.backends.cpu import panels
-from keras_llm.backends.kernel_calls import in_step, setting
+from keras_llm.backends.kernel_calls import in_step
 from keras_llm.checkpoints.base import Checkpoint
 from keras_llm.layers.context import ForwardContext, call_in
 from keras_llm.models.building import zero_weights
 from keras_llm.models.decoder import Decoder
 from keras_llm.quantization import Format, Part
+from keras_llm.utils.context_variables import setting
 
 # (a matrix, its inputs, each row's expert if it is a stack) -> its outputs
 Hook = Callable[[Weight, Tensor, Tensor | None], Tensor]

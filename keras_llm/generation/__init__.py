@@ -1,1 +1,1 @@
-"""Options, sampling, constraints, drafts, and the scheduler that reads and decodes rows."""
+"""Options, sampling, constraints, drafts, and the scheduler that prefills and decodes."""

@@ -58,7 +58,7 @@ class Blockwise:
         lender = context.shared_kv and context.shared_kv.cache
         layouts = cache.dtype, (*cache.placed.items(),), lender and (*lender.placed.items(),)
         program = self._program(
-            self._alike[id(block)], hooks.template(), prefix * bool(hooks), *layouts
+            self._alike[id(block)], hooks.template(), prefix if hooks else "", *layouts
         )
         values = [weight.value for weight in self._weights[id(block)]]
         given = [*cache.rows], context.tensors(), lender.arrays if lender else {}, [*hooks.tensors]

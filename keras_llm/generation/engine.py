@@ -13,7 +13,7 @@ from keras import ops
 
 from keras_llm.architecture import Architecture, Attention, Latent
 from keras_llm.backends import Step, Tensor, Tree, backend
-from keras_llm.backends.kernel_calls import rounds_to_bfloat16, setting
+from keras_llm.backends.kernel_calls import rounds_to_bfloat16
 from keras_llm.generation.blockwise import Blockwise, runner_for
 from keras_llm.generation.cache.layout import BLOCK, LONGEST_CHUNK, CacheLayout
 from keras_llm.generation.cache.manager import CacheManager, KVCache
@@ -23,6 +23,7 @@ from keras_llm.layers.attention import causal_attention
 from keras_llm.layers.context import ForwardContext, call_in
 from keras_llm.layers.hooks import Hooks
 from keras_llm.layers.storage.lora_stacks import LoraStacks
+from keras_llm.utils.context_variables import setting
 
 SHORTEST_CHUNK = 32
 _KEPT_HOOKS = 8  # the steps of so many stay compiled

@@ -126,9 +126,9 @@ class Request:
 
     def shared_with(self, other: "Request") -> int:
         """How many tokens both begin with. Equal ids differ by their image or adapter."""
-        shared = shared_length(self.text, other.text) * (
-            self.params.adapter == other.params.adapter
-        )
+        if self.params.adapter != other.params.adapter:
+            return 0
+        shared = shared_length(self.text, other.text)
         return first_difference(self.params.images, other.params.images, shared)
 
     def resumable(self, length: int) -> int:

@@ -247,7 +247,9 @@ class Scheduler(BaseScheduler):
         batch, size = self._batch, self._wanted_size()
         joining = min(len(self._waiting()), size - self.running())
         joining += sum(batch.pending(other) > 1 for other in batch.caches)
-        short = SHORTEST_CHUNK if size > 1 and 2 * joining >= size else 2 * bool(cache.length)
+        short = 2 if cache.length else 0  # tokens
+        if size > 1 and 2 * joining >= size:
+            short = SHORTEST_CHUNK
         is_steady = self._rope_regime(cache.length + 1) == request.rope_regime
         has_images = request.params.images and cache.length < request.params.images.end
         takes_ids = request.params.inputs_embeds is None and not has_images  # as a batch's steps do

@@ -35,7 +35,8 @@ def _helpers(function: Any) -> list[tuple[dict[str, Any], str, Any]]:
             for name in (name for name in names if inspect.isfunction(space.get(name))):
                 if (helper := inspect.unwrap(space[name])) not in reached:
                     helpers.append((space, name, space[name]))
-                    reached += [helper] * helper.__module__.startswith("keras_llm.layers.")
+                    if helper.__module__.startswith("keras_llm.layers."):
+                        reached.append(helper)
     return helpers
 
 

@@ -12,13 +12,14 @@ import keras
 
 from keras_llm.architecture.parameters import count_parameters
 from keras_llm.backends import backend
-from keras_llm.backends.kernel_calls import in_plain_call, setting
+from keras_llm.backends.kernel_calls import in_plain_call
 from keras_llm.models import inputs as model_inputs
 from keras_llm.models.changes import lora, quantizing
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.io import keras_files, saving, serialization
 from keras_llm.models.recompiling import FollowsEdits
 from keras_llm.text.tokenizer import Tokenizer, codec_of, has_tokenizer
+from keras_llm.utils.context_variables import setting
 
 
 def _on_kernels(wanted: bool) -> AbstractContextManager[None]:
@@ -96,7 +97,7 @@ class DecoderModel(FollowsEdits):
         saving.save_adapter(self._decoder, Path(folder).expanduser(), self._head())
 
     def _require_adapters(self) -> None:
-        if not lora.in_use(self._decoder):
+        if not self._decoder.lora_layers():
             raise ValueError("This model has no adapters. Call enable_lora first.")
 
     def _head(self) -> saving.Head | None:

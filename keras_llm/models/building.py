@@ -1,8 +1,8 @@
 """Makes the layers that an `Architecture` describes."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -27,6 +27,7 @@ from keras_llm.layers.variants.per_layer import PerLayerEmbedding
 from keras_llm.layers.variants.streams import StreamProjections
 from keras_llm.quantization import Part
 from keras_llm.sizing.quantized import Quantization
+from keras_llm.utils.context_variables import setting
 
 LAYER_FOR: dict[type, Any] = {
     layer.dials_class: layer
@@ -48,17 +49,12 @@ LAYER_FOR: dict[type, Any] = {
 _about_to_load: ContextVar[Quantization | None] = ContextVar("about_to_load", default=None)
 
 
-@contextmanager
-def zero_weights(quantization: Quantization | None = None) -> Iterator[None]:
+def zero_weights(quantization: Quantization | None = None) -> AbstractContextManager[None]:
     """Layers built in here start from zeros, which is quicker when weights are about to load.
 
     The matrices that `quantization` names are quantized as each layer is built.
     """
-    token = _about_to_load.set(quantization or {})
-    try:
-        yield
-    finally:
-        _about_to_load.reset(token)
+    return setting(_about_to_load, quantization or {})
 
 
 def is_about_to_load() -> bool:

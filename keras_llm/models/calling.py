@@ -169,7 +169,7 @@ class Caller:
         drafter = self._drafter(asked.get("draft"))
         least = min(max(options.min_new_tokens, 1), options.max_new_tokens)
         is_asked = asked.get("max_new_tokens") is not None and not self.as_openai
-        generator = self._generator_for(prompts, least, options.max_new_tokens * is_asked)
+        generator = self._generator_for(prompts, least, options.max_new_tokens if is_asked else 0)
         return Call(generator, prompts, options, new_drafter=drafter)
 
     def _soft(self, rows: Any, inputs_embeds: Any) -> Iterator[Prompt]:

@@ -20,7 +20,7 @@ from keras_llm.generation.cache.settings import CacheSettings
 from keras_llm.layers.base import built
 from keras_llm.layers.context import ForwardContext
 from keras_llm.layers.storage.alterations import within
-from keras_llm.layers.storage.lora import TokenRows
+from keras_llm.layers.storage.lora import LowRank, TokenRows
 from keras_llm.layers.storage.quantized import QuantizedMatrix
 from keras_llm.models import placement
 from keras_llm.models.building import coming_quantization, make_head, zero_weights
@@ -99,7 +99,8 @@ class Decoder(Transformer):
         """The weights that its dials declare, less those that a replaced layer took with it."""
 
         def is_there(weight: Weight) -> bool:
-            name = "packed_" * bool(weight.role) + weight.path.rpartition(".")[2]
+            name = weight.path.rpartition(".")[2]
+            name = f"packed_{name}" if weight.role else name
             try:
                 return hasattr(self.owner(weight.path), name)
             except AttributeError:
@@ -125,6 +126,11 @@ class Decoder(Transformer):
         if matrix := self.quantized(weight):
             return matrix.to_numpy().T if weight.transposed else matrix.to_numpy()
         return backend.to_numpy(self.weight(weight.path))
+
+    def lora_layers(self) -> list[LowRank]:
+        """Those that `enable_lora` has filled."""
+        owners = (self.owner(weight.path) for weight in self.whole_table() if weight.adapted)
+        return [owner.adapter for owner in owners if owner.adapter.parts]
 
     def token_rows(self) -> list[TokenRows]:
         """The embedding's, and those of a head that has a matrix of its own."""

@@ -12,10 +12,11 @@ import numpy as np
 from keras import ops
 
 from keras_llm.backends import Tensor, Tree, backend
-from keras_llm.backends.kernel_calls import rounds_to_bfloat16, setting
+from keras_llm.backends.kernel_calls import rounds_to_bfloat16
 from keras_llm.layers import patches
 from keras_llm.layers.storage.alterations import within
 from keras_llm.layers.vision.tower import VisionTower, finish
+from keras_llm.utils.context_variables import setting
 from keras_llm.utils.reference import in_reference
 from keras_llm.vision.patches import patch_sequence
 from keras_llm.vision.processor import PreparedImage

@@ -92,7 +92,7 @@ def train(
             adapters.pop_all()
         elif run.lora:
             model.merge_lora()
-    if not lora.in_use(decoder):
+    if not decoder.lora_layers():
         decoder.provenance.source = decoder.provenance.sample = None
     model.history = keras.callbacks.History()
     names = ("loss", "val_loss", *(name for name in batches.columns if "perplexity" not in name))

@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_llm.backends import Tensor, backend
-from keras_llm.backends.kernel_calls import in_plain_call, in_step, setting
+from keras_llm.backends.kernel_calls import in_plain_call, in_step
 from keras_llm.layers.context import ForwardContext, call_in
 from keras_llm.layers.experts import Router
 from keras_llm.layers.hooks import Hook, HookContext
@@ -26,6 +26,7 @@ from keras_llm.training.checkpointing import checkpointed
 from keras_llm.training.images import image_fields, trained_tower
 from keras_llm.training.losses import Softmax, balancing_loss, head_matrix
 from keras_llm.training.objectives import Batch, Objective
+from keras_llm.utils.context_variables import setting
 
 
 class Step(FollowsEdits, keras.Model):

@@ -372,7 +372,7 @@ def test_a_step_runs_on_if_its_capture_fails():
     options = {"max_new_tokens": 12, "stop_token_ids": [], "seed": 0, "temperature": 1}
     expected = shared_model("llama").generate("ab", **options)
     failing = mock.patch("torch.cuda.graph", side_effect=RuntimeError("unsupported"))
-    with graphs(), failing, pytest.warns(UserWarning, match=r"CUDA graph \(unsupported"):
+    with graphs(), failing, pytest.warns(UserWarning, match=r"graph cannot be used \(unsupported"):
         assert fresh_model("llama", dtype="float32").generate("ab", **options) == expected
 
 

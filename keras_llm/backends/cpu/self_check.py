@@ -4,7 +4,6 @@ Where that fails, one warning says so, and the reference implementation runs in 
 """
 
 import functools
-import warnings
 from collections.abc import Iterator
 
 import ml_dtypes
@@ -14,6 +13,7 @@ from keras_llm.backends.cpu import calls, panels
 from keras_llm.backends.cpu.calls import Call
 from keras_llm.backends.cpu.layout import BLOCK, MULTIPLIED, QUERIES
 from keras_llm.backends.cpu.runtime import runtime
+from keras_llm.backends.fallback import warn_of_fallback
 from keras_llm.quantization import MXFP4, Part, dequantize
 from keras_llm.quantization.formats import groups_in
 
@@ -35,8 +35,7 @@ def works(kernel: str) -> bool:
                 raise ArithmeticError("its result is wrong")
     except Exception as error:  # Numba and LLVM raise many kinds
         what = "The CPU kernels" if kernel == POOL else f"The CPU kernel {kernel}"
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        warnings.warn(f"{what} cannot be used ({cause}), so slower code runs.", stacklevel=2)
+        warn_of_fallback(what, error)
         return False
     return True
 

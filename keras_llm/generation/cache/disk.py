@@ -104,7 +104,8 @@ class PromptCache:
             taken = sum(stat.st_size for stat, _ in files)
             room = min(self.size - taken, shutil.disk_usage(self.folder).free // 2)
             wanted = max(needed, int(_SPARE * self.size))
-            for stat, path in sorted(files, key=lambda file: file[0].st_mtime_ns) * (room < needed):
+            oldest_first = sorted(files, key=lambda file: file[0].st_mtime_ns)
+            for stat, path in oldest_first if room < needed else ():
                 if room < wanted and stat.st_mtime_ns < used_at:
                     path.unlink(missing_ok=True)
                     room += stat.st_size
@@ -171,7 +172,7 @@ class StoredText:
         forgetting = [pool for pool in cache.tables if pool.kind.forgets]
         for length in range(end * BLOCK, cache.length, -BLOCK):
             needed = ((p, n) for p in forgetting for n in self._missing(cache, p, length)[::-1])
-            if all(has(pool, n, length * pool.kind.is_state) for pool, n in needed):
+            if all(has(pool, n, length if pool.kind.is_state else 0) for pool, n in needed):
                 return length
         return cache.length
 
@@ -199,7 +200,9 @@ class StoredText:
             return
         self._saved, self._saves = numbers.stop, self.files.revision() == self._revision
         for pool, table in cache.tables.items():
-            for number in [0] * with_state if pool.kind.is_state else numbers:
+            if pool.kind.is_state and not with_state:
+                continue
+            for number in [0] if pool.kind.is_state else numbers:
                 if self._saves and number in table:
                     block = pool, number, cache.length
                     path, used_at = self._path(*block), self._used_at(*block)

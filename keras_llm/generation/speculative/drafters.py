@@ -43,8 +43,10 @@ class Drafter:
         return self._record.share
 
     def note(self, proposed: int, kept: int) -> None:
-        for verdict in [True] * kept + [False] * (kept < proposed):
-            self._record.add(verdict)
+        for _ in range(kept):
+            self._record.add(True)
+        if kept < proposed:
+            self._record.add(False)
 
     def observe(self, hidden: Hidden, row: int, count: int) -> None:
         """The model's hidden states for so many tokens of the text, from that row of a step."""

@@ -131,9 +131,9 @@ class _Writer:
             head = notation.before_key + key + notation.before_value
             pair = self.pair(head, schema, shared, notation)
             comma = self.literal(notation.separator)
-            optional = key not in required
-            sooner = self.named(f"{pair} {later}" + f" | {sooner or _NOTHING}" * optional)
-            later = self.named(f"({comma} {pair}){'?' * optional} {later}")
+            skipped, mark = ("", "") if key in required else (f" | {sooner or _NOTHING}", "?")
+            sooner = self.named(f"{pair} {later}{skipped}")
+            later = self.named(f"({comma} {pair}){mark} {later}")
         opening, closing = map(self.literal, notation.brackets)
         return f"{opening} {sooner} {closing}"
 
@@ -146,14 +146,15 @@ class _Writer:
         null = "null" in schemas.types_of(schema, shared)
         if listed := schemas.values_of(string):
             null &= None in listed or "null" not in schemas.types_of(string, shared)
-            texts = [f"{quote}{v}{quote}" for v in listed if isinstance(v, str)] + ["null"] * null
+            texts = [f"{quote}{v}{quote}" for v in listed if isinstance(v, str)]
+            texts += ["null"] if null else []
             return self.named(" | ".join(self.literal(head + text + after) for text in texts))
         least, most = int(string.get("minLength", 0)), string.get("maxLength")
         text = f"/(?s:.{{{least},{'' if most is None else int(most)}}})/"
         if null and not quote:  # the lexer could not tell it from a string's beginning
             text, null = f'({text} | "null")', False
         ways = [f"{self.literal(quote)} {self.text_until(quote + after, text)}"]
-        ways += [self.literal(f"null{after}")] * null
+        ways += [self.literal(f"null{after}")] if null else []
         return self.named(f"{self.literal(head)} ({' | '.join(ways)})")
 
     def text_until(self, end: str, text: str = _ANY) -> str:

@@ -3,9 +3,9 @@
 A projection's adapters lie end to end along their rank, so a row's is a start and a rank.
 """
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from keras import ops
 
 from keras_llm.backends import Tensor, backend
 from keras_llm.layers.kernel import kernel
+from keras_llm.utils.context_variables import setting
 
 _applied: ContextVar[tuple["LoraStacks", Tensor] | None] = ContextVar("applied", default=None)
 
@@ -50,14 +51,9 @@ class LoraStacks:
         """[B, 2], for a `ForwardContext`."""
         return np.array([self.places[each] if each else (0, 0) for each in adapters], "int32")
 
-    @contextlib.contextmanager
-    def applied(self, chosen: Tensor) -> Iterator[None]:
+    def applied(self, chosen: Tensor) -> AbstractContextManager[None]:
         """A projection has no context, and is told in this way."""
-        token = _applied.set((self, chosen))
-        try:
-            yield
-        finally:
-            _applied.reset(token)
+        return setting(_applied, (self, chosen))
 
 
 def with_rows_adapters(layer: Any, x: Tensor, y: Tensor) -> Tensor:

@@ -95,7 +95,7 @@ class QuantizedMatrix(keras.layers.Layer):
             yield part, [v.value for v in variables], order.value if part.reordered else None
 
     def fill(self, read: panels.ReadRows) -> None:
-        """Pack the floats that `read` gives. It counts the rows through the whole stack."""
+        """Quantize the floats that `read` gives. It counts the rows through the whole stack."""
         first, outputs = 0, sum(part.outputs for part in self.parts)
         for part, variables, _ in self._variables_by_part():
             self._write(

@@ -12,7 +12,7 @@ from keras_llm.checkpoints.adapters import Adapter, Change, merged
 from keras_llm.checkpoints.table import HEAD, VISION, Link, tower_table, weight_table
 from keras_llm.families import ModelConfig
 from keras_llm.families.vision.config import VisionConfig
-from keras_llm.layers.storage.lora import LowRank, TokenRows
+from keras_llm.layers.storage.lora import TokenRows
 from keras_llm.layers.storage.quantized import quick_collections
 from keras_llm.models.changes import quantizing, vocabulary
 from keras_llm.models.decoder import Decoder
@@ -30,13 +30,8 @@ def _links(config: ModelConfig, vision: VisionConfig | None) -> Iterator[tuple[W
     yield from tower_table(vision) if vision else ()
 
 
-def in_use(decoder: Decoder) -> list[LowRank]:
-    owners = (decoder.owner(w.path) for w in decoder.whole_table() if w.adapted)
-    return [owner.adapter for owner in owners if owner.adapter.parts]
-
-
 def refuse_more(decoder: Decoder) -> None:
-    if in_use(decoder):
+    if decoder.lora_layers():
         quantized = (
             "Start from what save_pretrained writes, which is also in a run's output folder."
         )
@@ -124,7 +119,7 @@ def _part(link: Link) -> str:
 def snapshot(decoder: Decoder) -> Adapter:
     table, value = {weight.path: links for weight, links in _table(decoder)}, backend.to_numpy
     links, found = {link.name: link for own in table.values() for link in own}, Adapter()
-    for adapter in in_use(decoder):
+    for adapter in decoder.lora_layers():
         for _, name, a, b in adapter.pairs():
             theirs, by_input = links[name].in_their_order(value(b).T, 0), not links[name].transposed
             found[name] = Change(value(a).T, theirs, adapter.scale, by_input=by_input)
@@ -137,7 +132,7 @@ def snapshot(decoder: Decoder) -> Adapter:
 def remove(decoder: Decoder) -> None:
     with quick_collections():
         rows: list[keras.Layer] = [own for own in decoder.token_rows() if own.ids]
-        for adapter in in_use(decoder) + rows:
+        for adapter in decoder.lora_layers() + rows:
             adapter.clear()
     for path in decoder.frozen_for_lora:
         decoder.weight(path).trainable = decoder.owner(path).trainable
@@ -192,13 +187,11 @@ def attach(decoder: Decoder, adapter: Adapter) -> None:
         decoder.vision_tower.trainable = True
     rank = max(len(change.a) for change in pairs.values() if change.a is not None)
     enable(decoder, rank, rank, {_part(projections[name]) for name in pairs})
-    for own in in_use(decoder):
+    for own in decoder.lora_layers():
         for _, name, a, b in own.pairs():
             if (change := pairs.get(name)) and change.a is not None and change.b is not None:
-                padding, ours = (
-                    (0, rank - len(change.a)),
-                    projections[name].in_our_order(change.b, 0),
-                )
+                padding = 0, rank - len(change.a)
+                ours = projections[name].in_our_order(change.b, 0)
                 backend.assign(a, np.pad(change.a.T, [(0, 0), padding]))
                 backend.assign(b, np.pad(ours.T * np.float32(change.scale), [padding, (0, 0)]))
     tables = vocabulary.tables(decoder)

@@ -31,8 +31,7 @@ def format_named(mode: Any) -> str:
 
 def quantize(decoder: Decoder, name: str) -> None:
     """In place, a matrix at a time."""
-    owners = (decoder.owner(weight.path) for weight in decoder.whole_table() if weight.adapted)
-    if any(owner.adapter.parts for owner in owners):
+    if decoder.lora_layers():
         raise ValueError("This model has adapters. Call merge_lora first, and then quantize.")
     try:
         with decoder.beside():
@@ -91,10 +90,12 @@ def formats_of(decoder: Decoder) -> list[Format]:
 
 def mode_of(decoder: Decoder) -> str | None:
     """What the decoder was quantized as, if anything. Of a checkpoint's own mix, the narrowest."""
-    if not (narrowest := min(formats_of(decoder), key=lambda format: format.bits, default=None)):
+    if not (rounded := rounded_parts(decoder)):
         return None
+    formats = (part.format for parts in rounded.values() for part in parts)
+    narrowest = min(formats, key=lambda format: format.bits)
     usual = choose_quantization(decoder.architecture, "q4") if narrowest.bits < 8 else {}
-    if rounded_parts(decoder).items() <= usual.items():
+    if rounded.items() <= usual.items():
         return "q4"
     return "q4_0" if narrowest == Q4 else narrowest.name
 

@@ -14,7 +14,6 @@ from keras_llm.layers.base import register
 from keras_llm.layers.pooling import pool
 from keras_llm.models import placement
 from keras_llm.models.backbone import Backbone
-from keras_llm.models.changes import lora
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.heads.task import Task
 from keras_llm.models.inputs import IDS, MASK, with_mask
@@ -95,8 +94,7 @@ class Classifier(Task):
             lora_rank: Train the head and adapters of this rank, and nothing else.
             lora_alpha: As in `enable_lora`.
             dtype: As in `keras_llm.from_pretrained`, and so are `revision`, `token` and
-                `quantize`. With labels given,
-                `"auto"` is a dtype to train in.
+                `quantize`. With labels given, `"auto"` is a dtype to train in.
             **options: The constructor's.
 
         Returns:
@@ -223,7 +221,7 @@ class Classifier(Task):
             SINGLE: ["accuracy"],
             MULTIPLE: [keras.metrics.BinaryAccuracy("accuracy", threshold=0.0)],
         }.get(self.problem_type)
-        few = lora.in_use(self._decoder) or not self.backbone.trainable_weights
+        few = self._decoder.lora_layers() or not self.backbone.trainable_weights
         optimizer = keras.optimizers.AdamW(5e-4 if few else 2e-5, name=_OUR_OPTIMIZER)
         self.compile(optimizer, metrics=metrics)
         self._compiled_for = trained

@@ -236,7 +236,7 @@ class Embedder(Task):
         prompt = variables.get("prompt", self.prompts.get(self.default_prompt_name or "", ""))
         if isinstance(item, str):
             prompt, item = (text.lower() if self.lower_case else text for text in (prompt, item))
-            turns = [{"role": "system", "content": prompt}] * bool(prompt)
+            turns = [{"role": "system", "content": prompt}] if prompt else []
             item = (
                 [*turns, {"role": "user", "content": item}] if self.as_messages else prompt + item
             )
@@ -275,7 +275,7 @@ def row_to_embed(embedder: Embedder, item: str | list[int], context: int) -> lis
     """For a server, which refuses what `encode` would cut."""
     row, was_cut = embedder._row(item)
     if was_cut or len(row) > context:
-        size = f"{'over ' * was_cut}{len(row)} tokens"
+        size = f"over {len(row)} tokens" if was_cut else f"{len(row)} tokens"
         raise PromptTooLongError(size, min(embedder._limit, context))
     return row
 

@@ -61,8 +61,7 @@ def from_checkpoint(
     chosen = choose_dtype(dtype, config, main, {stored[w.path] for w in table if not w.float32})
     if quantize == "bf16" and dtype == "auto":
         chosen = "float32"
-    quantization = quantization_for(config, quantize)
-    quantization |= {path: tuple(one.part for one in parts) for path, parts in kept.items()}
+    quantization = quantization_for(config, quantize) | quantization_of(kept)
     if checkpoint.dequantized and quantize is not DEQUANTIZED:
         _warn_of_memory(checkpoint, quantization, chosen, quantize)
 
@@ -122,6 +121,10 @@ def kept_parts(
     if spare and min(spare) > 0:  # all of it is wider than was asked for
         raise ValueError(quantizing.TWICE.format(spare[min(spare)].name, quantize))
     return kept
+
+
+def quantization_of(kept: dict[str, list[StoredPart]]) -> Quantization:
+    return {path: tuple(stored.part for stored in parts) for path, parts in kept.items()}
 
 
 def _stored_parts(checkpoint: Weights, weight: Weight, rest: Format | None) -> list[StoredPart]:

@@ -159,7 +159,7 @@ def take_generation_config(decoder: Decoder, adapter: Source) -> None:
 
 def _is_bfloat16(decoder: Decoder) -> bool:
     matrices = (w for w in decoder.table() if w.role and not decoder.quantized(w))
-    plain = not quantizing.mode_of(decoder) and not lora.in_use(decoder)
+    plain = not quantizing.mode_of(decoder) and not decoder.lora_layers()
     return plain and all(fits(decoder.value(weight), "bfloat16") for weight in matrices)
 
 

@@ -17,7 +17,7 @@ from keras_llm.models.building import zero_weights
 from keras_llm.models.changes.quantizing import mode_of
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.generators import cache_dtype_of
-from keras_llm.models.io.filling import kept_parts, quantization_for, read_weights
+from keras_llm.models.io.filling import kept_parts, quantization_for, quantization_of, read_weights
 
 
 def prediction_layer_of(model: Decoder) -> PredictionLayer | None:
@@ -31,8 +31,7 @@ def _load(model: Decoder, checkpoint: Checkpoint, joining: list[np.ndarray]) -> 
     config, a = checkpoint.config, model.architecture
     table = [w for w in weights(config.architecture) if not w.path.startswith("embed_tokens")]
     kept = kept_parts(checkpoint, table, None)
-    quantization = quantization_for(config, mode_of(model))
-    quantization |= {path: tuple(one.part for one in parts) for path, parts in kept.items()}
+    quantization = quantization_for(config, mode_of(model)) | quantization_of(kept)
     with zero_weights(quantization):
         own = Decoder(config, model.policy)
     read_weights(own, checkpoint, kept, table)

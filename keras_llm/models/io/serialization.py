@@ -13,7 +13,7 @@ from keras_llm.layers.patches import is_replacement
 from keras_llm.layers.storage import alterations
 from keras_llm.migrations import formats_of_keras_quantized
 from keras_llm.models.building import is_about_to_load, zero_weights
-from keras_llm.models.changes import lora, replacing
+from keras_llm.models.changes import replacing
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.io import tower_files
 from keras_llm.quantization import Part
@@ -48,7 +48,7 @@ def describe(decoder: Decoder, head: bool) -> dict[str, Any]:
     formats = {k: v for k, v in _describe_formats(decoder).items() if not k.startswith(replaced)}
     if quantized := kept(formats):
         config |= {"format_version": QUANTIZED, "packed": quantized}
-    if lora.in_use(decoder):
+    if decoder.lora_layers():
         frozen = list(kept(dict.fromkeys(decoder.frozen_for_lora, True)))
         config |= {"format_version": ADAPTED, "frozen_for_lora": frozen}
     every_part = (part for parts in quantized.values() for part in parts)

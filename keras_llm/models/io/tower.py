@@ -18,7 +18,7 @@ from keras_llm.layers.vision.tower import VisionTower
 from keras_llm.models.building import make_quantized
 from keras_llm.models.changes.quantizing import mode_of
 from keras_llm.models.decoder import Decoder
-from keras_llm.models.io.filling import DEQUANTIZED, kept_parts, read_weights
+from keras_llm.models.io.filling import DEQUANTIZED, kept_parts, quantization_of, read_weights
 from keras_llm.sizing.quantized import Quantization, tower_quantization
 from keras_llm.utils.collector import collector_paused
 
@@ -69,8 +69,7 @@ class _Reader:
         parts = (part for weight in matrices for part in checkpoint.parts(weight))
         if mode == "bf16" and not all(isinstance(p, Floats) and p.is_bfloat16 for p in parts):
             mode = None  # that mode is chosen to lose nothing
-        quantization = tower_quantization(decoder.vision.tower, mode)
-        quantization |= {path: tuple(one.part for one in own) for path, own in kept.items()}
+        quantization = tower_quantization(decoder.vision.tower, mode) | quantization_of(kept)
         build_tower(decoder, quantization, is_blank=True)
         read_weights(decoder, checkpoint, kept, table)
 

@@ -16,7 +16,6 @@ from keras_llm.checkpoints.writer import checkpoint_files
 from keras_llm.data import token_files
 from keras_llm.data.datafiles import is_log
 from keras_llm.models.causal_lm import CausalLM
-from keras_llm.models.changes.lora import in_use
 from keras_llm.models.changes.quantizing import mode_of
 from keras_llm.models.changes.replacing import replaced_paths
 from keras_llm.models.decoder import Decoder
@@ -155,7 +154,7 @@ class RunFolder:
         """With the adapters that are being trained, both merged and alone."""
         if not backend.from_each_process(self.writes)[0]:  # the others help it to gather weights
             return
-        adapted, is_own = bool(in_use(decoder)), bool(replaced_paths(decoder))
+        adapted, is_own = bool(decoder.lora_layers()), bool(replaced_paths(decoder))
         with contextlib.ExitStack() as stack:
             new = alone = None
             if self._output:

@@ -42,13 +42,8 @@ class Pages:
     def __init__(
         self, dtype: str, table: Value, kv_heads: Value, page: Value, width: Value
     ) -> None:
-        self.dtype, self.table, self.kv_heads, self.page, self.width = (
-            dtype,
-            table,
-            kv_heads,
-            page,
-            width,
-        )
+        self.dtype, self.table, self.kv_heads = dtype, table, kv_heads
+        self.page, self.width = page, width
         self._itemsize = {"float32": 4, "q8": 1}.get(dtype, 2)
         self._group_bits = where((self.width & 31) > 0, self.width.like(4), 5)
         self.entry_bytes = width * self._itemsize + (width >> self._group_bits) * int(dtype == "q8")

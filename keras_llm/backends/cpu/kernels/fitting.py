@@ -144,7 +144,8 @@ class Span(NamedTuple):
     def _fit(self, factor: Value, shift: Value | None, weight: Value, count: Value) -> list[Value]:
         level = _level(self.format, weight * factor if shift is None else weight * factor + shift)
         counted = count * level
-        return [counted * weight, counted * level, *[counted] * (shift is not None)]
+        terms = [counted * weight, counted * level]
+        return terms if shift is None else [*terms, counted]
 
     def best_multiples(self, wanted: list[Value], units: list[Value]) -> list[Value]:
         """Of the block's scale and bias: those just below or above what is `wanted`."""

@@ -1,4 +1,4 @@
-"""`generation.sampling.likeliest`, for a few candidates or for many. A task is a row."""
+"""`likeliest` of `sampling.distribution`, for a few candidates or for many. A task is a row."""
 
 import math
 

@@ -77,10 +77,8 @@ def add(dtype: str) -> Callable[..., None]:
         fourth: int,
     ) -> None:
         """The last three are the outputs at which those parts begin."""
-        own, low = (
-            numbers(chosen + 8 * (task // length), np.int32),
-            scratch + 4 * task * widest * parts,
-        )
+        own = numbers(chosen + 8 * (task // length), np.int32)
+        low = scratch + 4 * task * widest * parts
         start, rank, y = np.int64(own[0]), np.int64(own[1]), y + 4 * task * outputs
         copy(base + 4 * task * outputs, y, outputs)
         shrink(x + 4 * task * inputs, a + size * start * parts * inputs, low, inputs, rank * parts)

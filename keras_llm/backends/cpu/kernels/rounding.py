@@ -54,10 +54,8 @@ def _store_fields(
     format: Format, spans: Callable[[Value], Span], found: list[Value], at: dict[Field, Value]
 ) -> None:
     """`found` are the lines of each span's scale and bias, which become what was stored."""
-    count, roles = (
-        format.block // format.span,
-        [own for own in (format.scales, format.biases) if own],
-    )
+    count = format.block // format.span
+    roles = [own for own in (format.scales, format.biases) if own]
     if format not in MULTIPLES:
         for (field,), lines in zip(roles, found, strict=False):
             store(lines, _store_float16(at[field], line(lines, 0)))

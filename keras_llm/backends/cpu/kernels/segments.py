@@ -69,14 +69,11 @@ def _add_values(
         pages.prefetch(later, STRIP, at)
         values = [pages.read(entry, at) for entry in entries]
         for row in loop(*rows):
-            totals = [
-                load(sums + row + 4 * at),
-                constant(0),
-            ]  # two, which do not wait for each other
+            # Two sums, which do not wait for each other.
+            totals = [load(sums + row + 4 * at), constant(0)]
             for i, value in enumerate(values):
-                totals[i % 2] = multiply_add(
-                    value, load(weights + row + 4 * i, F32, 1), totals[i % 2]
-                )
+                weight = load(weights + row + 4 * i, F32, 1)
+                totals[i % 2] = multiply_add(value, weight, totals[i % 2])
             store(sums + row + 4 * at, totals[0] + totals[1])
 
 

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import importlib.util
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import keras
 import torch
 
 from keras_llm.backends.base import Backend, Tensor
+from keras_llm.backends.fallback import warn_of_fallback
 from keras_llm.backends.kernel_calls import in_step, stacked_bounds
 from keras_llm.backends.tiles import in_tiles
 from keras_llm.backends.torch.replay.steps import here
@@ -36,10 +36,7 @@ def works(device: torch.device) -> bool:
         with torch.cuda.device(device):
             _kernels("self_check").check(device)
     except Exception as error:  # such as no C compiler, or too old a GPU
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        warnings.warn(
-            f"The GPU kernels cannot be used ({cause}), so slower code runs.", stacklevel=2
-        )
+        warn_of_fallback("The GPU kernels", error)
         return False
     return True
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gc
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keras_llm.backends.fallback import warn_of_fallback
 from keras_llm.backends.torch.replay.recorder import Program
 
 Tensors = Sequence[Tensor]
@@ -62,8 +62,7 @@ def capture_on_gpu(
     try:
         graph, output = _captured(run)
     except RuntimeError as error:  # nothing runs during a capture, so nothing is lost
-        cause = str(error).strip().partition("\n")[0]
-        warnings.warn(f"A step cannot be a CUDA graph ({cause}), so it is slower.", stacklevel=2)
+        warn_of_fallback("A CUDA graph", error)
         output = run().clone()
         return lambda: output.copy_(run()), output
     graph.replay()
