@@ -20,7 +20,7 @@ from keras_llm.backends.devices import Device
 from keras_llm.backends.kernel_calls import in_step
 from keras_llm.generation.cache.layout import BLOCK
 from keras_llm.layers.context import ForwardContext
-from keras_llm.models.generators import generator_for
+from keras_llm.models.generation.generators import generator_for
 
 # Name, compute capability, multiprocessors, bytes a second, and bytes of shared memory.
 GPUS = {

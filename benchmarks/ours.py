@@ -23,8 +23,8 @@ from keras_llm.generation.requests import RequestParams
 from keras_llm.layers.context import ForwardContext
 from keras_llm.models.building import zero_weights
 from keras_llm.models.changes import lora
-from keras_llm.models.generating import caller_of
-from keras_llm.models.generators import generator_for
+from keras_llm.models.generation.generators import generator_for
+from keras_llm.models.generation.methods import caller_of
 from keras_llm.sizing.quantized import choose_quantization
 from keras_llm.training.batches import Batches
 from keras_llm.training.methods.dpo import Pairs

@@ -15,7 +15,7 @@ from lm_eval.models import utils as model_utils
 
 from keras_llm.models import CausalLM
 from keras_llm.models.decoder import decoder_of
-from keras_llm.models.generating import caller_of
+from keras_llm.models.generation.methods import caller_of
 from keras_llm.text.streaming import TextStream
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")

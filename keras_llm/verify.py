@@ -195,8 +195,8 @@ def compare(model: CausalLM, reference: Reference, tolerance: float = TOLERANCE)
     from keras_llm.backends.kernel_calls import in_plain_call
     from keras_llm.generation.tokens import check_ids
     from keras_llm.models.decoder import decoder_of
-    from keras_llm.models.images import encoder_of, preparer
     from keras_llm.models.io.tower import required_vision
+    from keras_llm.models.vision.inputs import encoder_of, preparer
     from keras_llm.utils.context_variables import setting
 
     decoder = decoder_of(model)

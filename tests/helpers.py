@@ -163,13 +163,13 @@ def logits_of(model, token_ids):
 
 
 def engine_of(model):
-    from keras_llm.models.generators import generator_for
+    from keras_llm.models.generation.generators import generator_for
 
     return generator_for(model).engine
 
 
 def scheduler_of(model):
-    from keras_llm.models.generators import generator_for
+    from keras_llm.models.generation.generators import generator_for
 
     return generator_for(model).scheduler
 
@@ -188,7 +188,7 @@ def _revision():
 def request_of(model, prompt, draft=None, **options):
     """For a scheduler. It makes 12 tokens, unless told otherwise."""
     from keras_llm.generation.requests import Request, RequestParams
-    from keras_llm.models.generating import caller_of
+    from keras_llm.models.generation.methods import caller_of
 
     options = {"max_new_tokens": 12, "stop_token_ids": []} | options
     drafter = draft and caller_of(model)._drafter(caller_of(draft))()
@@ -210,7 +210,7 @@ def stepped_logits(model, ids, prompt):
 def scheduled(model, prompts, **options):
     """Each row's new tokens, and the log-probabilities [new, vocab] they were chosen from."""
     size = model._decoder.architecture.vocab_size
-    from keras_llm.models.generating import caller_of
+    from keras_llm.models.generation.methods import caller_of
 
     call = caller_of(model).ids(prompts, options).repeated(1, logprobs=size)
     rows = {index: row for index, row, _ in call.events()}

@@ -87,7 +87,7 @@ def serve(
         raise ValueError("--api-key is empty. Give a key, or leave the option out.")
     use_backend(backend)
     with collector_paused():
-        from keras_llm.models.generating import caller_of
+        from keras_llm.models.generation.methods import caller_of
         from keras_llm.serving import app, guard, limits, service, warming
 
     bound, params = app.bind(host, port), context.params

@@ -155,8 +155,8 @@ def chat(
 
 def _converse(model: Any, opening: list[Any], files: list[Path], options: dict[str, Any]) -> None:
     from keras_llm.models.decoder import decoder_of
-    from keras_llm.models.generating import reply_call
-    from keras_llm.models.images import preparer
+    from keras_llm.models.generation.methods import reply_call
+    from keras_llm.models.vision.inputs import preparer
 
     def image_part(file: Path) -> dict[str, Any]:
         return {"type": "image", "image": preparer(decoder_of(model))(file)}

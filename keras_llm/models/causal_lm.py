@@ -9,11 +9,11 @@ from keras_llm.layers.context import ForwardContext
 from keras_llm.layers.padding import positions_under
 from keras_llm.layers.variants.block import connect
 from keras_llm.models.decoder import Decoder
-from keras_llm.models.generating import Generating
+from keras_llm.models.generation.methods import Generating
 from keras_llm.models.inputs import IDS, as_ids, ids_and_mask, per_token
 from keras_llm.models.introspection.methods import Hookable
-from keras_llm.models.multimodal import Multimodal
 from keras_llm.models.pretrained import Pretrained
+from keras_llm.models.vision.methods import Multimodal
 from keras_llm.text.tokenizer import Tokenizer
 
 

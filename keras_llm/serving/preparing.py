@@ -11,8 +11,8 @@ from keras_llm.generation import options
 from keras_llm.generation.calls import Call
 from keras_llm.generation.options import PromptTooLongError
 from keras_llm.generation.rules import ReasoningBudget
-from keras_llm.models.calling import Caller
-from keras_llm.models.images import preparer
+from keras_llm.models.generation.calling import Caller
+from keras_llm.models.vision.inputs import preparer
 from keras_llm.serving import turns
 from keras_llm.serving.chats import ChatRequest, DataUrl
 from keras_llm.serving.limits import IMAGES, Limits

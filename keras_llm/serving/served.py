@@ -13,10 +13,10 @@ from keras_llm.generation.engine import Engine
 from keras_llm.generation.generator import Generator
 from keras_llm.generation.scheduler import Scheduler
 from keras_llm.layers.context import ForwardContext
-from keras_llm.models.calling import Caller
 from keras_llm.models.causal_lm import CausalLM
 from keras_llm.models.decoder import decoder_of
-from keras_llm.models.generating import caller_of
+from keras_llm.models.generation.calling import Caller
+from keras_llm.models.generation.methods import caller_of
 from keras_llm.models.heads import feeding
 from keras_llm.models.heads.classifier import Classifier
 from keras_llm.models.heads.embedder import Embedder, row_to_embed, usual_recipe, vector_of

@@ -15,7 +15,7 @@ from keras_llm.generation.requests import Request, RequestParams, Revision
 from keras_llm.generation.sampling.sampler import Place
 from keras_llm.generation.scheduler import Scheduler
 from keras_llm.generation.structured import grammar
-from keras_llm.models.calling import Caller
+from keras_llm.models.generation.calling import Caller
 from keras_llm.serving.limits import Limits
 from keras_llm.serving.served import Served
 

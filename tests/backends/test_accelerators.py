@@ -43,7 +43,7 @@ from keras_llm.layers.storage import dequantization
 from keras_llm.layers.storage.quantized import QuantizedMatrix
 from keras_llm.models import CausalLM
 from keras_llm.models.building import zero_weights
-from keras_llm.models.generators import generator_for
+from keras_llm.models.generation.generators import generator_for
 from keras_llm.sizing.quantized import choose_quantization
 from keras_llm.training.run import compiled_step
 from keras_llm.training.settings import read_settings

@@ -14,7 +14,7 @@ import keras_llm
 from helpers import FIXTURES, copy_of, edit_json, edit_tensors, every_kind, random_ids, tensors_of
 from keras_llm.backends import backend
 from keras_llm.checkpoints import weight_cache
-from keras_llm.models.io import filling, mapping
+from keras_llm.models.io import cached_weights, filling
 from llama_cpp import drawn
 
 torch_only = pytest.mark.only_on("torch")
@@ -80,7 +80,7 @@ def test_a_changed_source_or_version_is_read_again_and_replaces_the_entry(source
     assert [is_mapped(source), is_mapped(source)] == [False, True]
     edit_json(source / "config.json", rms_norm_eps=0.1)
     assert not is_mapped(source)
-    with mock.patch.object(mapping, "source_digest", return_value="another"):
+    with mock.patch.object(cached_weights, "source_digest", return_value="another"):
         assert not is_mapped(source)
     assert len(weight_cache.stored_files()) == 1
 

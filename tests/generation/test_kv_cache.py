@@ -36,7 +36,7 @@ from keras_llm.generation.cache.layout import BLOCK
 from keras_llm.generation.cache.manager import CacheManager, bytes_of
 from keras_llm.generation.prefilling import ChunkPolicy
 from keras_llm.generation.scheduler import Scheduler
-from keras_llm.models.generating import caller_of
+from keras_llm.models.generation.methods import caller_of
 from keras_llm.utils import memory
 from keras_llm.utils.collector import collector_paused
 

@@ -30,7 +30,7 @@ from helpers import (
 from keras_llm import generation
 from keras_llm.generation.cache.manager import KVCache
 from keras_llm.generation.scheduler import Scheduler
-from keras_llm.models.generators import generator_for
+from keras_llm.models.generation.generators import generator_for
 
 ENDLESS = {"max_new_tokens": 12, "stop_token_ids": []}
 torch_only = pytest.mark.only_on("torch")

@@ -33,7 +33,7 @@ from helpers import (
 )
 from keras_llm.backends import backend
 from keras_llm.generation.eager import EagerScheduler
-from keras_llm.models.generating import caller_of
+from keras_llm.models.generation.methods import caller_of
 from llama_cpp import drawn
 from tiny import judge
 

@@ -22,7 +22,7 @@ from scripted import (
 )
 
 from helpers import HELLO, steps_taken
-from keras_llm.models.generating import reply_call
+from keras_llm.models.generation.methods import reply_call
 from keras_llm.serving.served import Served
 from keras_llm.text.chat import call_streams
 from keras_llm.text.chat.replies import ReplyReader

@@ -23,7 +23,7 @@ from helpers import (
     tensors_of,
 )
 from keras_llm.backends import backend
-from keras_llm.models import image_encoder
+from keras_llm.models.vision import encoder as image_encoder
 from tiny_vision import CASES, FOLDER, ID, PICTURES, asking, picture
 
 pytestmark = pytest.mark.further

@@ -100,6 +100,13 @@ def mode_of(decoder: Decoder) -> str | None:
     return "q4_0" if narrowest == Q4 else narrowest.name
 
 
+def cache_dtype_of(decoder: Decoder) -> str:
+    """A float32 model stays exact. A quantized one gets float16, the finer of the 16-bit types."""
+    dtype = decoder.policy.compute_dtype
+    usual = "float16" if dtype == "float32" and rounded_parts(decoder) else dtype
+    return decoder.cache_settings.kv_cache_dtype or usual
+
+
 def is_quantized_as(decoder: Decoder, mode: str) -> bool:
     """Q4_0 passes for `"q4"`, which once meant it."""
     return mode_of(decoder) in (mode, "q4_0" if mode == "q4" else mode)

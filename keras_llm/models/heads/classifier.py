@@ -11,10 +11,10 @@ from keras import ops
 
 from keras_llm.backends import Tensor, backend
 from keras_llm.layers.base import register
-from keras_llm.layers.pooling import pool
 from keras_llm.models import placement
 from keras_llm.models.backbone import Backbone
 from keras_llm.models.decoder import Decoder
+from keras_llm.models.heads.pooling import pool
 from keras_llm.models.heads.task import Task
 from keras_llm.models.inputs import IDS, MASK, with_mask
 from keras_llm.models.io import saving

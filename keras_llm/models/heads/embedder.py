@@ -15,10 +15,10 @@ from keras_llm.checkpoints.sentence_folder import POOLINGS, read_recipe, write_r
 from keras_llm.generation.options import PromptTooLongError
 from keras_llm.generation.tokens import power_of_two
 from keras_llm.layers.base import register
-from keras_llm.layers.pooling import pool
 from keras_llm.models.backbone import Backbone
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.heads import feeding
+from keras_llm.models.heads.pooling import pool
 from keras_llm.models.heads.task import Task
 from keras_llm.models.inputs import MASK, with_mask
 from keras_llm.models.io import saving

@@ -11,10 +11,10 @@ from keras_llm.backends import Tensor, backend
 from keras_llm.layers.hooks import HookContext, matches
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.edits import has_own_call
-from keras_llm.models.generating import caller_of
+from keras_llm.models.generation.methods import caller_of
 from keras_llm.models.hooks.scope import Site, adding
-from keras_llm.models.images import batch_of, ids_of_chat, is_conversation
 from keras_llm.models.inputs import IDS
+from keras_llm.models.vision.inputs import batch_of, ids_of_chat, is_conversation
 from keras_llm.vision.prompts import images_of
 
 

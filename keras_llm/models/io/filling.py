@@ -19,7 +19,7 @@ from keras_llm.families import ModelConfig
 from keras_llm.models.building import zero_weights
 from keras_llm.models.changes import quantizing
 from keras_llm.models.decoder import Decoder
-from keras_llm.models.io import mapping
+from keras_llm.models.io import cached_weights
 from keras_llm.models.placement import AS_STORED, choose_dtype
 from keras_llm.quantization import BF16, F32, Format, QuantizedRows
 from keras_llm.quantization.stored import StoredPart, joined
@@ -65,16 +65,16 @@ def from_checkpoint(
     if checkpoint.dequantized and quantize is not DEQUANTIZED:
         _warn_of_memory(checkpoint, quantization, chosen, quantize)
 
-    entry = mapping.entry_for(checkpoint, quantization, chosen) if cached else None
+    entry = cached_weights.entry_for(checkpoint, quantization, chosen) if cached else None
     with ThreadPoolExecutor(1) as beside:  # the cached weights are checked while layers are built
         found = beside.submit(lambda: weight_cache.read(entry) if entry else None)
         with zero_weights(quantization), collector_paused():
             decoder = Decoder(config, chosen)
-    if not mapping.take(decoder, found.result()):
+    if not cached_weights.take(decoder, found.result()):
         read_weights(decoder, checkpoint, kept, table)
         # A source that changed while it was read has another key by now.
-        if entry and entry == mapping.entry_for(checkpoint, quantization, chosen):
-            mapping.keep(decoder, entry)
+        if entry and entry == cached_weights.entry_for(checkpoint, quantization, chosen):
+            cached_weights.keep(decoder, entry)
     heap.give_back()  # what parsing the tokenizer and rounding have left
     decoder.provenance.mtp = checkpoint.mtp()
     if dtype in ("auto", AS_STORED, main):

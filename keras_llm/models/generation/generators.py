@@ -18,7 +18,7 @@ from keras_llm.generation.scheduler import Scheduler
 from keras_llm.layers import patches
 from keras_llm.layers.hooks import Hooks
 from keras_llm.models.changes.named_adapters import stacks_of
-from keras_llm.models.changes.quantizing import rounded_parts
+from keras_llm.models.changes.quantizing import cache_dtype_of
 from keras_llm.models.decoder import Decoder, decoder_of
 from keras_llm.models.edits import can_use_cache, edits_of_code
 from keras_llm.models.hooks.scope import Scope, in_scope
@@ -76,13 +76,6 @@ def generator_for(model: keras.Model, scope: Scope | None = None) -> Generator:
                 )
             scope.generators[plain] = frozen, hooked
         return scope.generators[plain][1]
-
-
-def cache_dtype_of(decoder: Decoder) -> str:
-    """A float32 model stays exact. A quantized one gets float16, the finer of the 16-bit types."""
-    dtype = decoder.policy.compute_dtype
-    usual = "float16" if dtype == "float32" and rounded_parts(decoder) else dtype
-    return decoder.cache_settings.kv_cache_dtype or usual
 
 
 def _prompt_cache(decoder: Decoder, engine: Engine) -> PromptCache | None:

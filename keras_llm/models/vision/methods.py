@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keras_llm.models.decoder import Decoder
-from keras_llm.models.images import batch_of, batch_with_images, ids_of_chat, is_conversation
 from keras_llm.models.inputs import MASK
 from keras_llm.models.io import tower_files
 from keras_llm.models.io.tower import required_vision, tower_of
+from keras_llm.models.vision.inputs import batch_of, batch_with_images, ids_of_chat, is_conversation
 from keras_llm.text.tokenizer import Messages
 
 if TYPE_CHECKING:

@@ -19,15 +19,15 @@ from keras_llm.generation.structured.grammar import Grammar
 from keras_llm.generation.tokens import check_ids, shared_length
 from keras_llm.models.changes.named_adapters import NamedAdapter, chosen
 from keras_llm.models.decoder import Decoder
-from keras_llm.models.images import (
+from keras_llm.models.generation.mtp import prediction_layer_of
+from keras_llm.models.inputs import check_embeds
+from keras_llm.models.vision.inputs import (
     by_row,
     ids_of_text,
     is_conversation,
     with_images,
     with_prepared_images,
 )
-from keras_llm.models.inputs import check_embeds
-from keras_llm.models.io.prediction import prediction_layer_of
 from keras_llm.text.chat.dialogue import Dialogue
 from keras_llm.text.chat.schemas import Schema
 from keras_llm.text.codec import Codec

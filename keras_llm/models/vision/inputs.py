@@ -8,11 +8,11 @@ import numpy as np
 
 from keras_llm.backends import backend
 from keras_llm.generation.options import PromptTooLongError
+from keras_llm.models.changes.quantizing import cache_dtype_of
 from keras_llm.models.decoder import Decoder
-from keras_llm.models.generators import cache_dtype_of
-from keras_llm.models.image_encoder import ImageEncoder, key_of
 from keras_llm.models.inputs import IDS, MASK, as_array, ids_and_mask
 from keras_llm.models.io.tower import required_vision, tower_of
+from keras_llm.models.vision.encoder import ImageEncoder, key_of
 from keras_llm.text.chat import parts
 from keras_llm.text.chat.conversation import Chat
 from keras_llm.text.tokenizer import Messages, codec_of

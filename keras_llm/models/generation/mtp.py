@@ -14,9 +14,8 @@ from keras_llm.layers.base import built
 from keras_llm.layers.linear import Linear
 from keras_llm.layers.norm import make_norm
 from keras_llm.models.building import zero_weights
-from keras_llm.models.changes.quantizing import mode_of
+from keras_llm.models.changes.quantizing import cache_dtype_of, mode_of
 from keras_llm.models.decoder import Decoder
-from keras_llm.models.generators import cache_dtype_of
 from keras_llm.models.io.filling import kept_parts, quantization_for, quantization_of, read_weights
 
 

@@ -14,9 +14,9 @@ from keras_llm.generation.cache.settings import checked
 from keras_llm.generation.calls import Call
 from keras_llm.generation.options import ChatOptions, GenerationOptions
 from keras_llm.generation.transcripts import Completion
-from keras_llm.models.calling import Caller
 from keras_llm.models.decoder import Decoder
-from keras_llm.models.generators import generator_for
+from keras_llm.models.generation.calling import Caller
+from keras_llm.models.generation.generators import generator_for
 from keras_llm.models.hooks.scope import scope_of
 from keras_llm.text.tokenizer import Messages
 from keras_llm.utils.fields import Config

@@ -1,0 +1,1 @@
+"""From a method's arguments to the scheduler's requests."""

@@ -1,0 +1,1 @@
+"""Images: the tower's weights, running it, and the ids that carry its features."""
