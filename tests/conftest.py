@@ -115,7 +115,7 @@ def bounded_memory():
         if "jax" in sys.modules:
             sys.modules["jax"].clear_caches()
         gc.collect()
-        heap.give_back()
+        heap.trim()
 
 
 @pytest.fixture(scope="module")

@@ -215,7 +215,10 @@ def scheduled(model, prompts, **options):
     call = caller_of(model).ids(prompts, options).repeated(1, logprobs=size)
     rows = {index: row for index, row, _ in call.events()}
     return [
-        (rows[i].new, np.array([[event.top[t] for t in range(size)] for event in rows[i].events]))
+        (
+            rows[i].new_ids,
+            np.array([[event.top[t] for t in range(size)] for event in rows[i].events]),
+        )
         for i in range(len(rows))
     ]
 

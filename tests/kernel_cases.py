@@ -8,7 +8,7 @@ from helpers import assert_close
 from keras_llm.architecture import Kept
 from keras_llm.backends import backend
 from keras_llm.generation.cache.formats import decode, encode
-from keras_llm.generation.cache.layout import Placed, blocks_for
+from keras_llm.generation.cache.layout import PoolArray, blocks_for
 from keras_llm.generation.cache.paged import PagedCache, PagedKV, Rows
 from keras_llm.layers.attention import causal_attention
 from keras_llm.layers.context import ForwardContext
@@ -88,7 +88,7 @@ def check_paged_attention(
     tables = np.array([[*map(np.roll, order.reshape(batch, -1), -firsts)]])
     query, sinks = normal(batch, kv_heads * group, length, width), 4 * normal(kv_heads * group)
     placed = dict.fromkeys(
-        ("keys", "values"), Placed(Kept((kv_heads, None, width), "", window), 0, dtype)
+        ("keys", "values"), PoolArray(Kept((kv_heads, None, width), "", window), 0, dtype)
     )
     positions = start[:, None] + np.arange(length, dtype="int32")
 

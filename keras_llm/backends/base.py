@@ -12,9 +12,9 @@ from keras import ops
 
 from keras_llm.backends import heap
 from keras_llm.backends.devices import Device
-from keras_llm.backends.in_order import InOrder
 from keras_llm.backends.kernel_calls import KernelCalls, Tensor, in_step
 from keras_llm.backends.memory import aligned_zeros
+from keras_llm.backends.sequential_dataset import SequentialDataset
 from keras_llm.backends.sharding import Sharding
 from keras_llm.backends.tiles import in_tiles
 
@@ -45,7 +45,7 @@ class Backend(KernelCalls, Sharding):
     def place_of(self, variable: keras.Variable) -> Any:
         """Its device, for `keras.device`. None if that is the present one, or there are several."""
 
-    def beside(self, variable: keras.Variable) -> AbstractContextManager[Any]:
+    def on_device_of(self, variable: keras.Variable) -> AbstractContextManager[Any]:
         """Compute where a variable lies. Elsewhere, each use would copy it."""
         place = None if keras.distribution.distribution() else self.place_of(variable)
         return keras.device(place) if place else nullcontext()
@@ -69,7 +69,7 @@ class Backend(KernelCalls, Sharding):
     def wait_for(self, tensor: Tensor) -> None:
         """Until it is computed, if a step that makes it has been queued on a CPU."""
 
-    def infers(self) -> bool:
+    def is_inference(self) -> bool:
         """True if no gradient will be taken of what is computed now."""
         return in_step.get()
 
@@ -144,7 +144,7 @@ class Backend(KernelCalls, Sharding):
 
     def feed(self, batches: Callable[[], Iterator[Tree]], first: Tree, count: int | None) -> Any:
         """What `fit` takes, for batches like `first` but of any sizes. `count` is a pass's."""
-        return batches() if count is None else InOrder(batches, count)
+        return batches() if count is None else SequentialDataset(batches, count)
 
     def blank(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         """Zeros that are about to be replaced, and if possible take no memory until then."""
@@ -240,16 +240,18 @@ class Backend(KernelCalls, Sharding):
         return None
 
     def grouped_matmul(
-        self, rows: Tensor, kernels: Tensor, groups: Tensor, most: int | None = None
+        self, rows: Tensor, kernels: Tensor, groups: Tensor, capacity: int | None = None
     ) -> Tensor:
         """`layers.storage.products.grouped_matmul`"""
         experts = kernels.shape[0]
-        cheap = most and most <= _CHEAP_ROWS and self.device() != "cpu" and self.infers()
+        cheap = (
+            capacity and capacity <= _CHEAP_ROWS and self.device() != "cpu" and self.is_inference()
+        )
         # Reading a kernel's copy moves three times the bytes, unless the compiler makes none.
-        if most and cheap and rows.shape[0] * (1 if self.fuses_sums() else 3) > experts:
+        if capacity and cheap and rows.shape[0] * (1 if self.fuses_sums() else 3) > experts:
             in_place = functools.partial(ops.einsum, "eti,eoi->eto")
-            return in_tiles(rows, groups, experts, lambda t, _: in_place(t, kernels), most)
+            return in_tiles(rows, groups, experts, lambda t, _: in_place(t, kernels), capacity)
         return in_tiles(rows, groups, experts, lambda t, own: self.multiply_tiles(t, kernels, own))
 
-    def multiply_tiles(self, tiles: Tensor, kernels: Tensor, owners: Tensor) -> Tensor:
-        return ops.einsum("nti,noi->nto", tiles, ops.take(kernels, owners, axis=0))
+    def multiply_tiles(self, tiles: Tensor, kernels: Tensor, expert_ids: Tensor) -> Tensor:
+        return ops.einsum("nti,noi->nto", tiles, ops.take(kernels, expert_ids, axis=0))

@@ -16,7 +16,7 @@ def _is_glibc() -> bool:
     return platform.libc_ver()[0] == "glibc"  # elsewhere, this searches Python's executable
 
 
-def give_back() -> None:
+def trim() -> None:
     """Arrays of up to 32 MB leave holes, which serve no other thread and no larger array."""
     if _is_glibc() and not _keeping.is_set():
         ctypes.CDLL(None).malloc_trim(0)
@@ -36,7 +36,7 @@ def managed(lean: bool) -> Iterator[None]:
         usual = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}
         for name, value in usual.items():
             libc.mallopt(name, value)
-        give_back()
+        trim()
 
 
 @contextmanager
@@ -46,7 +46,7 @@ def _given_back() -> Iterator[None]:
 
     def trim() -> None:
         while not done.wait(0.5):
-            give_back()
+            trim()
 
     threading.Thread(target=trim, daemon=True).start()
     try:

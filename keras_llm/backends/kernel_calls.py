@@ -13,7 +13,7 @@ from keras import ops
 
 from keras_llm.backends.cpu import calls, panels
 from keras_llm.backends.cpu.layout import CACHE_DTYPES, PANEL
-from keras_llm.backends.cpu.self_check import usable, works
+from keras_llm.backends.cpu.self_check import passes_self_check, usable
 from keras_llm.quantization import BF16, Format, Part
 from keras_llm.quantization.formats import groups_in
 from keras_llm.utils.reference import in_reference
@@ -32,12 +32,12 @@ rounds_to_bfloat16 = ContextVar("rounds_to_bfloat16", default=False)
 
 
 def _quickest(part: Part) -> Part:
-    is_rough = part.format == BF16 and rounds_to_bfloat16.get()
-    return part._replace(format=panels.bfloat16_kernel()) if is_rough else part
+    may_round_inputs = part.format == BF16 and rounds_to_bfloat16.get()
+    return part._replace(format=panels.bfloat16_kernel()) if may_round_inputs else part
 
 
 def _multiplies(format: Format) -> bool:
-    return works(f"products.multiply.{format.name}")
+    return passes_self_check(f"products.multiply.{format.name}")
 
 
 def stacked_bounds(bounds: tuple[Tensor, Tensor], query: Tensor) -> Tensor:
@@ -72,13 +72,13 @@ class KernelCalls(ABC):
         return in_step.get() and self.has_kernels()
 
     def multiply_quantized(
-        self, x: Tensor, parts: Sequence[Part], arrays: list[Tensor], owners: Tensor | None
+        self, x: Tensor, parts: Sequence[Part], arrays: list[Tensor], expert_ids: Tensor | None
     ) -> Tensor | None:
         """`QuantizedMatrix.multiply`. `arrays` are the codes and fields of each part in turn."""
         quickest = [*map(_quickest, parts)] if self.runs_kernels() else []
         if not (quickest and all(_multiplies(part.format) for part in quickest)):
             return None
-        chosen = [] if owners is None else [owners]
+        chosen = [] if expert_ids is None else [expert_ids]
         y = self._multiply_panels(quickest, bool(chosen), x, *arrays, *chosen)
         if not any(part.outputs % PANEL for part in parts):
             return y
@@ -87,7 +87,7 @@ class KernelCalls(ABC):
         return ops.concatenate(pieces, axis=-1)
 
     def multiply_in_plain_call(
-        self, x: Tensor, format: Format, arrays: list[Tensor], owners: Tensor | None
+        self, x: Tensor, format: Format, arrays: list[Tensor], expert_ids: Tensor | None
     ) -> Tensor | None:
         """`layers.storage.dequantization.product`"""
         if not in_plain_call.get() or in_reference() or not self.has_kernels():
@@ -95,8 +95,8 @@ class KernelCalls(ABC):
         if not _multiplies(format):
             return None
         part = Part(format, PANEL * arrays[0].shape[-2])
-        multiply = functools.partial(self._multiply_panels, [part], owners is not None)
-        operands = (x, *arrays) if owners is None else (x, *arrays, owners)
+        multiply = functools.partial(self._multiply_panels, [part], expert_ids is not None)
+        operands = (x, *arrays) if expert_ids is None else (x, *arrays, expert_ids)
         return self.with_known_shapes(multiply, operands, (*x.shape[:-1], part.outputs))
 
     def with_known_shapes(
@@ -108,7 +108,7 @@ class KernelCalls(ABC):
     def _multiply_panels(
         self, parts: Sequence[Part], stacked: bool, x: Tensor, *arrays: Tensor
     ) -> Tensor:
-        """If `stacked`, the last of the arrays is the owners."""
+        """If `stacked`, the last of the arrays is the expert ids."""
         *lead, inputs = x.shape
         call = calls.multiply((*parts,), (*lead,), groups_in(inputs), stacked)
         arrays = (*arrays[:-1], ops.cast(arrays[-1], "int32")) if stacked else arrays
@@ -161,7 +161,7 @@ class KernelCalls(ABC):
     def attends_in_place(self, width: int, dtype: str) -> bool:
         """Whether a compiled step will read the KV cache's blocks where they lie."""
         suits = self.has_kernels() and calls.can_attend(width, dtype)
-        return suits and works(f"segments.attend.{dtype}")
+        return suits and passes_self_check(f"segments.attend.{dtype}")
 
     def causal_attention(
         self,

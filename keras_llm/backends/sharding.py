@@ -46,13 +46,13 @@ class Sharding:
         """Whether a forward pass needs every process, so that all must take the same steps."""
         return False
 
-    def agreed(self, number: Any) -> Any:
+    def min_over_processes(self, number: Any) -> Any:
         """One size or seed for all the processes that decide their next step by it."""
         return min(self.from_each_process(number)) if self.computes_jointly() else number
 
     def clock(self) -> float:
         """Seconds, for timings that decide a step's shape."""
-        return self.agreed(time.perf_counter())
+        return self.min_over_processes(time.perf_counter())
 
     def mean_over_processes(self, x: Tensor) -> Tensor:
         """Of what each has computed from its own rows. Gradients pass through it."""

@@ -19,16 +19,16 @@ def in_tiles(rows: Any, groups: Any, total: int, multiply: Multiply, size: int =
         return multiply(rows[:, None], groups)[:, 0]
     sizes = ops.sum(ops.cast(ops.equal(groups[:, None], ids), "int32"), axis=0)
     if size:
-        tiles, padding, owners = total, size - sizes, ids
+        tiles, padding, expert_ids = total, size - sizes, ids
     else:
         size = (count + total - 1) // total
         tiles, padding = (count + total * (size - 1)) // size, -sizes % size
         starts = ops.arange(tiles, dtype="int32")[:, None] * size
-        owners = ops.sum(ops.cast(starts >= ops.cumsum(sizes + padding)[:-1], "int32"), axis=1)
+        expert_ids = ops.sum(ops.cast(starts >= ops.cumsum(sizes + padding)[:-1], "int32"), axis=1)
     shifts = ops.cumsum(padding) - padding
     slots = ops.reshape(ops.arange(tiles * size, dtype="int32"), (tiles, size))
     # Padding repeats the rows that follow its group, and its products are never read.
-    sources = ops.minimum(slots - ops.take(shifts, owners)[:, None], count - 1)
-    products = multiply(ops.take(rows, sources, axis=0), owners)
+    sources = ops.minimum(slots - ops.take(shifts, expert_ids)[:, None], count - 1)
+    products = multiply(ops.take(rows, sources, axis=0), expert_ids)
     places = ops.arange(count, dtype="int32") + ops.take(shifts, groups)
     return ops.take(ops.reshape(products, (-1, products.shape[-1])), places, axis=0)

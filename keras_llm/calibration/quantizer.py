@@ -247,7 +247,7 @@ def _own_rows(model: StreamedModel, workspace: Workspace, tokens: int, verbose: 
         saved = texts.written_by(model.checkpoint, tokenizer, tokens, context, verbose)._asdict()
         workspace.write("rows", **saved)
         gc.collect()  # the model that wrote them
-        heap.give_back()
+        heap.trim()
     return texts.Rows(**saved)
 
 
@@ -259,7 +259,7 @@ def _choose_types(
         with progress_bar(verbose, len(rows), "row", desc="Measuring harm") as bar:
             for row in rows:
                 survey.add(row[None])
-                heap.give_back()
+                heap.trim()
                 bar.update()
         plan.choose(survey.result(), budget)
         gc.collect()  # the gradients' graphs

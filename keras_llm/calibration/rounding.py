@@ -72,16 +72,16 @@ class Rounder:
             originals = _stops(exact)
             self._round(weight, self._by_feedback(weight, originals, _stops(ours)), originals)
             del originals
-            heap.give_back()
+            heap.trim()
         if weight.role == "head":
             return False
         for each in exact:
             each.resume(self.model.exactly(*_stops([each])[0]))
-        heap.give_back()  # each pass's thread has freed memory of its own
+        heap.trim()  # each pass's thread has freed memory of its own
         product = self._product(weight)
         for each in ours:
             each.resume(multiplied(product, *_stops([each])[0][1:]))
-        heap.give_back()
+        heap.trim()
         return True
 
     def by_importance(self, importance: Mapping[str, np.ndarray]) -> None:

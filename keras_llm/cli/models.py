@@ -88,7 +88,7 @@ def load_model(
     stored = quantizing.mode_of(decoder_of(model)) or model.dtype_policy.name
     if len(quantizing.formats_of(decoder_of(model))) > 1 and stored not in MODES:
         stored += " and wider formats"
-    with decoder_of(model).beside():
+    with decoder_of(model).on_its_device():
         note(
             f"{type(model).__name__}, {model.count_params():,} parameters "
             f"in {stored}, on {keras.config.backend()} ({backends.backend.device()})"

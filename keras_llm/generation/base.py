@@ -51,10 +51,12 @@ class BaseScheduler(ABC):
         """Run one step. What comes of it is added to each request."""
 
     @abstractmethod
-    def tidy(self) -> None:
+    def free_finished(self) -> None:
         """Free what the requests that have ended held."""
 
     def _rope_switched(self, request: Request) -> bool:
         """A dynamic RoPE changes with each token, and leaves the earlier keys as they are."""
         pairs = zip(self._ropes, request.rope_regime, strict=True)
-        return any(r.kind == "longrope" and r.regime(len(request.text)) != old for r, old in pairs)
+        return any(
+            r.kind == "longrope" and r.regime(len(request.token_ids)) != old for r, old in pairs
+        )

@@ -9,7 +9,7 @@ from keras_llm.backends import Tensor, backend
 from keras_llm.generation.cache.manager import CacheFullError, KVCache
 from keras_llm.generation.engine import Engine
 from keras_llm.generation.requests import Request
-from keras_llm.generation.sampling.sampler import Place, Sampler, deliver
+from keras_llm.generation.sampling.sampler import SamplePoint, Sampler, append_events
 from keras_llm.generation.speculative.drafters import Drafter
 from keras_llm.generation.speculative.policy import WIDTHS, DraftLengthPolicy, Offer
 from keras_llm.generation.tokens import power_of_two, shared_length
@@ -23,13 +23,17 @@ def bucket(requests: int) -> int:
     return size * 3 // 4 if 4 * requests <= 3 * size else size
 
 
-def place_in(request: Request, position: int, drafts: list[int]) -> Place | None:
+def point_at(request: Request, position: int, drafts: list[int]) -> SamplePoint | None:
     """What the logits at a position of a request's text, and of its drafts after that, are for."""
     if position < request.first_needed:
         return None
-    if position < len(request.text) - 1:
-        return Place(request, known=request.text[position + 1])
-    return Place(request, drafts[: position + 1 - len(request.text)]) if request.budget else None
+    if position < len(request.token_ids) - 1:
+        return SamplePoint(request, known=request.token_ids[position + 1])
+    return (
+        SamplePoint(request, drafts[: position + 1 - len(request.token_ids)])
+        if request.max_new_tokens
+        else None
+    )
 
 
 def _tokens_made(requests: dict[int, Request]) -> int:
@@ -56,7 +60,7 @@ class Batch:
         return ((index, request) for index, request in enumerate(self.slots) if request)
 
     def pending(self, request: Request) -> int:
-        return len(request.text) - self.caches[request].length
+        return len(request.token_ids) - self.caches[request].length
 
     def resize(self, size: int) -> None:
         self.slots = [*self.caches, *[None] * (size - len(self.caches))]
@@ -84,7 +88,7 @@ class Batch:
         requests, size = dict(self.requests()), len(self.slots)
         if self.ahead is not None:
             logits, self.ahead = self.ahead, None
-            self.draft_policy.settle(size, 1, [], gained=1)
+            self.draft_policy.note_outcome(size, 1, [], gained=1)
             return self._choose(logits, requests, may_run_ahead)
         width, drafts = self._plan(requests)
         is_timed = any(request.params.drafter for request in requests.values())
@@ -97,7 +101,9 @@ class Batch:
             self.draft_policy.note_step(size, width, backend.clock() - started)
             drafted = [(requests[i].params.drafter, len(tokens)) for i, tokens in drafts.items()]
             gained = (_tokens_made(requests) - made) / len(requests)
-            self.draft_policy.settle(size, width, [(d, count) for d, count in drafted if d], gained)
+            self.draft_policy.note_outcome(
+                size, width, [(d, count) for d, count in drafted if d], gained
+            )
 
     def _plan(self, requests: dict[int, Request]) -> tuple[int, dict[int, list[int]]]:
         """The step's width, and the drafts that fill it."""
@@ -121,14 +127,16 @@ class Batch:
     def _offer(self, request: Request, pending: int) -> Offer | None:
         if not (drafter := request.params.drafter) or request.unscored or pending >= WIDTHS[-1]:
             return None
-        count = min(drafter.available(request.text), request.budget - len(request.events) - 1)
-        first, last = len(request.text) - pending + 1, len(request.text) + count
+        count = min(
+            drafter.available(request.token_ids), request.max_new_tokens - len(request.events) - 1
+        )
+        first, last = len(request.token_ids) - pending + 1, len(request.token_ids) + count
         steady = self.rope_regime(first) == self.rope_regime(last)
         return (drafter, count) if count > 0 and steady else None
 
     def _drafts(self, request: Request, drafter: Drafter, count: int) -> list[int]:
         try:
-            return self._usable(request, drafter.propose(request.text, count))
+            return self._usable(request, drafter.propose(request.token_ids, count))
         except Exception as error:  # the drafter and the grammar are this request's alone
             request.error = error
             return []
@@ -138,12 +146,12 @@ class Batch:
         unfit = (i for i, t in enumerate(drafts) if t in ends or t >= self.sampler.vocab_size)
         drafts = drafts[: next(unfit, len(drafts))]
         grammar = request.params.grammar
-        return grammar.valid_part(request.new, drafts) if grammar else drafts
+        return grammar.valid_part(request.new_ids, drafts) if grammar else drafts
 
     def _decode(self, requests: dict[int, Request]) -> Tensor:
         tokens = np.zeros(len(self.slots), "int32")
         for index, request in requests.items():
-            tokens[index] = request.text[self.caches[request].length]
+            tokens[index] = request.token_ids[self.caches[request].length]
         if self._has_whole_step():
             return self.engine.decode(self._rows(), tokens)
         chunks = [
@@ -157,22 +165,26 @@ class Batch:
         return self.engine.can_decode(self._rows(), may_compile=len(self.slots) == self._first_size)
 
     def _choose(self, logits: Tensor, requests: dict[int, Request], may_run_ahead: bool) -> None:
-        places = [place_in(r, self.caches[r].length - 1, []) if r else None for r in self.slots]
-        if not any(places):
+        points = [point_at(r, self.caches[r].length - 1, []) if r else None for r in self.slots]
+        if not any(points):
             return
-        tokens = self.sampler.choose(logits, places)
-        events = self.sampler.read(logits, tokens, places)
+        tokens = self.sampler.choose(logits, points)
+        events = self.sampler.read(logits, tokens, points)
         # The device need not wait while Python reads these tokens. A stop then wastes a step.
         if may_run_ahead and backend.queues_steps() and self._can_run_ahead(requests):
             self.ahead = self.engine.decode(self._rows(), tokens)
-        deliver(places, events())
+        append_events(points, events())
 
     def _can_run_ahead(self, requests: dict[int, Request]) -> bool:
         def is_plain(request: Request) -> bool:
-            steady = self.rope_regime(len(request.text)) == self.rope_regime(len(request.text) + 1)
+            steady = self.rope_regime(len(request.token_ids)) == self.rope_regime(
+                len(request.token_ids) + 1
+            )
             return steady and not (self.pending(request) or request.error)
 
-        goes_on = any(len(request.events) + 1 < request.budget for request in requests.values())
+        goes_on = any(
+            len(request.events) + 1 < request.max_new_tokens for request in requests.values()
+        )
         are_plain = all(map(is_plain, requests.values()))
         return goes_on and are_plain and self._has_whole_step() and not self._may_draft(requests)
 
@@ -190,23 +202,23 @@ class Batch:
         starts = [cache.length if cache else 0 for cache in self._rows()]
         snapshots = self._snapshots(requests, drafts)
         chunks, lengths = [list[int]() for _ in self.slots], [0] * len(self.slots)
-        wanted: dict[int, Place] = {}
+        wanted: dict[int, SamplePoint] = {}
         for index, request in requests.items():
             own = drafts.get(index, [])
             # Under a dynamic RoPE, tokens that are decoded again go one at a time.
-            steady = self.rope_regime(starts[index] + 1) == self.rope_regime(len(request.text))
-            lengths[index] = len(request.text) if steady else starts[index] + 1
-            chunks[index] = request.text[starts[index] : lengths[index]][:width] + own
+            steady = self.rope_regime(starts[index] + 1) == self.rope_regime(len(request.token_ids))
+            lengths[index] = len(request.token_ids) if steady else starts[index] + 1
+            chunks[index] = request.token_ids[starts[index] : lengths[index]][:width] + own
             for offset in range(len(chunks[index])):
-                if place := place_in(request, starts[index] + offset, own):
-                    wanted[index * width + offset] = place
+                if point := point_at(request, starts[index] + offset, own):
+                    wanted[index * width + offset] = point
         hidden = self.engine.extend(self._rows(), chunks, width, lengths)
         if wanted:
             logits_at = functools.partial(self.engine.logits_at, hidden)
-            self.sampler.settle(logits_at, wanted, bucket(len(self.slots)))
+            self.sampler.sample_at(logits_at, wanted, bucket(len(self.slots)))
 
         for index, request in requests.items():
-            valid = shared_length(chunks[index], request.text[starts[index] :])
+            valid = shared_length(chunks[index], request.token_ids[starts[index] :])
             if drafter := request.params.drafter:
                 drafter.observe(hidden, index, valid)
             if not (drafter and (own := drafts.get(index, []))):

@@ -106,7 +106,7 @@ class Call:
                 yield index, request, event
                 if event is None:
                     bar.update()
-                elif event.reason == "length" and len(request.text) == request.context:
+                elif event.reason == "length" and len(request.token_ids) == request.context:
                     _warn_if_cut(request, context)
 
     def pieces(self) -> Closable[tuple[int, Transcript, Piece], None, None]:
@@ -125,7 +125,7 @@ class Call:
     def ids(self) -> list[list[int]]:
         with closing(self.events()) as events:
             return _in_order(
-                {index: request.new for index, request, event in events if event is None}
+                {index: request.new_ids for index, request, event in events if event is None}
             )
 
     def scores(self) -> list[float]:

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_llm.backends import Tensor, backend
 from keras_llm.generation.base import BaseScheduler
-from keras_llm.generation.batch import place_in
+from keras_llm.generation.batch import point_at
 from keras_llm.generation.cache.views import GrowingCache
 from keras_llm.generation.engine import Steppable
 from keras_llm.generation.prefilling import SCORED_AT_ONCE
@@ -54,26 +54,26 @@ class EagerScheduler(BaseScheduler):
                         self._step(request)
             except Exception as error:
                 request.error = error
-        self.tidy()
+        self.free_finished()
 
     def _adapted(self, request: Request) -> AbstractContextManager[None]:
         if not (self._adapters and (adapter := request.params.adapter)):
             return nullcontext()
         return self._adapters.applied(ops.convert_to_tensor(self._adapters.chosen([adapter])))
 
-    def tidy(self) -> None:
+    def free_finished(self) -> None:
         for request in [request for request in self.requests() if request.finished]:
             self._caches.pop(request, None)
             del self._requests[request]
 
     def _step(self, request: Request) -> None:
-        tokens = request.text[:] if request.budget else request.text[:-1]
+        tokens = request.token_ids[:] if request.max_new_tokens else request.token_ids[:-1]
         wanted = range(request.first_needed, len(tokens))
         logits_between = (self._cached if self._uses_cache else self._whole)(request, tokens)
         for start in wanted[::SCORED_AT_ONCE]:
             some = range(start, min(start + SCORED_AT_ONCE, wanted.stop))
             logits = logits_between(some.start, some.stop)[0]
-            self.sampler.deliver(logits, [place_in(request, position, []) for position in some])
+            self.sampler.sample(logits, [point_at(request, position, []) for position in some])
 
     def _whole(self, request: Request, tokens: list[int]) -> Callable[[int, int], Tensor]:
         token_ids = ops.convert_to_tensor(np.array([tokens], "int32"))
@@ -101,7 +101,7 @@ class EagerScheduler(BaseScheduler):
         positions = ops.arange(seen, len(tokens), dtype="int32")[None]
         context = ForwardContext(positions, caches, hooks=self._hooks)
         context = replace(context, **_of_images(request, seen, len(tokens)))
-        context.lengths = ops.convert_to_tensor([len(request.text)], "int32")
+        context.lengths = ops.convert_to_tensor([len(request.token_ids)], "int32")
         token_ids = ops.convert_to_tensor(np.array([tokens[seen:]], "int32"))
         context.inputs_embeds = None if seen else self._embeds(request, token_ids)
         hidden = decoder.forward(decoder.embed(token_ids, context), context)

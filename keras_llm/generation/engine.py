@@ -171,8 +171,8 @@ class Engine:
         fields = self._fields_of(caches, width) | fields
         step, more = self._steps_with((*fields,))[1], [*self.hooks.tensors, *fields.values()]
         # Whoever keeps the KV cache in float32 wants exact results.
-        is_rough = width >= SHORTEST_CHUNK and self.layout.dtype != "float32"
-        with setting(rounds_to_bfloat16, is_rough):
+        may_round_inputs = width >= SHORTEST_CHUNK and self.layout.dtype != "float32"
+        with setting(rounds_to_bfloat16, may_round_inputs):
             states = _run(step, caches, token_ids, rows, totals, *more)
         return Hidden(states, rows.start[:, None] + np.arange(width, dtype="int32"))
 

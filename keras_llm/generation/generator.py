@@ -74,8 +74,8 @@ class Generator:
                 self.scheduler.remove(request)
             try:
                 if self._try_to_run(call):
-                    with backend.beside(self.engine.variables[0]):
-                        self.scheduler.tidy()
+                    with backend.on_device_of(self.engine.variables[0]):
+                        self.scheduler.free_finished()
                 self._release(call)
             finally:
                 self._release(call)  # if that one was interrupted
@@ -97,7 +97,7 @@ class Generator:
             waiter.get()
         # The reader's own code, between two tokens, keeps its device.
         while self._running.get("call") is call and not is_ready():
-            with backend.beside(self.engine.variables[0]):
+            with backend.on_device_of(self.engine.variables[0]):
                 self.scheduler.next()
             self._steps += 1
             self._wake_all()

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable
 import numpy as np
 
 from keras_llm.backends import backend
-from keras_llm.generation.batch import place_in
+from keras_llm.generation.batch import point_at
 from keras_llm.generation.cache.disk import DamagedError
 from keras_llm.generation.cache.layout import BLOCK, LONGEST_CHUNK
 from keras_llm.generation.cache.manager import CacheFullError, KVCache
@@ -137,7 +137,7 @@ class Prefill:
             prefixes.keep(request, cache, self._snapshots.pop(cache.length))
             request.save(cache, with_state=True)
         chunk, width = self._next_chunk(widest)
-        tokens, fields = request.text[chunk.start : chunk.stop], self._fields(chunk, width)
+        tokens, fields = request.token_ids[chunk.start : chunk.stop], self._fields(chunk, width)
         hidden = engine.extend([cache], [tokens], width, [self._end], **fields)
         request.prefilled, self.gives_way = chunk.stop, self.remaining > 2 * LONGEST_CHUNK
         if request.params.drafter:
@@ -145,7 +145,7 @@ class Prefill:
         positions = range(max(chunk.start, request.first_needed), chunk.stop)
         for at in range(0, len(positions), SCORED_AT_ONCE):
             some = positions[at : at + SCORED_AT_ONCE]
-            wanted = {p - chunk.start: place_in(request, p, []) for p in some}
-            sampler.settle(functools.partial(engine.logits_at, hidden), wanted)
+            wanted = {p - chunk.start: point_at(request, p, []) for p in some}
+            sampler.sample_at(functools.partial(engine.logits_at, hidden), wanted)
         request.save(cache)
         return hidden

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from keras_llm.backends import backend
-from keras_llm.generation.cache.disk import StoredText
+from keras_llm.generation.cache.disk import StoredPrefix
 from keras_llm.generation.cache.manager import KVCache
 from keras_llm.generation.options import Options
 from keras_llm.generation.speculative.drafters import Drafter
@@ -74,7 +74,8 @@ class Request:
     Attributes:
         call: The same for the requests that were asked for together.
         context: The most tokens that its text can have, in the model and in the KV cache.
-        text: The prompt and the new tokens.
+        token_ids: The prompt and the new tokens.
+        max_new_tokens: The option, or less if the context leaves no more room.
         scores: An event for each of the prompt's scored tokens.
         removed: Any thread may set it, and the request then leaves before the next step.
         prefilled: How much of the prompt is in a cache. `reused` of that came from another request.
@@ -87,28 +88,28 @@ class Request:
         self.params, self.options = params, params.options
         self.call, self.revision = call, revision if params.inputs_embeds is None else Revision()
         self.context = context
-        self.text = list(map(int, params.prompt))
+        self.token_ids = list(map(int, params.prompt))
         limit = min(self.options.max_length or context, context)
-        self.budget = max(min(self.options.max_new_tokens, limit - len(self.text)), 0)
+        self.max_new_tokens = max(min(self.options.max_new_tokens, limit - len(self.token_ids)), 0)
         self.events: list[Event] = []
         self.scores: list[Event] = []
         self.error: Exception | None = None
         self.removed = False
         self.prefilled = self.reused = 0
-        self.stored: StoredText | None = None
+        self.stored: StoredPrefix | None = None
         self.rope_regime: tuple[int, ...] = ()
         # A request draws the same numbers alone and in a batch, with any drafter.
         seed = self.options.seed
         self._seed = np.random.SeedSequence(
-            backend.agreed(secrets.randbits(64))
+            backend.min_over_processes(secrets.randbits(64))
             if seed is None
-            else [seed, params.copy, *self.text]
+            else [seed, params.copy, *self.token_ids]
         )
         self._uniforms = np.zeros(0, "float32")
 
     @property
     def finished(self) -> bool:
-        made_all = bool(self.events[-1].reason) if self.events else not self.budget
+        made_all = bool(self.events[-1].reason) if self.events else not self.max_new_tokens
         return self.removed or bool(self.error) or (made_all and not self.unscored)
 
     @property
@@ -118,17 +119,17 @@ class Request:
     @property
     def first_needed(self) -> int:
         """The first position whose logits are still wanted."""
-        return len(self.text) - 1 - self.unscored
+        return len(self.token_ids) - 1 - self.unscored
 
     @property
-    def new(self) -> list[int]:
-        return self.text[len(self.params.prompt) :]
+    def new_ids(self) -> list[int]:
+        return self.token_ids[len(self.params.prompt) :]
 
     def shared_with(self, other: "Request") -> int:
         """How many tokens both begin with. Equal ids differ by their image or adapter."""
         if self.params.adapter != other.params.adapter:
             return 0
-        shared = shared_length(self.text, other.text)
+        shared = shared_length(self.token_ids, other.token_ids)
         return first_difference(self.params.images, other.params.images, shared)
 
     def resumable(self, length: int) -> int:
@@ -157,16 +158,16 @@ class Request:
         grammar, token = self.params.grammar, event.token
         reason: Reason | None = None
         stops = self.options.stop_token_ids
-        if grammar.stops_at(self.new, token, stops) if grammar else token in stops:
+        if grammar.stops_at(self.new_ids, token, stops) if grammar else token in stops:
             reason = "stop"
-        elif len(self.events) + 1 == self.budget:
+        elif len(self.events) + 1 == self.max_new_tokens:
             reason = "length"
         self.events.append(event._replace(reason=reason))
-        self.text.append(token)
+        self.token_ids.append(token)
 
     @property
     def final_length(self) -> int:
-        return len(self.params.prompt) + self.budget
+        return len(self.params.prompt) + self.max_new_tokens
 
     def note_reused(self, length: int) -> None:
         self.prefilled, self.reused = length, self.reused if self.events else length
@@ -175,8 +176,8 @@ class Request:
         if self.stored and not self.error:
             self.stored.save(cache, with_state)
 
-    def start_over(self) -> None:
-        self.text = [*map(int, self.params.prompt), *(event.token for event in self.events)]
+    def reset(self) -> None:
+        self.token_ids = [*map(int, self.params.prompt), *(event.token for event in self.events)]
         for helper in (self.params.grammar, self.params.drafter):
             if helper:
-                helper.start_over()
+                helper.reset()

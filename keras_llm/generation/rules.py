@@ -69,21 +69,21 @@ class TokenRules:
         runs = (([*run, t], bias) for run, own in self.biases.items() for t, bias in own.items())
         return [run for run, bias in runs if bias == -math.inf]
 
-    def apply(self, bias: np.ndarray, text: Sequence[int], prompt: int, is_last: bool) -> None:
-        """Add to the `bias` [vocab] of the token after `text`, which starts with the prompt's."""
-        forced = self.forced_bos_token_id if len(text) == 1 else []
+    def apply(self, bias: np.ndarray, token_ids: Sequence[int], prompt: int, is_last: bool) -> None:
+        """Add to the `bias` [vocab] of the next token. `prompt` is the prompt's length."""
+        forced = self.forced_bos_token_id if len(token_ids) == 1 else []
         if forced := (is_last and self.forced_eos_token_id) or forced:
             bias[:] = -np.inf
             bias[forced] = 0
             return
         for length in set(map(len, self.biases)):
-            ending = tuple(text[len(text) - length :])
-            if length <= len(text) and (added := self.biases.get(ending)):
+            ending = tuple(token_ids[len(token_ids) - length :])
+            if length <= len(token_ids) and (added := self.biases.get(ending)):
                 bias[list(added)] += list(added.values())
-        if len(text) == prompt + (prompt == 1 and bool(self.forced_bos_token_id)):
+        if len(token_ids) == prompt + (prompt == 1 and bool(self.forced_bos_token_id)):
             bias[self.begin_suppress_tokens] = -np.inf
-        bias[_repeats(text, text, self.no_repeat_ngram_size)] = -np.inf
-        bias[_repeats(text, text[:prompt], self.encoder_no_repeat_ngram_size)] = -np.inf
+        bias[_repeats(token_ids, token_ids, self.no_repeat_ngram_size)] = -np.inf
+        bias[_repeats(token_ids, token_ids[:prompt], self.encoder_no_repeat_ngram_size)] = -np.inf
 
 
 @dataclass(frozen=True)
@@ -102,12 +102,12 @@ class ReasoningBudget:
         return len(new) >= self.tokens and has_begun and self.closing not in new
 
 
-def _repeats(text: Sequence[int], source: Sequence[int], size: int) -> Any:
-    """The tokens with which `text` would end in an n-gram that `source` has."""
+def _repeats(token_ids: Sequence[int], source: Sequence[int], size: int) -> Any:
+    """The tokens with which `token_ids` would end in an n-gram that `source` has."""
     if not 0 < size <= len(source):
         return []
     ngrams = sliding_window_view(np.array(source), size)
-    return ngrams[(ngrams[:, :-1] == text[len(text) - size + 1 :]).all(axis=1), -1]
+    return ngrams[(ngrams[:, :-1] == token_ids[len(token_ids) - size + 1 :]).all(axis=1), -1]
 
 
 def _sequences(fields: Config, name: str, vocab_size: int) -> list[tuple[tuple[int, ...], float]]:

@@ -7,7 +7,7 @@ from keras_llm.backends import backend, heap
 from keras_llm.generation.base import BaseScheduler
 from keras_llm.generation.batch import Batch, bucket
 from keras_llm.generation.cache.budget import Budget
-from keras_llm.generation.cache.disk import PromptCache, StoredText
+from keras_llm.generation.cache.disk import PromptCache, StoredPrefix
 from keras_llm.generation.cache.layout import LONGEST_CHUNK
 from keras_llm.generation.cache.manager import CacheFullError, CacheManager, KVCache
 from keras_llm.generation.engine import SHORTEST_CHUNK, Engine
@@ -39,7 +39,7 @@ class Scheduler(BaseScheduler):
         self.budget, self.prompt_cache = Budget(engine.layout, memory), prompt_cache
         self.draft_policy, self.chunk_policy = DraftLengthPolicy(), ChunkPolicy()
         self.manager, self.preemptions = CacheManager(self.budget.bytes), 0
-        self._start_over()
+        self._reset()
 
     def prepare_to_serve(self, slots: int, context: int) -> None:
         super().prepare_to_serve(slots, context)
@@ -55,7 +55,7 @@ class Scheduler(BaseScheduler):
 
     def next(self) -> None:
         """Decode a token for the batch, and prefill some of the prompts."""
-        self.tidy()
+        self.free_finished()
         self._is_sound, self.manager.budget = False, self.budget.bytes
         if self.running():
             self._step()
@@ -65,14 +65,14 @@ class Scheduler(BaseScheduler):
         self._retire()
         self._is_sound = True
 
-    def tidy(self) -> None:
+    def free_finished(self) -> None:
         if not (self._is_sound and self.manager.is_sound):
-            self._start_over()
+            self._reset()
         self._is_sound = False
         self._retire()
         self._is_sound = True
 
-    def _start_over(self) -> None:
+    def _reset(self) -> None:
         """After an interruption no cache is to be trusted, so the requests are prefilled again."""
         self.manager.is_sound = False
         self.manager = self.manager.anew()
@@ -82,7 +82,7 @@ class Scheduler(BaseScheduler):
         prefixes = weakref.proxy(self._prefixes)  # a cycle would keep the pools until a collection
         self.manager.evict = lambda: prefixes.evict()
         for request in list(self._requests):
-            request.start_over()
+            request.reset()
         self._is_sound = True
 
     # Decoding
@@ -106,7 +106,7 @@ class Scheduler(BaseScheduler):
         fitting = min(bucket(self.running()), len(batch.slots))
         if self.engine.knows_size(fitting):
             return fitting
-        lasting = any(request.budget - len(request.events) > 8 for request in batch.caches)
+        lasting = any(request.max_new_tokens - len(request.events) > 8 for request in batch.caches)
         shrinks = lasting and self.running() <= wanted <= len(batch.slots) // 2
         return wanted if shrinks else len(batch.slots)
 
@@ -128,7 +128,7 @@ class Scheduler(BaseScheduler):
         caches = self._caches()
         *earlier, latest = (request for request in self.requests() if request in caches)
         if drafters := [d for r in caches if (d := r.params.drafter) and d.has_cache]:
-            drafters[-1].start_over()
+            drafters[-1].reset()
         elif earlier:
             self.preemptions += 1
             self._leave(latest, keep=True)
@@ -154,10 +154,10 @@ class Scheduler(BaseScheduler):
         for request in ended:
             del self._requests[request]
         if ended and not self._requests:
-            self.sampler.rest()
+            self.sampler.free_buffers()
             self.draft_policy.start()
             if self.manager.is_sound:
-                self.manager.give_back()
+                self.manager.shrink_idle_pools()
 
     def _leave(self, request: Request, keep: bool) -> None:
         if prefill := self._prefills.pop(request, None):
@@ -169,7 +169,7 @@ class Scheduler(BaseScheduler):
             self._prefixes.keep(request, cache, is_of_its_turn=True)
         cache.free()
         if request.params.drafter:
-            request.params.drafter.start_over()
+            request.params.drafter.reset()
 
     def _is_steady(self, request: Request, cache: KVCache) -> bool:
         length = max(cache.length, len(request.params.prompt))
@@ -184,10 +184,12 @@ class Scheduler(BaseScheduler):
                 continue
             if not (prefill := next(iter(self._prefills.values()), None)):
                 return
-            holds_up = any(other.call is not prefill.request.call for other in self._batch.caches)
-            widest = self.chunk_policy.widest if holds_up else LONGEST_CHUNK
+            delays_others = any(
+                other.call is not prefill.request.call for other in self._batch.caches
+            )
+            widest = self.chunk_policy.widest if delays_others else LONGEST_CHUNK
             spent += min(prefill.next_width(), widest)
-            if spent > widest or not self._advance(prefill, widest, holds_up):
+            if spent > widest or not self._advance(prefill, widest, delays_others):
                 return
 
     def _waiting(self) -> list[Request]:
@@ -202,7 +204,7 @@ class Scheduler(BaseScheduler):
             yield from self._waiting()[:1]
         for long in [prefill for prefill in self._prefills.values() if prefill.gives_way]:
             for request in self._waiting()[:BATCH_SIZE]:
-                left = len(request.text) - self._prefixes.longest_for(request)
+                left = len(request.token_ids) - self._prefixes.longest_for(request)
                 if request.call is not long.request.call and left <= LONGEST_CHUNK:
                     long.gives_way = False  # until it has had a turn
                     yield request
@@ -213,8 +215,8 @@ class Scheduler(BaseScheduler):
         request.rope_regime = self._rope_regime(end)
         cache = self._prefixes.fork_for(request, running)
         cache = cache or self.manager.new_cache(self.engine.layout)
-        lengths = {own: len(other.text) for other, own in self._caches().items()}
-        if lengths and not self.manager.has_room(lengths | {cache: len(request.text)}):
+        lengths = {own: len(other.token_ids) for other, own in self._caches().items()}
+        if lengths and not self.manager.has_room(lengths | {cache: len(request.token_ids)}):
             cache.free()
             return False
         request.note_reused(cache.length)
@@ -222,7 +224,7 @@ class Scheduler(BaseScheduler):
         cache.adapter = request.params.adapter
         request.stored = self._stored_text(request)
         if request.params.drafter:
-            request.params.drafter.start_over(self.manager)
+            request.params.drafter.reset(self.manager)
         if cache.length >= end or self._joins_at_once(request, cache):
             self._join(request, cache)
             return True
@@ -234,7 +236,7 @@ class Scheduler(BaseScheduler):
 
     def _prefill_end(self, request: Request) -> int:
         """A dynamic RoPE rotated each new token for its own length, so those are decoded again."""
-        prompt, length = len(request.params.prompt), len(request.text)
+        prompt, length = len(request.params.prompt), len(request.token_ids)
         is_dynamic = any(rope.kind == "dynamic" for rope in self._ropes)
         has_moved = is_dynamic and self._rope_regime(prompt) != self._rope_regime(length)
         return prompt if has_moved else length
@@ -253,17 +255,21 @@ class Scheduler(BaseScheduler):
         is_steady = self._rope_regime(cache.length + 1) == request.rope_regime
         has_images = request.params.images and cache.length < request.params.images.end
         takes_ids = request.params.inputs_embeds is None and not has_images  # as a batch's steps do
-        return is_steady and takes_ids and len(request.text) - cache.length <= short
+        return is_steady and takes_ids and len(request.token_ids) - cache.length <= short
 
-    def _stored_text(self, request: Request) -> StoredText | None:
+    def _stored_text(self, request: Request) -> StoredPrefix | None:
         files, revision = self.prompt_cache, request.revision
         if not files or request.params.inputs_embeds is not None:
             return None
         # If the weights have changed during its call, a shared prefix is of the old ones.
         key = files.model_key()
         revision.key = revision.key or key
-        own = request.text, (request.rope_regime, request.params.adapter), request.params.images
-        return StoredText(files, *own) if revision.key == key else None
+        own = (
+            request.token_ids,
+            (request.rope_regime, request.params.adapter),
+            request.params.images,
+        )
+        return StoredPrefix(files, *own) if revision.key == key else None
 
     def _advance(self, prefill: Prefill, widest: int, is_timed: bool) -> bool:
         """False if it is the others' turn."""
@@ -286,7 +292,7 @@ class Scheduler(BaseScheduler):
         elif not prefill.remaining:
             del self._prefills[request]
             if prefill.cache.length - request.reused > 4 * LONGEST_CHUNK:
-                heap.give_back()  # its chunks' scratch
+                heap.trim()  # its chunks' scratch
             self._join(request, prefill.cache)
         return True
 

@@ -111,7 +111,7 @@ class Transcript:
         return self._text.stopped or (self._reader.stopped if self._reader else "")
 
     def _is_cut(self) -> bool:
-        rules, is_full = self.request.options.rules, len(self.events) == self.request.budget
+        rules, is_full = self.request.options.rules, len(self.events) == self.request.max_new_tokens
         was_forced = is_full and rules and rules.forced_eos_token_id
         has_ended = self.events and self.events[-1].reason == "stop" and not was_forced
         return not (self.stop_string or has_ended)

@@ -39,7 +39,7 @@ def direct_logit_attribution(model: CausalLM, prompts: Any, answers: Any) -> Hea
     trace = model.trace(task.rows, "layers.**{output,heads}")
     final, scale = trace.last(f"layers.{len(decoder.layers) - 1}.output"), 1.0
     rows: list[dict[Any, float]] = []
-    with decoder.beside(), backend.no_gradients():
+    with decoder.on_its_device(), backend.no_gradients():
         for index, block in reversed([*enumerate(decoder.layers)]):
             scale *= backend.to_numpy(block.layer_scalar).item() if block.output_scalar else 1
             rows.insert(0, {})

@@ -28,7 +28,7 @@ def logit_lens(model: CausalLM, prompt: Any) -> Heatmap:
     """
     decoder, trace = decoder_of(model), _of_one(model, prompt, "layers.*.output")
     probabilities, guesses = [], []
-    with decoder.beside(), backend.no_gradients():
+    with decoder.on_its_device(), backend.no_gradients():
         for stream in trace.values():
             logits = decoder.logits(ops.convert_to_tensor(stream), ForwardContext())[0]
             own = backend.to_numpy(ops.softmax(ops.cast(logits, "float32")))

@@ -63,7 +63,7 @@ class Task:
 
     def measure(self, site: str = "logits", hook: Hook = lambda x, _: x, copies: int = 1) -> Any:
         """`metrics` under one hook, which leaves the first `unchanged` tokens as they are."""
-        with self._decoder.beside(), backend.no_gradients():
+        with self._decoder.on_its_device(), backend.no_gradients():
             if self._replay:
                 return backend.to_numpy(self.metrics(self._replay.last_logits(site, hook, copies)))
             with self.model.hooks({site: hook}):
@@ -71,7 +71,7 @@ class Task:
 
     def most_copies(self) -> int:
         """Experiments share a pass, because a product with few rows is slow for its size."""
-        with self._decoder.beside(), backend.no_gradients():
+        with self._decoder.on_its_device(), backend.no_gradients():
             return max(_TOKENS // self.batch.token_ids.size, 1) if self._replay else 1
 
     @functools.cached_property

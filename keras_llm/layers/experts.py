@@ -89,20 +89,20 @@ class ExpertStack(DialledLayer[Experts]):
                 matrix.adopt(stored)
         super().load_own_variables(store)
 
-    def _multiply(self, name: str, rows: Tensor, experts: Tensor, most: int | None) -> Tensor:
+    def _multiply(self, name: str, rows: Tensor, experts: Tensor, capacity: int | None) -> Tensor:
         if (quantized := getattr(self, f"packed_{name}")).parts:
-            y = quantized.multiply(rows, experts, most)
+            y = quantized.multiply(rows, experts, capacity)
         else:
-            y = grouped_matmul(rows, ops.convert_to_tensor(getattr(self, name)), experts, most)
+            y = grouped_matmul(rows, ops.convert_to_tensor(getattr(self, name)), experts, capacity)
         if self.dials.bias:
             return y + ops.take(ops.convert_to_tensor(getattr(self, f"{name}_bias")), experts, 0)
         return y
 
-    def _activated(self, rows: Tensor, experts: Tensor, most: int | None) -> Tensor:
+    def _activated(self, rows: Tensor, experts: Tensor, capacity: int | None) -> Tensor:
         d = self.dials
         if not d.gated:
-            return ACTIVATIONS[d.activation](self._multiply("up_proj", rows, experts, most))
-        rows = self._multiply("gate_up_proj", rows, experts, most)
+            return ACTIVATIONS[d.activation](self._multiply("up_proj", rows, experts, capacity))
+        rows = self._multiply("gate_up_proj", rows, experts, capacity)
         if not d.clamp:
             return gated(rows, d.activation)
         (gate, up), (limit, slope) = split(rows, [d.width, d.width]), d.clamp
@@ -124,17 +124,17 @@ class ExpertStack(DialledLayer[Experts]):
             rows = rows * ops.take(ops.reshape(weights, (-1, 1)), by_expert, axis=0)
         # No token chooses an expert twice, unless a hook makes it.
         is_bounded = isinstance(tokens.shape[0], int) and not context.is_hooked("router.experts")
-        most = tokens.shape[0] if is_bounded else None
+        capacity = tokens.shape[0] if is_bounded else None
 
         def by_token(rows: Tensor) -> Tensor:
             unsorted = ops.take(rows, ops.argsort(by_expert), axis=0)
             return ops.reshape(unsorted, (*ops.shape(chosen), rows.shape[-1]))
 
-        hidden = self._activated(rows, experts, most)
+        hidden = self._activated(rows, experts, capacity)
         if context.is_hooked("mlp.hidden"):
             hooked = context.site("mlp.hidden", by_token(hidden))
             hidden = ops.take(ops.reshape(hooked, (-1, hidden.shape[-1])), by_expert, axis=0)
-        return by_token(self._multiply("down_proj", hidden, experts, most))
+        return by_token(self._multiply("down_proj", hidden, experts, capacity))
 
 
 @register

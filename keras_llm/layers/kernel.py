@@ -18,7 +18,7 @@ TESTED = {
     "causal_attention": 0x7C49BB85,
     "dot_products": 0xF1909DA3,
     "gated_activation": 0x8A82E15D,
-    "grouped_matmul": 0xE59D70CD,
+    "grouped_matmul": 0x5C4B0191,
     "project": 0x21D18546,
     "rms_norm": 0xBDA82ED0,
     "rope": 0x09853148,

@@ -13,7 +13,7 @@ from keras_llm.layers.base import DialledLayer, Kernel, built, from_heads, regis
 from keras_llm.layers.context import ForwardContext, context_for
 from keras_llm.layers.norm import RMSNorm
 from keras_llm.layers.rotary import RotaryEmbedding
-from keras_llm.layers.variants.attention import grown
+from keras_llm.layers.variants.attention import scale_by_position
 
 
 @register
@@ -56,7 +56,7 @@ class LatentAttention(DialledLayer[Latent]):
             query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
         else:
             query = self.q_proj(x)
-        query = grown(to_heads(query, d.num_heads), d, context.positions)
+        query = scale_by_position(to_heads(query, d.num_heads), d, context.positions)
         content, rotary = split(query, [d.content_dim, d.rope_dim])
         rotary = rotate(rotary)
 

@@ -11,7 +11,7 @@ from keras_llm.layers.attention import GroupedQueryAttention, causal_mask, dot_p
 from keras_llm.layers.base import DialledLayer, built, register, split, to_heads
 from keras_llm.layers.context import ForwardContext, context_for
 from keras_llm.layers.norm import add_norm
-from keras_llm.layers.recurrent.convolution import recent
+from keras_llm.layers.recurrent.convolution import shifted
 
 
 class TokenIndexer(DialledLayer[Indexer]):
@@ -33,7 +33,7 @@ class TokenIndexer(DialledLayer[Indexer]):
         d, positions = self.dials, context.positions
         query, key = split(self.index_qk_proj(x), [d.num_heads * d.head_dim, d.head_dim])
         query = self.q_layernorm(to_heads(query, d.num_heads))
-        key = self.k_layernorm(sum(recent("recent", key, d.group - 1, context)) / d.group)
+        key = self.k_layernorm(sum(shifted("recent", key, d.group - 1, context)) / d.group)
         if rope:  # a group stands where its first token does
             lengths = ops.max(positions, axis=1) + 1 if context.lengths is None else context.lengths
             own, of_group = _rope_positions(context, d.group - 1)
@@ -63,7 +63,7 @@ def _rope_positions(context: Any, back: int) -> tuple[Tensor, Tensor]:
             context.cache.put("recent_shifts", ops.copy(context.cache.get("recent_shifts")))
         return positions, positions - back
     shifts = ops.cast(axes - positions[..., None], "float32")
-    earlier = recent("recent_shifts", shifts, back, context)[0]
+    earlier = shifted("recent_shifts", shifts, back, context)[0]
     return axes, positions[..., None] - back + ops.cast(earlier, "int32")
 
 

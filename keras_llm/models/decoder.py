@@ -19,7 +19,7 @@ from keras_llm.generation import options
 from keras_llm.generation.cache.settings import CacheSettings
 from keras_llm.layers.base import built
 from keras_llm.layers.context import ForwardContext
-from keras_llm.layers.storage.alterations import within
+from keras_llm.layers.storage.alterations import named_layers
 from keras_llm.layers.storage.lora import LowRank, TokenRows
 from keras_llm.layers.storage.quantized import QuantizedMatrix
 from keras_llm.models import placement
@@ -66,9 +66,9 @@ class Decoder(Transformer):
         """For a forward pass, with the hooks that this thread has on it."""
         return ForwardContext(**fields, hooks=hooks_of(self))
 
-    def beside(self) -> AbstractContextManager[Any]:
+    def on_its_device(self) -> AbstractContextManager[Any]:
         """Computes on the device of its weights."""
-        return backend.beside(self.embed_tokens.weights[0])
+        return backend.on_device_of(self.embed_tokens.weights[0])
 
     def models(self) -> list[keras.Model]:
         return [model for view in self.views if (model := view()) is not None]
@@ -86,7 +86,7 @@ class Decoder(Transformer):
     def all_layers(self) -> Iterator[tuple[str, keras.Layer, keras.Layer | None]]:
         """Each one's path, the layer and its parent."""
         for path, layer in self.top_layers().items():
-            yield from within(layer, path)
+            yield from named_layers(layer, path)
 
     def weight(self, path: str) -> keras.Variable:
         return self.layer(path)
@@ -108,7 +108,7 @@ class Decoder(Transformer):
 
         return list(filter(is_there, weights(self.architecture)))
 
-    def whole_table(self) -> list[Weight]:
+    def table_with_tower(self) -> list[Weight]:
         """With the vision tower's, if that has been read."""
         return [*self.table(), *(self.vision_tower.dials.weights() if self.vision_tower else ())]
 
@@ -129,7 +129,7 @@ class Decoder(Transformer):
 
     def lora_layers(self) -> list[LowRank]:
         """Those that `enable_lora` has filled."""
-        owners = (self.owner(weight.path) for weight in self.whole_table() if weight.adapted)
+        owners = (self.owner(weight.path) for weight in self.table_with_tower() if weight.adapted)
         return [owner.adapter for owner in owners if owner.adapter.parts]
 
     def token_rows(self) -> list[TokenRows]:
@@ -142,7 +142,7 @@ class Decoder(Transformer):
         table = self.value(next(weights(self.architecture)))
         self.config = self.config.untied()
         self.architecture = replace(self.architecture, tied=False)
-        with zero_weights(), self.beside():
+        with zero_weights(), self.on_its_device():
             self.lm_head = built(make_head(self), self.architecture.hidden_size)
         backend.lay_out(kernel := self.weight("lm_head.project.kernel"))
         backend.assign(kernel, np.array(table.T, order="C"))

@@ -41,7 +41,7 @@ def edits_of(model: keras.Model) -> Edits:
     edits, scope = edits_of_code(model), scope_of(decoder := decoder_of(model))
     if edits.eager or not (scope and scope.hooks):
         return edits
-    with decoder.beside():
+    with decoder.on_its_device():
         frozen = compilable(scope)
     return replace(edits, eager=not frozen, key=frozen and [edits.key, frozen])
 
@@ -71,7 +71,7 @@ def can_use_cache(decoder: Decoder, edits: Edits) -> bool:
     if edits.own_call or any(patches.outside_values(one) is None for _, one in layers.values()):
         return False
     blocks = {int(path.split(".")[1]) for path, _ in layers.values() if path.startswith("layers.")}
-    with decoder.beside(), backend.no_gradients():
+    with decoder.on_its_device(), backend.no_gradients():
         return all(_steps_agree(decoder, index) for index in blocks)
 
 

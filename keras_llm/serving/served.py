@@ -65,7 +65,7 @@ class Served:
 
     def embed(self, row: list[int], dimensions: int | None) -> np.ndarray:
         """Of length 1."""
-        with self.caller.decoder.beside():
+        with self.caller.decoder.on_its_device():
             vector = vector_of(self._embedder, self.hidden_states(row), len(row))
         if dimensions and dimensions > (width := len(vector)):
             raise ValueError(f"dimensions is {dimensions}, but this model's vectors have {width}.")
@@ -73,7 +73,7 @@ class Served:
 
     def relevance(self, row: list[int]) -> float:
         """From 0 to 1, for one of the `reranker`'s rows."""
-        with self.caller.decoder.beside():
+        with self.caller.decoder.on_its_device():
             if isinstance(model := self._model, Classifier):
                 last = max(np.flatnonzero(np.array(row) != model.pad_token_id), default=0)
                 odds = backend.to_numpy(model.score(self.hidden_states(row)[:, last])).item()
@@ -85,7 +85,7 @@ class Served:
     def hidden_states(self, row: list[int]) -> Tensor:
         """[1, T, width], padded on the right. A prefill's steps are compiled already."""
         decoder, engine = self.caller.decoder, self.caller.generator().engine
-        with decoder.beside():
+        with decoder.on_its_device():
             if decoder.architecture.is_two_way:  # which has to see all of a text at once
                 inputs = feeding.padded([row], decoder.architecture.context)
                 return ops.convert_to_tensor(self._model.backbone.predict_on_batch(inputs))

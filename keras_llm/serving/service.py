@@ -42,7 +42,9 @@ class Target:
     _one_row: asyncio.Lock = field(default_factory=asyncio.Lock)  # which bounds their memory
     _waiting: int = 0
 
-    async def beside(self, body: Body, function: Callable[..., Result], *arguments: Any) -> Result:
+    async def in_thread(
+        self, body: Body, function: Callable[..., Result], *arguments: Any
+    ) -> Result:
         """In a thread. What the library refuses is the client's fault."""
         try:
             return await asyncio.to_thread(function, *arguments)
@@ -63,10 +65,10 @@ class Target:
         samples: int = 1,
     ) -> Job:
         self.runner.check_room(prompts * samples)
-        call, vocabulary = await self.beside(body, prepare, self.preparer), None
+        call, vocabulary = await self.in_thread(body, prepare, self.preparer), None
         if call.logprobs is not None:
             own = self.model.caller.codec, self.model.caller.vocab_size
-            vocabulary = await self.beside(body, grammar.vocabulary_of, *own)
+            vocabulary = await self.in_thread(body, grammar.vocabulary_of, *own)
         job = self.runner.submit(call, samples, vocabulary)
         self._watchers.add(watcher := asyncio.create_task(_cancel_at_the_end(request, job)))
         watcher.add_done_callback(self._watchers.discard)
@@ -84,12 +86,12 @@ class Target:
             raise Refusal(f"The queue of {queue} is full.", 429, code="queue_full")
         self._waiting += 1
         try:
-            rows, results = await self.beside(body, encode), []
+            rows, results = await self.in_thread(body, encode), []
             for row in rows:
                 async with self._one_row:
                     if await request.is_disconnected():
                         raise Refusal("The client has gone.", 499)
-                    results.append(await self.beside(body, compute, row))
+                    results.append(await self.in_thread(body, compute, row))
         finally:
             self._waiting -= 1
         self.runner.metrics.prompt_tokens.inc(tokens := sum(map(len, rows)))

@@ -12,7 +12,7 @@ from keras_llm.generation.batch import bucket
 from keras_llm.generation.cache.manager import CacheFullError, KVCache
 from keras_llm.generation.engine import SHORTEST_CHUNK, Engine
 from keras_llm.generation.requests import Request, RequestParams, Revision
-from keras_llm.generation.sampling.sampler import Place
+from keras_llm.generation.sampling.sampler import SamplePoint
 from keras_llm.generation.scheduler import Scheduler
 from keras_llm.generation.structured import grammar
 from keras_llm.models.generation.calling import Caller
@@ -62,7 +62,7 @@ def _usual_steps(model: Served, limits: Limits, draft: Any) -> Iterator[None]:
         with _a_cache(scheduler, engine) as cache:
             hidden = engine.extend([cache, *[None] * (rows - 1)], [[0], *[[]] * (rows - 1)], width)
             logits = engine.logits_at(hidden, [0] * chosen)
-            scheduler.sampler.deliver(logits, [Place(request), *[None] * (chosen - 1)])
+            scheduler.sampler.sample(logits, [SamplePoint(request), *[None] * (chosen - 1)])
 
     engine.is_served = True
     step(1, SHORTEST_CHUNK, 1)
@@ -90,5 +90,5 @@ def _usual_steps(model: Served, limits: Limits, draft: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def _a_cache(scheduler: Scheduler, engine: Engine) -> Iterator[KVCache]:
     """In pools of its own, which have the shapes of the scheduler's."""
-    with backend.beside(engine.variables[0]), contextlib.suppress(CacheFullError):
+    with backend.on_device_of(engine.variables[0]), contextlib.suppress(CacheFullError):
         yield scheduler.manager.anew().new_cache(engine.layout)

@@ -187,7 +187,7 @@ class _Reader:
             logits = decoder.logits(x, decoder.context(positions=positions))
             return state, ops.log_softmax(ops.cast(logits, "float32"))
 
-        with decoder.beside():
+        with decoder.on_its_device():
             self._hidden, self._logprobs = (
                 backend.compile(f, model.weights) for f in (hidden, logprobs)
             )
@@ -205,12 +205,12 @@ class _Reader:
         width = min(power_of_two(count, 32), count + -count % 1024, self._length)
         ids = np.zeros((1, width), "int32")
         ids[0, :count] = np.maximum(row, ~row)[:-1]
-        with self._decoder.beside():
+        with self._decoder.on_its_device():
             hidden = backend.to_numpy(self._hidden([], ids, np.array([count], "int32"))[1])
         wanted = np.flatnonzero(row[1:] >= 0).astype("int32")
         for start in range(0, len(wanted), _AT_ONCE):
             own = wanted[start : start + _AT_ONCE]
             padded = np.pad(own, (0, _AT_ONCE - len(own)))
-            with self._decoder.beside():
+            with self._decoder.on_its_device():
                 found = backend.to_numpy(self._logprobs([], hidden[:, padded], padded[None])[1])
             yield found[0, : len(own)]

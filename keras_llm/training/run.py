@@ -42,7 +42,7 @@ def train(
     model, first, decoder = run.model, backend.is_first_process(), decoder_of(run.model)
     folder.rehearse(decoder, bool(run.lora))
     with contextlib.ExitStack() as stack:
-        stack.enter_context(decoder.beside())
+        stack.enter_context(decoder.on_its_device())
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         assert model.tokenizer
         place = folder.checkpoint.parent if first else scratch / "own"

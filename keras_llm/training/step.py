@@ -14,7 +14,7 @@ from keras_llm.backends.kernel_calls import in_plain_call, in_step
 from keras_llm.layers.context import ForwardContext, call_in
 from keras_llm.layers.experts import Router
 from keras_llm.layers.hooks import Hook, HookContext
-from keras_llm.layers.storage.alterations import within
+from keras_llm.layers.storage.alterations import named_layers
 from keras_llm.models import CausalLM
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.distribution import by_rows
@@ -84,7 +84,7 @@ class Step(FollowsEdits, keras.Model):
     def _noting(self, routings: list[Tensor]) -> list[tuple[str, Hook]]:
         def note(x: Tensor, context: HookContext) -> None:
             if context.name.endswith("logits"):
-                inside = within(decoder_of(self.model).layers[context.layer or 0], "")
+                inside = named_layers(decoder_of(self.model).layers[context.layer or 0], "")
                 x = next(layer for _, layer, _ in inside if isinstance(layer, Router)).scores(x)
             routings.append(ops.reshape(x, (-1, x.shape[-1])))
 

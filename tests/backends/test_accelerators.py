@@ -108,18 +108,18 @@ def products(draw):
     random = np.random.default_rng(draw(st.integers(0, 99)))
     floats = random.normal(size=(*stack, outputs, inputs))
     x = random.normal(size=(rows, inputs)).astype("float32")
-    owners = np.sort(random.integers(3, size=rows, dtype="int32"))
-    return format, floats, x, [owners] * len(stack)
+    expert_ids = np.sort(random.integers(3, size=rows, dtype="int32"))
+    return format, floats, x, [expert_ids] * len(stack)
 
 
-def check_product(format, floats, x, owners):
+def check_product(format, floats, x, expert_ids):
     *stack, outputs, inputs = floats.shape
     matrix = QuantizedMatrix("matrix")
     matrix.allocate([quantization.Part(format, outputs)], inputs, tuple(stack))
     matrix.fill(lambda start, stop: floats.reshape(-1, inputs)[start:stop])
     weights = matrix.to_numpy()
-    expected = np.einsum("ni,noi->no", x, weights[owners[0]]) if owners else x @ weights.T
-    assert_close(in_a_step(matrix.multiply, x, *owners, variables=matrix.weights), expected)
+    expected = np.einsum("ni,noi->no", x, weights[expert_ids[0]]) if expert_ids else x @ weights.T
+    assert_close(in_a_step(matrix.multiply, x, *expert_ids, variables=matrix.weights), expected)
 
 
 @settings(max_examples=40 if BACKEND == "torch" else 10)

@@ -14,7 +14,7 @@ def megabytes_given_back():
     """Of 120, in holes between blocks that are still in use."""
     blocks = [b"x" * (2**16 + index) for index in range(2048)][::16]
     before = psutil.Process().memory_info().rss
-    heap.give_back()
+    heap.trim()
     assert len(blocks) == 128
     return (before - psutil.Process().memory_info().rss) / 2**20
 

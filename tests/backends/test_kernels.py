@@ -49,13 +49,13 @@ def quantized(parts, inputs, stack=()):
     return matrix
 
 
-def check_product(matrix, x, *owners):
+def check_product(matrix, x, *expert_ids):
     """Each input may move by half a step of 16 bits for codes of 8, and else of 8 bits."""
     native, formula = both_ways(
-        "products.multiply", matrix.multiply, x, *owners, variables=matrix.weights
+        "products.multiply", matrix.multiply, x, *expert_ids, variables=matrix.weights
     )
     weights = matrix.to_numpy().astype("float64")
-    weights = weights[owners[0]] if owners else weights[None].repeat(len(x), 0)
+    weights = weights[expert_ids[0]] if expert_ids else weights[None].repeat(len(x), 0)
     groups = np.pad(np.abs(x), [(0, 0), (0, -x.shape[1] % GROUP)]).reshape(len(x), -1, GROUP)
     peaks = groups.max(-1).repeat(GROUP, -1)[:, : x.shape[1]]
     if any(part.reordered for part in matrix.parts):  # its groups are other inputs
@@ -80,11 +80,11 @@ def test_quantized_products(parts, inputs, rows):
 @given(
     parts=parts,
     inputs=st.integers(1, 100),
-    owners=st.lists(st.integers(0, 3), min_size=1, max_size=30).map(sorted),
+    expert_ids=st.lists(st.integers(0, 3), min_size=1, max_size=30).map(sorted),
 )
-def test_products_with_a_stack(parts, inputs, owners):
-    x = normal(len(owners), inputs, seed=1)
-    check_product(quantized(parts, inputs, (4,)), x, np.array(owners, "int32"))
+def test_products_with_a_stack(parts, inputs, expert_ids):
+    x = normal(len(expert_ids), inputs, seed=1)
+    check_product(quantized(parts, inputs, (4,)), x, np.array(expert_ids, "int32"))
 
 
 # Each way to hold codes and fields. The formats that are left out differ from these in a span.
@@ -98,9 +98,12 @@ if keras.config.backend() != "torch":
 @pytest.mark.parametrize("stack", [(), (4,)], ids=["matrix", "stack"])
 def test_products_in_the_formats_that_checkpoints_bring(name, stack):
     parts = [Part(BY_NAME[name], 70, reordered=name == "z4_128"), Part(Q4_K, 19)]
-    matrix, owners = taken(parts, 512, stack), np.repeat(np.arange(4, dtype="int32"), [1, 2, 7, 25])
+    matrix, expert_ids = (
+        taken(parts, 512, stack),
+        np.repeat(np.arange(4, dtype="int32"), [1, 2, 7, 25]),
+    )
     for rows in (1, 35):
-        check_product(matrix, normal(rows, 512), *[owners[-rows:]] * len(stack))
+        check_product(matrix, normal(rows, 512), *[expert_ids[-rows:]] * len(stack))
     assert np.array_equal(backend.to_numpy(matrix.dequantized("float32")), matrix.to_numpy())
 
 
@@ -180,16 +183,16 @@ def test_float_products(rows, inputs, outputs, transposed):
 
 @many
 @given(
-    owners=st.lists(st.integers(0, 4), min_size=1, max_size=40).map(sorted),
+    expert_ids=st.lists(st.integers(0, 4), min_size=1, max_size=40).map(sorted),
     inputs=st.integers(16, 40).map(lambda n: 16 * n),
     outputs=st.integers(16, 40).map(lambda n: 16 * n),
 )
-def test_float_experts(owners, inputs, outputs):
-    x, stack = normal(len(owners), inputs), normal(5, outputs, inputs) / inputs
+def test_float_experts(expert_ids, inputs, outputs):
+    x, stack = normal(len(expert_ids), inputs), normal(5, outputs, inputs) / inputs
     with kernels_called() as names:
-        actual = in_a_step(backend.grouped_matmul, x, stack, np.array(owners, "int32"))
-    assert names == {"floats.by_owners"}
-    assert_close(actual, np.einsum("ni,noi->no", x.astype("float64"), stack[owners]), 1e-6)
+        actual = in_a_step(backend.grouped_matmul, x, stack, np.array(expert_ids, "int32"))
+    assert names == {"floats.by_expert"}
+    assert_close(actual, np.einsum("ni,noi->no", x.astype("float64"), stack[expert_ids]), 1e-6)
 
 
 @many

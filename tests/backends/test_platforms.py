@@ -73,7 +73,7 @@ def test_every_kernel_passes_its_self_check(name):
     lacked = {"bf16_amx": not target().has_amx, "bf16_dot": not target().has_bfloat16_dot}
     if lacked.get(name.rpartition(".")[2]):
         pytest.skip("this processor lacks the instruction")
-    assert self_check.works(name)
+    assert self_check.passes_self_check(name)
 
 
 @pytest.mark.once
@@ -81,7 +81,7 @@ def test_a_wrong_result_fails_the_self_check(monkeypatch):
     right = self_check._run
     monkeypatch.setattr(self_check, "_run", lambda *given: right(*given) * 1.01)
     with pytest.warns(UserWarning, match=r"rows.gate cannot be used \(its result is wrong\)"):
-        assert not self_check.works.__wrapped__("rows.gate")
+        assert not self_check.passes_self_check.__wrapped__("rows.gate")
 
 
 @pytest.mark.once

@@ -22,10 +22,10 @@ from keras_llm.quantization import BF16, Part
 
 
 def check_bfloat16_products(format):
-    random, owners = np.random.default_rng(0), np.repeat(np.int32([0, 1, 2, 3]), [1, 2, 7, 45])
+    random, expert_ids = np.random.default_rng(0), np.repeat(np.int32([0, 1, 2, 3]), [1, 2, 7, 45])
     for outputs, inputs, rows in [(16, 32, 1), (48, 96, 16), (208, 160, 55)]:
         weights = random.normal(size=(4, outputs, inputs)).astype(ml_dtypes.bfloat16)
-        x, own = random.normal(size=(rows, inputs)).astype("float32"), owners[-rows:]
+        x, own = random.normal(size=(rows, inputs)).astype("float32"), expert_ids[-rows:]
         x[rows // 2 : rows - 1, 3] = np.uint32(0x7FFFFFFF).view("float32")  # a NaN, not to carry
         call = calls.multiply((Part(format, outputs),), (rows,), inputs // 32, True)
         buffers = [x, *panels.to_panels([weights]), own, *(np.empty(*r) for r in call.results)]

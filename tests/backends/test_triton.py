@@ -64,13 +64,15 @@ def check(function, arrays, expected, **options):
         assert_close(actual / np.abs(expected).max(), expected / np.abs(expected).max(), error)
 
 
-def check_product(matrix, rows, owners=None):
+def check_product(matrix, rows, expert_ids=None):
     weights = matrix.to_numpy().astype("float64")
     x = normal(rows, matrix.inputs) * np.float32(4 / np.abs(weights).max()).clip(1e-2, 1)
-    expected = x @ weights.T if owners is None else np.einsum("ni,noi->no", x, weights[owners])
+    expected = (
+        x @ weights.T if expert_ids is None else np.einsum("ni,noi->no", x, weights[expert_ids])
+    )
     errors = ERRORS if np.abs(expected).max() < 6e4 else {"float32": ERRORS["float32"]}
     with mock.patch.dict(ERRORS, errors, clear=True):
-        given = [x] if owners is None else [x, owners]
+        given = [x] if expert_ids is None else [x, expert_ids]
         check(matrix.multiply, given, expected, variables=matrix.weights)
 
 

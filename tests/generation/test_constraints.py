@@ -29,7 +29,7 @@ SCHEMA = {
 }
 
 
-class Place(pydantic.BaseModel):
+class SamplePoint(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid")
     kind: Literal["sea", "lake"]
     deep: bool
@@ -37,7 +37,7 @@ class Place(pydantic.BaseModel):
 
 class Trip(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid")
-    places: list[Place] = pydantic.Field(max_length=2)
+    places: list[SamplePoint] = pydantic.Field(max_length=2)
 
 
 @pytest.fixture(scope="module")

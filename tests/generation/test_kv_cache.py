@@ -151,7 +151,7 @@ def test_a_window_frees_its_old_blocks():
     model = shared_model("mistral")
     request = request_of(model, [5], max_new_tokens=150)
     assert most_used(model, [request]) <= 2 * LLAMA_BLOCK
-    assert_greedy(model, [[5]], [request.new])
+    assert_greedy(model, [[5]], [request.new_ids])
 
 
 work = st.tuples(
@@ -190,11 +190,11 @@ def test_under_overload_each_gets_its_solo_tokens_within_the_budget(name, draft,
         pass
     assert scheduler.manager.used() == 0
     for index, request in enumerate(requests):
-        options = {"max_new_tokens": request.budget, "temperature": 1, "seed": index}
+        options = {"max_new_tokens": request.max_new_tokens, "temperature": 1, "seed": index}
         (alone,) = model.generate_ids([request.params.prompt], **ENDLESS | options)
         assert (
             not request.error
-            and request.new == alone[: len(request.new) if request.removed else None]
+            and request.new_ids == alone[: len(request.new_ids) if request.removed else None]
         )
 
 
@@ -237,7 +237,7 @@ def test_another_calls_short_prompt_does_not_wait_for_a_long_one():
     assert short.events and long.prefilled <= 512
     while scheduler.requests():
         scheduler.next()
-    assert_greedy(model, [ids(2000), ids(50, 1)], [long.new, short.new])
+    assert_greedy(model, [ids(2000), ids(50, 1)], [long.new_ids, short.new_ids])
 
 
 @torch_only
@@ -362,4 +362,4 @@ def test_a_chunk_holds_other_streams_up_for_half_a_second(per_token, widest, mon
         gaps.append(long.prefilled - before)
         assert len(stream.events) == made + 1
     assert gaps[0] == ChunkPolicy().widest and max(gaps[2:]) == widest
-    assert_greedy(model, [ids(800)], [long.new])
+    assert_greedy(model, [ids(800)], [long.new_ids])

@@ -20,7 +20,7 @@ from helpers import (
     scheduler_of,
     steps_taken,
 )
-from keras_llm.generation.cache.disk import StoredText
+from keras_llm.generation.cache.disk import StoredPrefix
 
 pytestmark = pytest.mark.further
 PROMPT = ids(200)
@@ -137,7 +137,7 @@ def test_a_windows_unfinished_block_is_not_saved_after_a_load(folder):
     engine, files = engine_of(model), scheduler_of(model).prompt_cache
     text = model.tokenizer.encode(model.tokenizer.apply_chat_template(chat))
     engine.logits_after(cache := engine.new_cache(), text[:40])
-    list(StoredText(files, text, ((), None)).load(cache, 160))
+    list(StoredPrefix(files, text, ((), None)).load(cache, 160))
     assert [list(table) for table in cache.tables.values()] == [[4]]
     logits = keras.ops.convert_to_numpy(engine.logits_after(cache, text))
     assert [logits.argmax()] == expected.token_ids

@@ -39,7 +39,7 @@ torch_only = pytest.mark.only_on("torch")
 def finish(scheduler, rows):
     while not all(row.finished for row in rows):
         scheduler.next()
-    return [row.new for row in rows]
+    return [row.new_ids for row in rows]
 
 
 def is_idle(model):

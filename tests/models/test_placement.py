@@ -106,7 +106,7 @@ def test_torch_follows_the_scope_and_then_the_weights():
     with keras.device("meta"):
         model = keras_llm.from_pretrained(checkpoint("llama"))
     assert {weight.value.device.type for weight in model.weights} == {"meta"}
-    with backend.beside(model.weights[0]):
+    with backend.on_device_of(model.weights[0]):
         assert backend.device() == "meta"
     assert backend.device() == "cpu"
 

@@ -93,7 +93,7 @@ def _ceil(size: int, step: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def multiply(parts: tuple[Part, ...], lead: tuple[int, ...], groups: int, stacked: bool) -> Call:
-    """(x, each part's codes and fields, owners if `stacked`) -> [*lead, outputs]
+    """(x, each part's codes and fields, expert ids if `stacked`) -> [*lead, outputs]
 
     Each part's outputs are padded to whole panels.
     """
@@ -153,12 +153,12 @@ def multiply_floats(
 
 @functools.lru_cache(maxsize=1024)
 def multiply_stacked_floats(rows: int, inputs: int, outputs: int) -> Call | None:
-    """(x, matrices [E, outputs, inputs], owners) -> [rows, outputs]"""
+    """(x, matrices [E, outputs, inputs], expert ids) -> [rows, outputs]"""
     if inputs % PANEL or outputs % PANEL:
         return None
     band = STRIP * _ceil(outputs, STRIP * _TASKS_PER_THREAD * thread_count())
     sizes = rows, inputs, outputs, band
-    stage = Stage("floats.by_owners", _ceil(outputs, band), (0, 1, 2, 3), sizes)
+    stage = Stage("floats.by_expert", _ceil(outputs, band), (0, 1, 2, 3), sizes)
     return Call((stage,), (((rows, outputs), "float32"),))
 
 

@@ -106,9 +106,15 @@ def multiply(x: np.ndarray, format: Format, arrays: list[np.ndarray]) -> np.ndar
     return y
 
 
-def matmul(x: np.ndarray, matrix: np.ndarray, rough: bool = False) -> np.ndarray:
-    """`x @ matrix.T`, quicker than NumPy's. If `rough`, `x` may be rounded as `matrix` is."""
-    format = F32 if matrix.dtype != ml_dtypes.bfloat16 else bfloat16_kernel() if rough else BF16
+def matmul(x: np.ndarray, matrix: np.ndarray, may_round_inputs: bool = False) -> np.ndarray:
+    """`x @ matrix.T`, quicker than NumPy's. Inputs may be rounded to `matrix`'s dtype."""
+    format = (
+        F32
+        if matrix.dtype != ml_dtypes.bfloat16
+        else bfloat16_kernel()
+        if may_round_inputs
+        else BF16
+    )
     if short := -x.shape[1] % GROUP:
         x, matrix = (np.pad(each, [(0, 0), (0, short)]) for each in (x, matrix))
     arrays = to_panels([matrix.astype(format.code_dtype, copy=False)])

@@ -20,7 +20,7 @@ KERNELS = (
     *(f"products.round_inputs.{name}" for name, one in MULTIPLIED.items() if rounds_inputs(one)),
     *(f"rounding.quantize.{format.name}" for format in ROUNDED),
     *("floats.by_inputs", "floats.add_bands", "floats.in_tiles"),
-    *("floats.by_outputs", "floats.by_owners"),
+    *("floats.by_outputs", "floats.by_expert"),
     *("rows.rms_norm", "rows.gate", "rows.rotate"),
     *(f"{way}.attend.{dtype}" for way in ("segments", "flash") for dtype in CACHE_DTYPES.values()),
     "segments.join_segments",

@@ -22,12 +22,12 @@ Cases = Iterator[tuple[np.ndarray, np.ndarray]]  # what a kernel gave, and what 
 
 
 def usable(call: Call) -> bool:
-    return works(POOL) and all(works(stage.kernel) for stage in call.stages)
+    return passes_self_check(POOL) and all(passes_self_check(stage.kernel) for stage in call.stages)
 
 
 @functools.cache
-def works(kernel: str) -> bool:
-    if kernel != POOL and not works(POOL):
+def passes_self_check(kernel: str) -> bool:
+    if kernel != POOL and not passes_self_check(POOL):
         return False
     try:
         for found, expected in _CHECKS[kernel.partition(".")[0]](kernel):
@@ -75,7 +75,7 @@ def _products(kernel: str) -> Cases:
 
 def _floats(kernel: str) -> Cases:
     x, stack = _normal(5 if kernel == "floats.in_tiles" else 2, 64), _normal(2, 64, 64)
-    if kernel == "floats.by_owners":
+    if kernel == "floats.by_expert":
         found = _run(calls.multiply_stacked_floats(2, 64, 64), x, stack, np.array([1, 1], "int32"))
     else:
         transposed = kernel == "floats.by_outputs"

@@ -17,9 +17,9 @@ from jax.experimental.compilation_cache import compilation_cache
 from keras_llm.backends.base import Step, Tensor, Tree
 from keras_llm.backends.cpu.calls import XLA_TARGET, Call
 from keras_llm.backends.cpu.runtime import runtime
-from keras_llm.backends.cpu.self_check import POOL, works
+from keras_llm.backends.cpu.self_check import POOL, passes_self_check
 from keras_llm.backends.devices import Device
-from keras_llm.backends.jax.sharding import JaxSharding, in_turn
+from keras_llm.backends.jax.sharding import JaxSharding, rematerialized
 from keras_llm.backends.kernel_calls import in_step
 from keras_llm.backends.memory import aligned_zeros
 from keras_llm.backends.xla.backend import UNROLLED_ROWS, XlaBackend
@@ -128,7 +128,7 @@ class Jax(JaxSharding, XlaBackend):
         return jax.jit(step)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        is_lazy = self.has_kernels() and works(POOL)
+        is_lazy = self.has_kernels() and passes_self_check(POOL)
         return self._unwritten(shape, dtype) if is_lazy else super().empty(shape, dtype)
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -157,16 +157,20 @@ class Jax(JaxSharding, XlaBackend):
     def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor | None:
         # On a CPU, XLA would only gather each weight twice, and as early as before.
         if self.uses_fsdp and not in_step.get() and self.device() != "cpu":
-            return in_turn(jax.numpy.matmul)(x, kernel.T if transposed else kernel)
+            return rematerialized(jax.numpy.matmul)(x, kernel.T if transposed else kernel)
         return super().project(x, kernel, transposed)
 
     def split(self, x: Tensor, widths: list[int]) -> list[Tensor]:
         # The gradient is then one concatenation, and not a padded copy for each part.
-        return super().split(x, widths) if self.infers() else jax.lax.split(x, widths, x.ndim - 1)
+        return (
+            super().split(x, widths)
+            if self.is_inference()
+            else jax.lax.split(x, widths, x.ndim - 1)
+        )
 
     def remat(self, function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
         if self.device() != "cpu":
-            return in_turn(function) if self.uses_fsdp else super().remat(function)
+            return rematerialized(function) if self.uses_fsdp else super().remat(function)
 
         # On a CPU, XLA would recompute every block at once. This one has to wait for its gradient.
         def backward(arguments: Sequence[Tensor], gradients: list[Tensor]) -> Tree:
@@ -185,12 +189,12 @@ class Jax(JaxSharding, XlaBackend):
         return jax.lax.dynamic_slice(x, start, shape, allow_negative_indices=False)
 
     def grouped_matmul(
-        self, rows: Tensor, kernels: Tensor, groups: Tensor, most: int | None = None
+        self, rows: Tensor, kernels: Tensor, groups: Tensor, capacity: int | None = None
     ) -> Tensor:
         if (y := self.multiply_stacked_floats(rows, kernels, groups)) is not None:
             return y
         if not self.reads_in_place(rows, kernels, _DECODED_ROWS):
-            return super().grouped_matmul(rows, kernels, groups, most)
+            return super().grouped_matmul(rows, kernels, groups, capacity)
         return self._multiply_bundles(rows, keras.ops.convert_to_tensor(kernels), groups)
 
     @functools.partial(jax.jit, static_argnums=0)

@@ -22,7 +22,7 @@ def _region(index: Sequence[slice], shape: Sequence[int]) -> Region:
     return tuple(slice(*own.indices(size)[:2]) for own, size in zip(index, shape, strict=True))
 
 
-def in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
+def rematerialized(function: Callable[..., Any]) -> Callable[..., Any]:
     """Its backward pass starts from its arguments again, and ends before the next one begins.
 
     Left alone, XLA keeps gathered weights for the gradient, and reduces all gradients at the end.

@@ -16,7 +16,7 @@ from tensorflow.python.client import device_lib
 
 from keras_llm.backends.base import Step, Tensor, Tree
 from keras_llm.backends.cpu.calls import Call
-from keras_llm.backends.cpu.self_check import POOL, works
+from keras_llm.backends.cpu.self_check import POOL, passes_self_check
 from keras_llm.backends.devices import Device
 from keras_llm.backends.kernel_calls import in_step
 from keras_llm.backends.memory import aligned_zeros
@@ -136,7 +136,7 @@ class TensorFlow(XlaBackend):
         return [*map(tf.convert_to_tensor, tape.gradient(y, at, unconnected_gradients="zero"))]
 
     def has_kernels(self) -> bool:
-        return super().has_kernels() and works(POOL) and kernels.register()
+        return super().has_kernels() and passes_self_check(POOL) and kernels.register()
 
     def call_kernels(self, call: Call, *operands: Tensor) -> Tensor:
         if not tf.executing_eagerly():
@@ -204,14 +204,14 @@ class TensorFlow(XlaBackend):
         return xla.dynamic_slice(x, start, shape)  # tf.slice would compile again for each start
 
     def grouped_matmul(
-        self, rows: Tensor, kernels: Tensor, groups: Tensor, most: int | None = None
+        self, rows: Tensor, kernels: Tensor, groups: Tensor, capacity: int | None = None
     ) -> Tensor:
         if (y := self.multiply_stacked_floats(rows, kernels, groups)) is not None:
             return y
         # That slice has no gradient, and runs only under XLA.
         if in_step.get() and self.reads_in_place(rows, kernels, UNROLLED_ROWS):
             return self.multiply_in_place(rows, kernels, groups)
-        return super().grouped_matmul(rows, kernels, groups, most)
+        return super().grouped_matmul(rows, kernels, groups, capacity)
 
     def remat(self, function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
         def call(*tensors: Tensor) -> list[Tensor]:

@@ -78,7 +78,7 @@ class Torch(TorchSharding, TritonCalls):
     def fetch(self, tensor: Tensor) -> Callable[[], np.ndarray]:
         return download(tensor) if tensor.is_cuda else super().fetch(tensor)
 
-    def infers(self) -> bool:
+    def is_inference(self) -> bool:
         return not torch.is_grad_enabled()
 
     def no_gradients(self) -> AbstractContextManager[Any]:
@@ -190,7 +190,7 @@ class Torch(TorchSharding, TritonCalls):
         return logprobs[..., 0], whole.exp_().scatter_(-1, places, logprobs.expm1())
 
     def grouped_matmul(
-        self, rows: Tensor, kernels: Tensor, groups: Tensor, most: int | None = None
+        self, rows: Tensor, kernels: Tensor, groups: Tensor, capacity: int | None = None
     ) -> Tensor:
         kernels = ops.convert_to_tensor(kernels)
         if self.is_split(kernels):
@@ -203,10 +203,10 @@ class Torch(TorchSharding, TritonCalls):
         # On other GPUs, Torch's grouped product is a loop that waits for the device.
         if suits and self.describe_device().generation in (9, 10):
             return experts.multiply_natively(rows, kernels, groups)
-        return super().grouped_matmul(rows, kernels, groups, most)
+        return super().grouped_matmul(rows, kernels, groups, capacity)
 
-    def multiply_tiles(self, tiles: Tensor, kernels: Tensor, owners: Tensor) -> Tensor:
-        return experts.multiply_tiles(tiles, kernels, owners)
+    def multiply_tiles(self, tiles: Tensor, kernels: Tensor, expert_ids: Tensor) -> Tensor:
+        return experts.multiply_tiles(tiles, kernels, expert_ids)
 
     def fused_attention(
         self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float

@@ -40,11 +40,11 @@ def _few_at_a_time(kernels: torch.Tensor, *tensors: torch.Tensor) -> Iterator[An
 
 
 def multiply_tiles(
-    tiles: torch.Tensor, kernels: torch.Tensor, owners: torch.Tensor
+    tiles: torch.Tensor, kernels: torch.Tensor, expert_ids: torch.Tensor
 ) -> torch.Tensor:
     if torch.is_grad_enabled():
-        return _TileProduct.apply(tiles, kernels, owners)
-    batches = _few_at_a_time(kernels, tiles, owners)
+        return _TileProduct.apply(tiles, kernels, expert_ids)
+    batches = _few_at_a_time(kernels, tiles, expert_ids)
     return torch.cat([x @ kernels.index_select(0, own).transpose(1, 2) for x, own in batches])
 
 
@@ -58,9 +58,9 @@ class _TileProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        tiles, kernels, owners = context.saved_tensors
+        tiles, kernels, expert_ids = context.saved_tensors
         of_kernels = torch.zeros_like(kernels) if context.needs_input_grad[1] else None
         if of_kernels is not None:
-            for x, gradient, own in _few_at_a_time(kernels, tiles, upstream, owners):
+            for x, gradient, own in _few_at_a_time(kernels, tiles, upstream, expert_ids):
                 of_kernels.index_add_(0, own, gradient.transpose(1, 2) @ x)
-        return multiply_tiles(upstream, kernels.transpose(1, 2), owners), of_kernels, None
+        return multiply_tiles(upstream, kernels.transpose(1, 2), expert_ids), of_kernels, None

@@ -52,17 +52,17 @@ class XlaBackend(Backend):
         shape = rows.shape[0], *array.shape[1:]
         return ops.cond(rows[0] >= 0, take, lambda: ops.zeros(shape, array.dtype))
 
-    def multiply_tiles(self, tiles: Tensor, kernels: Tensor, owners: Tensor) -> Tensor:
+    def multiply_tiles(self, tiles: Tensor, kernels: Tensor, expert_ids: Tensor) -> Tensor:
         kernels, reference = ops.convert_to_tensor(kernels), super().multiply_tiles
         if self.device() != "cpu" and not in_step.get():  # the copies are not kept for a gradient
             # Given the variable itself, eager TensorFlow would count its gradient twice.
-            recomputed = keras.remat(lambda x, stack: reference(x, stack, owners))
+            recomputed = keras.remat(lambda x, stack: reference(x, stack, expert_ids))
             return recomputed(tiles, ops.copy(kernels))
         if self.fuses_sums() and tiles.shape[1] == 1:
-            own = ops.cast(ops.take(kernels, owners, axis=0), "float32")
+            own = ops.cast(ops.take(kernels, expert_ids, axis=0), "float32")
             return ops.cast(ops.sum(own * ops.cast(tiles, "float32"), -1), tiles.dtype)[:, None]
         if not in_step.get() or self.device() != "cpu":
-            return reference(tiles, kernels, owners)
+            return reference(tiles, kernels, expert_ids)
 
         # One at a time, the copy of a tile's kernel stays in the processor's cache.
         def multiply(nothing: Tensor, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -70,7 +70,7 @@ class XlaBackend(Backend):
             kernel = self.dynamic_slice(kernels, (owner, 0, 0), (1, *kernels.shape[1:]))[0]
             return nothing, ops.cast(ops.einsum("ti,oi->to", tile, kernel), "float32")
 
-        return ops.cast(self.scan(multiply, ops.zeros(()), [tiles, owners])[1], tiles.dtype)
+        return ops.cast(self.scan(multiply, ops.zeros(()), [tiles, expert_ids])[1], tiles.dtype)
 
     def reads_in_place(self, rows: Tensor, kernels: Tensor, most: int) -> bool:
         """Whether `multiply_in_place` is the quicker way, for at `most` so many rows."""

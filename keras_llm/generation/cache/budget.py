@@ -54,5 +54,5 @@ class Budget:
 
 def _half_of_free(taken: int) -> int:
     on_device = None if backend.device() == "cpu" else backend.describe_device().free_bytes
-    free = backend.agreed(free_memory() if on_device is None else on_device)
+    free = backend.min_over_processes(free_memory() if on_device is None else on_device)
     return max((free + taken) // 2, _LEAST)

@@ -123,7 +123,7 @@ def _checksum(path: Path, parts: list[memoryview]) -> bytes:
     return crc.to_bytes(4, "little")
 
 
-class StoredText:
+class StoredPrefix:
     """One text's blocks in the prompt cache. The text may grow.
 
     Args:
@@ -133,12 +133,12 @@ class StoredText:
     def __init__(
         self,
         files: PromptCache,
-        text: list[int],
+        token_ids: list[int],
         variant: object,
         images: PromptImages | None = None,
     ) -> None:
         self._images = images
-        self.files, self._text, self._revision = files, text, files.revision()
+        self.files, self._token_ids, self._revision = files, token_ids, files.revision()
         self._hashes = [files.model_key() + repr(variant).encode()]
         self._saved, self._began, self._saves = 0, time.time_ns(), True
 
@@ -146,7 +146,7 @@ class StoredText:
         """A state goes by the last block of the `length` tokens that made it."""
         blocks = length // BLOCK if pool.kind.is_state else number + 1
         for at in range((len(self._hashes) - 1) * BLOCK, blocks * BLOCK, BLOCK):
-            tokens = np.array(self._text[at : at + BLOCK], "<i4").tobytes()
+            tokens = np.array(self._token_ids[at : at + BLOCK], "<i4").tobytes()
             tokens += self._images.digest(at, at + BLOCK) if self._images else b""
             self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens).digest())
         kind = f"{pool.kind.window} {pool.kind.is_state}".encode()
@@ -194,7 +194,7 @@ class StoredText:
 
         It stops for good once the weights have changed, or there is no room.
         """
-        numbers = range(self._saved, min(cache.length, len(self._text)) // BLOCK)
+        numbers = range(self._saved, min(cache.length, len(self._token_ids)) // BLOCK)
         with_state = with_state and cache.length == numbers.stop * BLOCK
         if not (self._saves and (numbers or with_state)):
             return

@@ -20,7 +20,7 @@ def blocks_for(tokens: int) -> int:
 
 
 @dataclass(frozen=True)
-class Kind:
+class LayerKind:
     """The layers that need the same tokens: all, those of a window, or none but a state.
 
     A block holds 32 tokens of all those layers, or one sequence's state.
@@ -57,7 +57,7 @@ class Kind:
         return blocks_for(min(tokens, in_view))
 
 
-class Placed(NamedTuple):
+class PoolArray(NamedTuple):
     """One of a layer's arrays: the index of its kind, and its dtype."""
 
     kept: Kept
@@ -73,15 +73,15 @@ class CacheLayout:
     """
 
     def __init__(self, architecture: Architecture, compute_dtype: str, dtype: str) -> None:
-        self.compute_dtype, self.dtype, self.kinds = compute_dtype, dtype, list[Kind]()
+        self.compute_dtype, self.dtype, self.kinds = compute_dtype, dtype, list[LayerKind]()
         self.layers = [
             {name: self._place(index, name, kept) for name, kept in block.cache().items()}
             for index, block in enumerate(architecture.blocks)
         ]
         self._block_bytes = [kind.block_bytes() for kind in self.kinds]
 
-    def _place(self, layer: int, name: str, kept: Kept) -> Placed:
-        if (kind := Kind(kept.window, kept.is_state)) not in self.kinds:
+    def _place(self, layer: int, name: str, kept: Kept) -> PoolArray:
+        if (kind := LayerKind(kept.window, kept.is_state)) not in self.kinds:
             self.kinds.append(kind)
         index, shape = self.kinds.index(kind), kept.shape(0)
         dtype = "float32" if kept.float32 else self.compute_dtype if kept.is_state else self.dtype
@@ -91,7 +91,7 @@ class CacheLayout:
             width, stored = stored_as(dtype, shape[-1])
             shape = shape[0], BLOCK, width
         self.kinds[index].arrays[layer, name] = shape, stored
-        return Placed(kept, index, dtype)
+        return PoolArray(kept, index, dtype)
 
     def bytes_for(self, tokens: int) -> int:
         """The budget in which one sequence of that length can run."""

@@ -113,7 +113,7 @@ class CacheManager:
         room = self.budget - needed
         return self.used() <= room or bytes_of(lengths) <= room
 
-    def give_back(self) -> None:
+    def shrink_idle_pools(self) -> None:
         """For when nothing runs: a pool that is mostly free shrinks."""
         for pool in self.pools():
             if (len(pool.free) - len(pool.used)) * pool.block_bytes <= _WORTH_GIVING_BACK:

@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_llm.backends import Tensor, backend
 from keras_llm.generation.cache.formats import decode, encode
-from keras_llm.generation.cache.layout import BLOCK, Placed, blocks_for
+from keras_llm.generation.cache.layout import BLOCK, PoolArray, blocks_for
 from keras_llm.generation.cache.manager import KVCache
 from keras_llm.generation.cache.views import LayerCache
 from keras_llm.generation.tokens import power_of_two
@@ -53,7 +53,7 @@ class PagedCache(LayerCache):
     """`arrays` are the pools': [blocks, heads, 32, D] for tokens, and [blocks, ...] for a state."""
 
     def __init__(
-        self, arrays: dict[str, Tensor], placed: dict[str, Placed], dtype: str, rows: Rows
+        self, arrays: dict[str, Tensor], placed: dict[str, PoolArray], dtype: str, rows: Rows
     ) -> None:
         self.arrays, self.placed, self.dtype, self.rows = dict(arrays), placed, dtype, rows
         self._states: dict[str, Tensor] = {}

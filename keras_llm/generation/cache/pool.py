@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_llm.backends import Step, Tensor, Tree, backend, heap
-from keras_llm.generation.cache.layout import Kind
+from keras_llm.generation.cache.layout import LayerKind
 
 _MOVED_AT_ONCE = 32
 
@@ -46,7 +46,7 @@ class Pool:
             until it is written. Otherwise the whole capacity does.
     """
 
-    def __init__(self, kind: Kind, state: list[dict[str, Tensor]], is_lazy: bool) -> None:
+    def __init__(self, kind: LayerKind, state: list[dict[str, Tensor]], is_lazy: bool) -> None:
         self.kind, self.state, self.block_bytes = kind, state, kind.block_bytes()
         self.size = self.capacity = 0
         self.used: set[Block] = set()
@@ -78,7 +78,7 @@ class Pool:
         for layer, name in self.kind.arrays:
             del self.state[layer][name]
         self.size, self.capacity, self.free = 0, 0, []
-        heap.give_back()
+        heap.trim()
 
     def repack(self, capacity: int) -> None:
         """Move the used blocks to the front of new arrays, one array at a time."""
@@ -98,7 +98,7 @@ class Pool:
         for index, block in enumerate(blocks, 1):
             block.index = index
         if self.capacity:
-            heap.give_back()
+            heap.trim()
         self.capacity, self.size = capacity, len(blocks) + 1 if self._is_lazy else capacity
         self.free = list(range(len(blocks) + 1, self.size))
 

@@ -23,7 +23,7 @@ _NOT_FINITE = (
 )
 
 
-class Place(NamedTuple):
+class SamplePoint(NamedTuple):
     """Where a token is wanted: a `known` one of the prompt, or a new one after some `drafts`."""
 
     request: Request
@@ -31,7 +31,7 @@ class Place(NamedTuple):
     known: int | None = None
 
 
-Places = Sequence[Place | None]  # one for each row of the logits
+SamplePoints = Sequence[SamplePoint | None]  # one for each row of the logits
 
 
 class Sampler:
@@ -42,48 +42,50 @@ class Sampler:
         self._steps: dict[Any, Step] = {}
         self._zeros: dict[tuple[int, str], Tensor] = {}
 
-    def choose(self, logits: Tensor, places: Places) -> Tensor:
+    def choose(self, logits: Tensor, points: SamplePoints) -> Tensor:
         """The tokens stay on the device."""
-        if all(not place or place.known is not None for place in places):
-            return np.array([place.known if place else 0 for place in places], "int32")
-        settings, widest = np.empty((len(places), len(_GREEDY)), "float32"), 1
+        if all(not point or point.known is not None for point in points):
+            return np.array([point.known if point else 0 for point in points], "int32")
+        settings, widest = np.empty((len(points), len(_GREEDY)), "float32"), 1
         kinds = {"bias": "float32", "seen": "bool", "lowered": "float32"}
         changes: dict[str, np.ndarray] = {}
-        for index, place in enumerate(places):
+        for index, point in enumerate(points):
             settings[index] = _GREEDY
-            if not place:
+            if not point:
                 continue
 
             def own(name: str, index: int = index) -> np.ndarray:
                 if name not in changes:
-                    changes[name] = np.zeros((len(places), self.vocab_size), kinds[name])
+                    changes[name] = np.zeros((len(points), self.vocab_size), kinds[name])
                 return changes[name][index]
 
-            if place.known is not None:
+            if point.known is not None:
                 own("bias")[:] = -np.inf
-                own("bias")[place.known] = 0
+                own("bias")[point.known] = 0
                 continue
-            (request, drafts, _), o = place, place.request.options
+            (request, drafts, _), o = point, point.request.options
             top_k = (o.top_k or self.vocab_size) if o.temperature else 1
             uniform = request.uniform(len(request.events) + len(drafts)) if o.temperature else 0
             settings[index] = o.temperature, top_k, o.top_p, o.min_p, o.repetition_penalty, uniform
             widest = max(widest, top_k)
             try:
-                _change_logits(place, own)
+                _change_logits(point, own)
             except ValueError as error:
                 request.error = error
-        cutoffs = [place.request.options.cutoffs if place else () for place in places]
+        cutoffs = [point.request.options.cutoffs if point else () for point in points]
         if any(cutoffs):
             each = [own or tuple(NO_CUTOFFS.values()) for own in cutoffs]
             settings = np.hstack([settings, np.array(each, "float32")])
         candidates = min(power_of_two(widest, FEWEST_CANDIDATES), self.vocab_size)
-        rows, step = len(places), self._step(distribution.choose, candidates=candidates)
+        rows, step = len(points), self._step(distribution.choose, candidates=candidates)
         tensors = [changes.get(name, self._unchanged(rows, dtype)) for name, dtype in kinds.items()]
         return step([], logits, settings, *tensors)[1]
 
-    def read(self, logits: Tensor, tokens: Tensor, places: Places) -> Callable[[], list[Event]]:
+    def read(
+        self, logits: Tensor, tokens: Tensor, points: SamplePoints
+    ) -> Callable[[], list[Event]]:
         """Queues the copies to the host. The result waits for them, and for nothing later."""
-        wishes = (place.request.params.logprobs for place in places if place)
+        wishes = (point.request.params.logprobs for point in points if point)
         asked = [count for count in wishes if count is not None]
         most = max(asked, default=0)
         count = most and min(power_of_two(most, FEWEST_LISTED), self.vocab_size)
@@ -95,8 +97,8 @@ class Sampler:
 
         def events() -> list[Event]:
             found = []
-            for token, numbers, place in zip(fetched().tolist(), described(), places, strict=True):
-                listed = place and place.request.params.logprobs
+            for token, numbers, point in zip(fetched().tolist(), described(), points, strict=True):
+                listed = point and point.request.params.logprobs
                 if listed is None:
                     found.append(Event(token))
                     continue
@@ -108,19 +110,19 @@ class Sampler:
 
         return events
 
-    def settle(
+    def sample_at(
         self,
         logits_at: Callable[[list[int]], Tensor],
-        wanted: Mapping[int, Place | None],
+        wanted: Mapping[int, SamplePoint | None],
         least: int = 1,
     ) -> None:
         """Choose at these positions, padded to a size that compiles seldom, and deliver."""
         spare = power_of_two(len(wanted), least) - len(wanted)
-        logits, places = logits_at([*wanted, *[0] * spare]), [*wanted.values(), *[None] * spare]
-        self.deliver(logits, places)
+        logits, points = logits_at([*wanted, *[0] * spare]), [*wanted.values(), *[None] * spare]
+        self.sample(logits, points)
 
-    def deliver(self, logits: Tensor, places: Places) -> None:
-        deliver(places, self.read(logits, self.choose(logits, places), places)())
+    def sample(self, logits: Tensor, points: SamplePoints) -> None:
+        append_events(points, self.read(logits, self.choose(logits, points), points)())
 
     def _step(self, function: Callable[..., Any], **sizes: int) -> Step:
         if self._is_eager:
@@ -134,39 +136,43 @@ class Sampler:
             zeros = self._zeros[rows, dtype] = ops.zeros((rows, self.vocab_size), dtype)
         return zeros
 
-    def rest(self) -> None:
+    def free_buffers(self) -> None:
         self._zeros = {key: zeros for key, zeros in [*self._zeros.items()] if key[0] == 1}
 
 
-def _change_logits(place: Place, own: Callable[[str], np.ndarray]) -> None:
-    (request, drafts, _), options = place, place.request.options
+def _change_logits(point: SamplePoint, own: Callable[[str], np.ndarray]) -> None:
+    (request, drafts, _), options = point, point.request.options
     unknown = request.params.placeholders
     if options.repetition_penalty != 1:
-        own("seen")[[*request.text[unknown:], *drafts]] = True
+        own("seen")[[*request.token_ids[unknown:], *drafts]] = True
     if options.presence_penalty or options.frequency_penalty:
-        tokens, counts = np.unique(np.array([*request.new, *drafts], "int64"), return_counts=True)
+        tokens, counts = np.unique(
+            np.array([*request.new_ids, *drafts], "int64"), return_counts=True
+        )
         own("lowered")[tokens] = options.presence_penalty + options.frequency_penalty * counts
     new, prompt = len(request.events) + len(drafts), len(request.params.prompt)
     grammar = request.params.grammar
     may_stop = new >= options.min_new_tokens and prompt + new >= options.min_length
     limit = options.reasoning_budget
-    closing = limit.closing if limit and limit.is_spent([*request.new, *drafts]) else None
+    closing = limit.closing if limit and limit.is_spent([*request.new_ids, *drafts]) else None
     if may_stop and closing is None and not (grammar or options.logit_bias or options.rules):
         return
     bias = own("bias")
     bias[list(options.logit_bias)] = list(options.logit_bias.values())
     if grammar:
-        allowed = grammar.allowed([*request.new, *drafts], options.stop_token_ids, may_stop)
+        allowed = grammar.allowed([*request.new_ids, *drafts], options.stop_token_ids, may_stop)
         # Reasoning leaves half of the tokens to what the grammar is there for.
         end = grammar.reasoning_end
-        if end is not None and allowed[end] and 2 * new >= request.budget:
+        if end is not None and allowed[end] and 2 * new >= request.max_new_tokens:
             allowed = np.arange(len(allowed)) == end
         np.copyto(bias, -np.inf, where=~allowed)
     elif not may_stop:
         bias[[token for token in options.stop_token_ids if token < len(bias)]] = -np.inf
     if options.rules:
-        ruled, is_last = bias.copy(), new + 1 == request.budget
-        options.rules.apply(ruled, [*request.text[unknown:], *drafts], prompt - unknown, is_last)
+        ruled, is_last = bias.copy(), new + 1 == request.max_new_tokens
+        options.rules.apply(
+            ruled, [*request.token_ids[unknown:], *drafts], prompt - unknown, is_last
+        )
         if grammar:
             ruled[~allowed] = -np.inf
         if not grammar or ruled.max() > -np.inf:  # a constraint overrules what would leave no way
@@ -177,14 +183,14 @@ def _change_logits(place: Place, own: Callable[[str], np.ndarray]) -> None:
         raise DeadEndError("logit_bias, min_new_tokens or the constraint leave no token to choose.")
 
 
-def deliver(places: Places, events: Sequence[Event]) -> None:
+def append_events(points: SamplePoints, events: Sequence[Event]) -> None:
     """A token after drafts counts only if the model chose those drafts itself."""
-    starts = {place.request: len(place.request.text) for place in places if place}
-    for place, event in zip(places, events, strict=True):
-        if not place or place.request.finished:
+    starts = {point.request: len(point.request.token_ids) for point in points if point}
+    for point, event in zip(points, events, strict=True):
+        if not point or point.request.finished:
             continue
-        request, drafts, known = place
-        if request.text[starts[request] :] != list(drafts):
+        request, drafts, known = point
+        if request.token_ids[starts[request] :] != list(drafts):
             continue
         try:
             if event.token == distribution.INVALID:

@@ -51,14 +51,14 @@ class Drafter:
     def observe(self, hidden: Hidden, row: int, count: int) -> None:
         """The model's hidden states for so many tokens of the text, from that row of a step."""
 
-    def available(self, text: list[int]) -> int:
+    def available(self, token_ids: list[int]) -> int:
         """How many tokens it could propose now."""
         raise NotImplementedError
 
-    def propose(self, text: list[int], count: int) -> list[int]:
+    def propose(self, token_ids: list[int], count: int) -> list[int]:
         raise NotImplementedError
 
-    def start_over(self, manager: CacheManager | None = None) -> None:
+    def reset(self, manager: CacheManager | None = None) -> None:
         """Free its KV cache. The next is to come from that manager."""
 
 
@@ -76,8 +76,8 @@ class NgramDrafter(Drafter):
     def note(self, proposed: int, kept: int) -> None:
         pass
 
-    def available(self, text: list[int]) -> int:
-        if new := text[len(self._tokens) :]:
+    def available(self, token_ids: list[int]) -> int:
+        if new := token_ids[len(self._tokens) :]:
             for ahead, (token, guess) in enumerate(zip(new, self._found, strict=False)):
                 self._records[min(self._length + ahead, MOST_DRAFTS)].add(token == guess)
                 if token != guess:
@@ -98,7 +98,7 @@ class NgramDrafter(Drafter):
             count, self._record = MOST_DRAFTS if length > 3 else 3, self._records[length]
             self._found = np.resize(tokens[ends[-1] + 1 :][:count], count).tolist()
 
-    def propose(self, text: list[int], count: int) -> list[int]:
+    def propose(self, token_ids: list[int], count: int) -> list[int]:
         return self._found[:count]
 
 
@@ -124,32 +124,34 @@ class ModelDrafter(Drafter):
         self._snapshot: KVCache | None = None  # from before the drafts, if a state needs that
         self._cached: list[int] = []
 
-    def start_over(self, manager: CacheManager | None = None) -> None:
+    def reset(self, manager: CacheManager | None = None) -> None:
         for cache in (self._cache, self._snapshot):
             if cache and cache.manager.is_sound:
                 cache.free()
         self._cache = manager.new_cache(self._model.engine.layout) if manager else None
         self._snapshot, self._cached, self.has_cache = None, [], False
 
-    def available(self, text: list[int]) -> int:
+    def available(self, token_ids: list[int]) -> int:
         return (
-            min(MOST_DRAFTS, max(self._architecture.context - len(text), 0)) if self._cache else 0
+            min(MOST_DRAFTS, max(self._architecture.context - len(token_ids), 0))
+            if self._cache
+            else 0
         )
 
-    def propose(self, text: list[int], count: int) -> list[int]:
+    def propose(self, token_ids: list[int], count: int) -> list[int]:
         try:
-            with backend.beside(self._model.engine.variables[0]):
-                return self._propose(text, count)
+            with backend.on_device_of(self._model.engine.variables[0]):
+                return self._propose(token_ids, count)
         except CacheFullError:  # so this request does without drafts
-            self.start_over()
+            self.reset()
             return []
 
-    def _propose(self, text: list[int], count: int) -> list[int]:
+    def _propose(self, token_ids: list[int], count: int) -> list[int]:
         self.has_cache = True
-        cache = self._rewound(min(shared_length(self._cached, text), len(text) - 1))
+        cache = self._rewound(min(shared_length(self._cached, token_ids), len(token_ids) - 1))
         # Its embedding may have fewer spare rows than the other model's.
-        known = np.minimum(text, self._architecture.vocab_size - 1).astype("int32")
-        if len(text) - cache.length > 3:
+        known = np.minimum(token_ids, self._architecture.vocab_size - 1).astype("int32")
+        if len(token_ids) - cache.length > 3:
             logits = self._model.engine.logits_after(cache, known.tolist())
         else:
             logits = [self._decode(cache, token) for token in known[cache.length :, None]][-1]
@@ -158,7 +160,7 @@ class ModelDrafter(Drafter):
         while len(drafts) < count:
             drafts.append(self._model.likeliest([], self._decode(cache, drafts[-1]))[1])
         tokens = [int(backend.to_numpy(draft)[0]) for draft in drafts]
-        self._cached = text + tokens[:-1]
+        self._cached = token_ids + tokens[:-1]
         return tokens
 
     def _rewound(self, length: int) -> KVCache:

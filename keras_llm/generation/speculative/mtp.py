@@ -36,8 +36,8 @@ class MtpDrafter(ModelDrafter):
 
     _model: PredictionLayer
 
-    def start_over(self, manager: CacheManager | None = None) -> None:
-        super().start_over(manager)
+    def reset(self, manager: CacheManager | None = None) -> None:
+        super().reset(manager)
         self._waiting: dict[int, np.ndarray] = {}  # by position
         self._seen, self._is_blind = 0, False
 
@@ -51,16 +51,18 @@ class MtpDrafter(ModelDrafter):
         if not self._is_blind:
             super().note(proposed, kept)
 
-    def _propose(self, text: list[int], count: int) -> list[int]:
+    def _propose(self, token_ids: list[int], count: int) -> list[int]:
         assert self._cache
-        self._is_blind = len(text) - 2 not in self._waiting
+        self._is_blind = len(token_ids) - 2 not in self._waiting
         if self._is_blind:  # a plain step shows no state, and a step with any draft will
-            return text[-1:]
-        self.has_cache, positions = True, sorted(p for p in self._waiting if p < len(text) - 1)
+            return token_ids[-1:]
+        self.has_cache, positions = True, sorted(p for p in self._waiting if p < len(token_ids) - 1)
         for start in range(0, len(positions), LONGEST_CHUNK):
             some = positions[start : start + LONGEST_CHUNK]
-            hidden = self._extend([text[p + 1] for p in some], [self._waiting[p] for p in some])
-        self._waiting, self._seen = {}, len(text) - 1
+            hidden = self._extend(
+                [token_ids[p + 1] for p in some], [self._waiting[p] for p in some]
+            )
+        self._waiting, self._seen = {}, len(token_ids) - 1
         length, last, drafts = self._cache.length, len(some) - 1, list[int]()
         while True:
             logits = self._model.engine.logits_at(hidden, [last])

@@ -74,7 +74,7 @@ class DraftLengthPolicy:
         if drafter.source:
             self._drafting.setdefault(drafter.source, _Typical()).note(seconds_per_token)
 
-    def settle(self, batch: int, width: int, drafted: Sequence[Offer], gained: float) -> None:
+    def note_outcome(self, batch: int, width: int, drafted: Sequence[Offer], gained: float) -> None:
         """A step has given each request `gained` tokens, on average."""
         cost = self._cost(batch, width, drafted) if width > 1 and self.knows(batch) else 1
         self._credit = min(self._credit + gained * (1 + _ALLOWANCE) - cost, _SAVED_AT_MOST)

@@ -126,7 +126,7 @@ class Grammar:
     def __init__(self, start: Any, vocabulary: Any, size: int, reasoning_end: int | None) -> None:
         self._start, self.vocabulary, self._size = start, vocabulary, size
         self.reasoning_end = reasoning_end
-        self.start_over()
+        self.reset()
 
     @classmethod
     def of(cls, text: str, codec: Codec, size: int, reasoning_end: int | None = None) -> Grammar:
@@ -141,7 +141,7 @@ class Grammar:
     def copy(self) -> Grammar:
         return Grammar(self._start, self.vocabulary, self._size, self.reasoning_end)
 
-    def start_over(self) -> None:
+    def reset(self) -> None:
         self._matcher, self._taken = self._start.deep_copy(), list[int]()
 
     def _after(self, tokens: list[int]) -> Any:

@@ -30,7 +30,9 @@ def starts_of_segments(context: ForwardContext) -> Tensor | None:
     return None if context.segment_ids is None else context.positions == 0
 
 
-def fading(log_decay: Tensor, segment_starts: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def decay_factors(
+    log_decay: Tensor, segment_starts: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """What is left of the state within each chunk, from `log_decay` [B, H, T, R].
 
     Nothing is left at `segment_starts` [B, T].

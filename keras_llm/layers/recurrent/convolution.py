@@ -10,12 +10,14 @@ from keras_llm.layers.base import DialledLayer, Layer, register, split
 from keras_llm.layers.context import ForwardContext
 
 
-def add_taps(layer: Layer, channels: int, conv_width: int, bias: bool = False) -> None:
+def add_conv1d(layer: Layer, channels: int, conv_width: int, bias: bool = False) -> None:
     layer.conv1d = layer.add_weight((channels, 1, conv_width), layer.initializer(), name="conv1d")
     layer.conv1d_bias = layer.add_weight((channels,), "zeros", name="conv1d_bias") if bias else None
 
 
-def recent(name: str, x: Tensor, past: int, context: ForwardContext, step: int = 1) -> list[Tensor]:
+def shifted(
+    name: str, x: Tensor, past: int, context: ForwardContext, step: int = 1
+) -> list[Tensor]:
     """`x` [B, T, C] as it was `past` tokens ago, `step` tokens later, and so on up to now.
 
     The cache keeps them as `name`. Before a sequence starts they are zeros, in a packed row too.
@@ -32,9 +34,9 @@ def recent(name: str, x: Tensor, past: int, context: ForwardContext, step: int =
 
 
 def convolve(layer: Any, x: Tensor, context: ForwardContext, dilation: int = 1) -> Tensor:
-    """Each channel of `x` [B, T, C] mixes its last few values, by `add_taps`'. Gives float32."""
+    """Each channel of `x` [B, T, C] mixes its last few values, by `add_conv1d`'. Gives float32."""
     taps = ops.cast(layer.conv1d, "float32")
-    seen = recent("recent", x, (taps.shape[-1] - 1) * dilation, context, dilation)
+    seen = shifted("recent", x, (taps.shape[-1] - 1) * dilation, context, dilation)
     mixed = sum(one * taps[:, 0, tap] for tap, one in enumerate(seen))
     return mixed if layer.conv1d_bias is None else mixed + ops.cast(layer.conv1d_bias, "float32")
 
@@ -52,7 +54,7 @@ class GatedConvolution(DialledLayer[ShortConv]):
     def build(self, input_shape: tuple[int, ...]) -> None:
         d, width = self.dials, input_shape[-1]
         self.in_proj = self.dense("in_proj", width, 3 * d.channels, d.bias)
-        add_taps(self, d.channels, d.conv_width, d.bias)
+        add_conv1d(self, d.channels, d.conv_width, d.bias)
         self.out_proj = self.dense("out_proj", d.channels, width, d.bias)
 
     def call(self, x: Tensor, context: ForwardContext | None = None) -> Tensor:

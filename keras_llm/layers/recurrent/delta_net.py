@@ -20,13 +20,13 @@ from keras_llm.layers.base import (
 from keras_llm.layers.context import ForwardContext
 from keras_llm.layers.norm import make_norm
 from keras_llm.layers.recurrent.chunks import (
-    fading,
+    decay_factors,
     from_chunks,
     starts_of_segments,
     to_chunks,
     transposed,
 )
-from keras_llm.layers.recurrent.convolution import add_taps, convolve
+from keras_llm.layers.recurrent.convolution import add_conv1d, convolve
 
 # In what follows, q and k are [B, H, T, K], v is [B, H, T, V], beta and log_decay are
 # [B, H, T, 1], and the state is [B, H, K, V].
@@ -47,7 +47,7 @@ def delta_chunks(
 ) -> tuple[Tensor, Tensor]:
     """The same rule for many tokens: matrix products within a chunk, a loop only across chunks."""
     q, k, v, beta = map(to_chunks, inputs[:4])
-    from_start, to_end, between = fading(inputs[4], segment_starts)
+    from_start, to_end, between = decay_factors(inputs[4], segment_starts)
 
     # A token's correction depends on the earlier ones in its chunk: a triangular system, whose
     # solution is `own - carried @ state` for whatever state the chunk starts from.
@@ -89,7 +89,7 @@ class GatedDeltaNet(DialledLayer[DeltaNet]):
         d, width = self.dials, input_shape[-1]
         heads = (d.num_value_heads,)
         self.in_proj = self.dense("in_proj", width, sum(d.projections.values()))
-        add_taps(self, d.conv_channels, d.conv_width)
+        add_conv1d(self, d.conv_channels, d.conv_width)
         self.dt_bias = self.add_weight(heads, "ones", name="dt_bias")
         self.A_log = self.add_weight(heads, initializers.RandomUniform(-2.0, 2.8), name="A_log")
         self.norm = built(make_norm(d.norm, **self.options("norm")), d.value_dim)
@@ -103,8 +103,10 @@ class GatedDeltaNet(DialledLayer[DeltaNet]):
         qkv = ACTIVATIONS[d.activation](convolve(self, qkv, context))
         q, k, v = split(qkv, [keys_width, keys_width, values_width])
         # On Torch, ops.repeat would wait for the device to learn its result's size.
-        owners = ops.arange(d.num_value_heads, dtype="int32") * d.num_key_heads // d.num_value_heads
-        q, k = (ops.take(_unit(to_heads(t, d.num_key_heads)), owners, axis=1) for t in (q, k))
+        key_heads = (
+            ops.arange(d.num_value_heads, dtype="int32") * d.num_key_heads // d.num_value_heads
+        )
+        q, k = (ops.take(_unit(to_heads(t, d.num_key_heads)), key_heads, axis=1) for t in (q, k))
         q, k = context.head_site("delta_net.query", q), context.head_site("delta_net.key", k)
         v = context.head_site("delta_net.value", to_heads(v, d.num_value_heads))
 

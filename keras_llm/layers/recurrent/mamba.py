@@ -19,13 +19,13 @@ from keras_llm.layers.base import (
 from keras_llm.layers.context import ForwardContext
 from keras_llm.layers.norm import make_norm
 from keras_llm.layers.recurrent.chunks import (
-    fading,
+    decay_factors,
     from_chunks,
     starts_of_segments,
     to_chunks,
     transposed,
 )
-from keras_llm.layers.recurrent.convolution import add_taps, convolve
+from keras_llm.layers.recurrent.convolution import add_conv1d, convolve
 
 # In what follows there are G groups, each of R heads and C channels. x is [B, G, T, C], write and
 # read are [B, G, T, N], log_decay is [B, G, T, R], and the state is [B, G, N, C].
@@ -45,7 +45,7 @@ def mamba_chunks(
     """The same rule for many tokens. Within a chunk it is attention without a softmax."""
     x, write, read = map(to_chunks, inputs[:3])
     channels, heads = inputs[0].shape[-1], inputs[3].shape[-1]
-    from_start, to_end, between = fading(inputs[3], segment_starts)
+    from_start, to_end, between = decay_factors(inputs[3], segment_starts)
     from_start, to_end = _by_channel(from_start, channels), _by_channel(to_end, channels)
 
     def advance(state: Tensor, chunk: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
@@ -81,7 +81,7 @@ class Mamba2(DialledLayer[StateSpace]):
     def build(self, input_shape: tuple[int, ...]) -> None:
         d, width, heads = self.dials, input_shape[-1], (self.dials.num_heads,)
         self.in_proj = self.dense("in_proj", width, sum(d.projections), d.bias)
-        add_taps(self, d.conv_channels, d.conv_width, d.conv_bias)
+        add_conv1d(self, d.conv_channels, d.conv_width, d.conv_bias)
         # As in the paper, steps start between 0.001 and 0.1, and rates between 1 and 16.
         self.dt_bias = self.add_weight(
             heads, initializers.RandomUniform(-6.9, -2.3), name="dt_bias"

@@ -15,12 +15,12 @@ from keras_llm.quantization import Part
 Alterations = dict[str, dict[str, Any]]  # by the attributes that lead to a layer
 
 
-def within(layer: keras.Layer, path: str = "", parent: Any = None) -> Iterator[Any]:
+def named_layers(layer: keras.Layer, path: str = "", parent: Any = None) -> Iterator[Any]:
     """The path of each layer, the layer and its parent. Parents come first."""
     yield path, layer, parent
     for name, child in backend.children(layer).items():
         if name != replacement.HOLDER:
-            yield from within(child, f"{path}.{name}".lstrip("."), layer)
+            yield from named_layers(child, f"{path}.{name}".lstrip("."), layer)
 
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
@@ -32,7 +32,7 @@ def describe(root: keras.Layer, storage: bool = True, replacements: bool = True)
     """Without `storage`, how the weights are quantized is left out."""
     described: Alterations = {}
     replaced: tuple[str, ...] = ()  # each one's config describes all that is inside it
-    for path, layer, parent in within(root):
+    for path, layer, parent in named_layers(root):
         if path.startswith(replaced):
             continue
         if replacements and hasattr(parent, replacement.HOLDER) and is_replacement(layer):
@@ -56,7 +56,7 @@ def describe(root: keras.Layer, storage: bool = True, replacements: bool = True)
     return described
 
 
-def revived(old: keras.Layer, config: dict[str, Any]) -> keras.Layer:
+def load_replacement(old: keras.Layer, config: dict[str, Any]) -> keras.Layer:
     """The layer that took the place of `old`."""
     with replacement.scope_of(old):
         new = keras.saving.deserialize_keras_object(config)
@@ -66,7 +66,9 @@ def revived(old: keras.Layer, config: dict[str, Any]) -> keras.Layer:
 
 
 def restore(root: keras.Layer, described: Alterations) -> None:
-    altered = [(p, described[p], one, over) for p, one, over in within(root) if p in described]
+    altered = [
+        (p, described[p], one, over) for p, one, over in named_layers(root) if p in described
+    ]
     for path, found, layer, parent in altered:
         if "packed" in found:
             parts = [Part.described(*part) for part in found["packed"][0]]
@@ -74,7 +76,9 @@ def restore(root: keras.Layer, described: Alterations) -> None:
                 parent, layer.name.removeprefix("packed_"), parts, (*found["packed"][1],)
             )
         if "replaced" in found:
-            replacement.swap(parent, path.rpartition(".")[2], revived(layer, found["replaced"]))
+            replacement.swap(
+                parent, path.rpartition(".")[2], load_replacement(layer, found["replaced"])
+            )
         if "lora" in found:
             layer.allocate(**found["lora"])
     for _, found, layer, _ in altered:

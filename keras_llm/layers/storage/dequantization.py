@@ -142,12 +142,12 @@ def look_up(format: Format) -> Callable[..., Tensor]:
 
 
 def differentiable(
-    format: Format, arrays: list[Tensor], x: Tensor, owners: Tensor | None, most: int | None
+    format: Format, arrays: list[Tensor], x: Tensor, expert_ids: Tensor | None, capacity: int | None
 ) -> Tensor:
     """`product`. A gradient dequantizes the matrix again, so that its floats are not kept."""
-    if backend.infers():
-        y = backend.multiply_in_plain_call(x, format, arrays, owners)
-        return product(format, arrays, x, owners, most) if y is None else y
+    if backend.is_inference():
+        y = backend.multiply_in_plain_call(x, format, arrays, expert_ids)
+        return product(format, arrays, x, expert_ids, capacity) if y is None else y
 
     @ops.custom_gradient
     def multiply(x: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
@@ -155,14 +155,14 @@ def differentiable(
             gradient = arguments[0] if upstream is None else upstream
             return run(pulled_back, ops.reshape(gradient, shape))  # which makes a sparse one dense
 
-        y = backend.multiply_in_plain_call(x, format, arrays, owners)
+        y = backend.multiply_in_plain_call(x, format, arrays, expert_ids)
         shape = ops.shape(y := run(product, x) if y is None else y)
         return y, backward
 
     def run(formula: Callable[..., Tensor], x: Tensor) -> Tensor:
-        if backend.subroutine and owners is None and all(isinstance(n, int) for n in x.shape):
+        if backend.subroutine and expert_ids is None and all(isinstance(n, int) for n in x.shape):
             return _traced_once(formula, format)(x, *arrays)
-        return formula(format, arrays, x, owners, most)
+        return formula(format, arrays, x, expert_ids, capacity)
 
     return multiply(x)
 
@@ -175,17 +175,17 @@ def _traced_once(formula: Callable[..., Tensor], format: Format) -> Callable[...
 
 
 def pulled_back(
-    format: Format, arrays: list[Tensor], y: Tensor, owners: Tensor | None, most: int | None
+    format: Format, arrays: list[Tensor], y: Tensor, expert_ids: Tensor | None, capacity: int | None
 ) -> Tensor:
     """`y @ matrix`"""
     total, first = None, 0
     for band in _in_bands(format, arrays):
         matrix = _after(y if total is None else total, format, band)
         own, first = y[..., first : first + matrix.shape[-2]], first + matrix.shape[-2]
-        if owners is None:
+        if expert_ids is None:
             own = ops.matmul(own, matrix)
         else:
-            own = grouped_matmul(own, ops.swapaxes(matrix, 1, 2), owners, most)
+            own = grouped_matmul(own, ops.swapaxes(matrix, 1, 2), expert_ids, capacity)
         total = own if total is None else total + own
     return total
 
@@ -200,26 +200,26 @@ def _after(earlier: Tensor, format: Format, arrays: list[Tensor]) -> Tensor:
 
 
 def product(
-    format: Format, arrays: list[Tensor], x: Tensor, owners: Tensor | None, most: int | None
+    format: Format, arrays: list[Tensor], x: Tensor, expert_ids: Tensor | None, capacity: int | None
 ) -> Tensor:
     """`QuantizedMatrix.multiply`, padded to whole groups and panels."""
     known = all(isinstance(length, int) for length in x.shape)
     rows = math.prod(x.shape[:-1]) if known else math.inf
-    few = rows <= (_FEW_ROWS if owners is None else arrays[0].shape[0])
-    if few and owners is not None:
-        arrays = [ops.take(array, owners, axis=0) for array in arrays]
+    few = rows <= (_FEW_ROWS if expert_ids is None else arrays[0].shape[0])
+    if few and expert_ids is not None:
+        arrays = [ops.take(array, expert_ids, axis=0) for array in arrays]
     if few and backend.fuses_sums():
         return _as_one_sum(format, x, *arrays)
 
     bands = [x]
     for band in _in_bands(format, arrays):
         matrix = _after(bands[-1], format, band)
-        if owners is None:
+        if expert_ids is None:
             bands.append(project(x, matrix, transposed=True))
         elif few:
             bands.append(ops.einsum("ni,noi->no", x, matrix))
         else:
-            bands.append(grouped_matmul(x, matrix, owners, most))
+            bands.append(grouped_matmul(x, matrix, expert_ids, capacity))
     return ops.concatenate(bands[1:], axis=-1) if bands[2:] else bands[1]
 
 

@@ -14,13 +14,13 @@ def project(x: Tensor, matrix: Tensor, transposed: bool = False) -> Tensor:
 
 
 @kernel("grouped_matmul")
-def grouped_matmul(rows: Tensor, kernels: Tensor, groups: Tensor, most: int | None) -> Tensor:
+def grouped_matmul(rows: Tensor, kernels: Tensor, groups: Tensor, capacity: int | None) -> Tensor:
     """Multiply each of `rows` [N, in] by its own of `kernels` [E, out, in].
 
-    `groups` [N] is sorted and names each row's kernel. None is named more than `most` times.
+    `groups` [N] is sorted and names each row's kernel. None is named more than `capacity` times.
     """
 
-    def multiply(tiles: Tensor, owners: Tensor) -> Tensor:
-        return ops.einsum("nti,noi->nto", tiles, ops.take(kernels, owners, axis=0))
+    def multiply(tiles: Tensor, expert_ids: Tensor) -> Tensor:
+        return ops.einsum("nti,noi->nto", tiles, ops.take(kernels, expert_ids, axis=0))
 
     return in_tiles(rows, groups, kernels.shape[0], multiply)

@@ -153,18 +153,22 @@ class QuantizedMatrix(keras.layers.Layer):
             parts.append(weights)
         return ops.cast(ops.concatenate(parts, axis=-2) if parts[1:] else parts[0], dtype)
 
-    def multiply(self, x: Tensor, owners: Tensor | None = None, most: int | None = None) -> Tensor:
+    def multiply(
+        self, x: Tensor, expert_ids: Tensor | None = None, capacity: int | None = None
+    ) -> Tensor:
         """`x @ matrixᵀ`. For a stack, the arguments are those of `Backend.grouped_matmul`."""
         if not any(part.reordered for part in self.parts):
-            return self._multiply(x, [(p, arrays) for p, arrays, _ in self._each()], owners, most)
+            return self._multiply(
+                x, [(p, arrays) for p, arrays, _ in self._each()], expert_ids, capacity
+            )
         ys = []
         for part, arrays, order in self._each():
             own = x
-            if order is not None and owners is None:
+            if order is not None and expert_ids is None:
                 own = ops.take(x, order, axis=-1)
             elif order is not None:
-                own = ops.take_along_axis(x, ops.take(order, owners, axis=0), axis=-1)
-            ys.append(self._multiply(own, [(part, arrays)], owners, most))
+                own = ops.take_along_axis(x, ops.take(order, expert_ids, axis=0), axis=-1)
+            ys.append(self._multiply(own, [(part, arrays)], expert_ids, capacity))
         return ops.concatenate(ys, axis=-1) if ys[1:] else ys[0]
 
     def pulled_back(self, y: Tensor) -> Tensor:
@@ -176,16 +180,20 @@ class QuantizedMatrix(keras.layers.Layer):
         return x if order is None else ops.take(x, ops.argsort(order), axis=-1)
 
     def _multiply(
-        self, x: Tensor, held: list[tuple[Part, list[Tensor]]], owners: Tensor, most: int | None
+        self,
+        x: Tensor,
+        held: list[tuple[Part, list[Tensor]]],
+        expert_ids: Tensor,
+        capacity: int | None,
     ) -> Tensor:
         if self.inputs % GROUP:
             x = ops.pad(x, [*[(0, 0)] * (len(x.shape) - 1), (0, -self.inputs % GROUP)])
         parts, every = [part for part, _ in held], [a for _, arrays in held for a in arrays]
-        if (y := backend.multiply_quantized(x, parts, every, owners)) is not None:
+        if (y := backend.multiply_quantized(x, parts, every, expert_ids)) is not None:
             return y
         ys = []
         for part, arrays in held:
-            y = dequantization.differentiable(part.format, arrays, x, owners, most)
+            y = dequantization.differentiable(part.format, arrays, x, expert_ids, capacity)
             ys.append(y[..., : part.outputs] if part.outputs % PANEL else y)
         return ops.concatenate(ys, axis=-1) if ys[1:] else ys[0]
 

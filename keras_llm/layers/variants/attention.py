@@ -30,7 +30,7 @@ def call(layer: Any, x: Tensor, context: ForwardContext, training: bool | None) 
     if d.output_gate:
         query, gate = split(query, [d.head_dim, d.head_dim])
     query = layer.apply_rope(normalized(query, layer.q_norm), context)
-    query = context.head_site("attention.query", grown(query, d, context.positions))
+    query = context.head_site("attention.query", scale_by_position(query, d, context.positions))
 
     if projected:  # with values="keys" there is one projection, which serves as both
         key, value = (to_heads(projected[i], d.num_kv_heads) for i in (0, -1))
@@ -56,7 +56,7 @@ def _both_ways(context: ForwardContext, window: int | None) -> ForwardContext:
     return replace(context, lookahead=ops.minimum(ahead, window - 1) if window else ahead)
 
 
-def grown(query: Tensor, d: Any, positions: Tensor) -> Tensor:
+def scale_by_position(query: Tensor, d: Any, positions: Tensor) -> Tensor:
     """Later queries are made longer, so that attention stays sharp over many keys."""
     if not d.query_growth:
         return query

@@ -14,7 +14,7 @@ from keras_llm.layers.base import DialledLayer, Layer, built, register, split
 from keras_llm.layers.context import ForwardContext, context_for
 from keras_llm.layers.embeddings import TokenEmbedding
 from keras_llm.layers.norm import add_norm
-from keras_llm.layers.recurrent.convolution import add_taps, convolve, recent
+from keras_llm.layers.recurrent.convolution import add_conv1d, convolve, shifted
 
 # JAX has no integers of 64 bits, so a hash is held as its hexadecimal digits, the lowest first.
 _DIGITS = 16
@@ -51,7 +51,7 @@ class NGramEmbedding(DialledLayer[NGrams]):
         self.kv_proj = self.dense("kv_proj", len(d.primes) * d.head_dim, total + d.width)
         for name in ("norm_key", "norm_query", "norm_conv"):
             setattr(self, name, add_norm(self, name, replace(d.norm, groups=d.streams), total))
-        add_taps(self, total, d.conv_width)
+        add_conv1d(self, total, d.conv_width)
 
     def call(self, x: Tensor, context: ForwardContext) -> Tensor:
         d, context, (batch, length, _) = self.dials, context_for(x, context), ops.shape(x)
@@ -75,7 +75,7 @@ class NGramEmbedding(DialledLayer[NGrams]):
 def last_tokens(d: NGrams, context: Any) -> Tensor:
     """[B, T, longest]: each token, the one before it, and so on, within its own text."""
     as_floats = ops.cast(context.per_layer_input, "float32")[..., None]  # as the cache has them
-    own, *earlier = reversed(recent("token_ids", as_floats, d.longest - 1, context))
+    own, *earlier = reversed(shifted("token_ids", as_floats, d.longest - 1, context))
     tokens = [ops.cast(own, "int32")]
     for ago, token in enumerate(earlier, 1):
         is_cut = context.positions[..., None] < ago

@@ -20,7 +20,7 @@ from keras_llm.utils.fields import Config
 
 
 def _table(decoder: Decoder) -> Iterator[tuple[Weight, list[Link]]]:
-    there = {weight.path for weight in decoder.whole_table()}
+    there = {weight.path for weight in decoder.table_with_tower()}
     table = _links(decoder.config, decoder.vision if decoder.vision_tower else None)
     return ((weight, links) for weight, links in table if weight.path in there)
 
@@ -91,7 +91,7 @@ def enable(
         adapter, inputs = decoder.owner(weight.path).adapter, weight.shape[0]
         widths = [link.shape[0 if link.transposed else 1] for link in links]
         names = [link.name if _part(link) in targets else None for link in links]
-        with decoder.beside():
+        with decoder.on_its_device():
             adapter.allocate(inputs, rank, scale, widths, names)
         for *_, a, _ in adapter.pairs():
             backend.assign(a, draws.uniform(-1, 1, a.shape) * inputs**-0.5)  # as PEFT starts
@@ -107,7 +107,7 @@ def _hold_rows(
     decoder: Decoder, weight: Weight, own: TokenRows, ids: Sequence[int], rows: np.ndarray
 ) -> None:
     own.trainable = True
-    with decoder.beside():
+    with decoder.on_its_device():
         own.allocate(ids, rows.shape[1], weight.path.partition(".")[0] + "_rows")
     backend.assign(own.rows, np.array(rows))
 

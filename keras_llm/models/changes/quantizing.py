@@ -34,7 +34,7 @@ def quantize(decoder: Decoder, name: str) -> None:
     if decoder.lora_layers():
         raise ValueError("This model has adapters. Call merge_lora first, and then quantize.")
     try:
-        with decoder.beside():
+        with decoder.on_its_device():
             _quantize(decoder, name)
     finally:
         decoder.changed()
@@ -45,7 +45,7 @@ def _quantize(decoder: Decoder, name: str) -> None:
     quantization = choose_quantization(decoder.architecture, name)
     if decoder.vision_tower:  # else it is quantized when it is read
         quantization |= tower_quantization(decoder.vision_tower.dials, name)
-    matrices = [w for w in decoder.whole_table() if w.role and not decoder.quantized(w)]
+    matrices = [w for w in decoder.table_with_tower() if w.role and not decoder.quantized(w)]
     for weight in matrices:  # first, so that a refusal leaves the model as it was
         scaled = [part.format for part in quantization[weight.path] if part.format.scales]
         peak = ops.max(ops.abs(ops.cast(decoder.weight(weight.path), "float32")))

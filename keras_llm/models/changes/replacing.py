@@ -12,7 +12,7 @@ from keras_llm.backends import backend
 from keras_llm.layers import patches
 from keras_llm.layers.linear import Linear
 from keras_llm.layers.storage import alterations, replacement
-from keras_llm.layers.storage.alterations import within
+from keras_llm.layers.storage.alterations import named_layers
 from keras_llm.models.decoder import Decoder
 
 
@@ -27,7 +27,7 @@ def replace_layer(decoder: Decoder, given: str, new: keras.Layer) -> None:
         raise ValueError(f"{given!r} is no layer that can be replaced. Some are {examples}.")
     if any(one is new and not f"{p}.".startswith(f"{path}.") for p, (one, _) in known.items()):
         raise ValueError(f"This layer is in the model already. Make another for {given!r}.")
-    with decoder.beside():
+    with decoder.on_its_device():
         is_fresh = not new.built
         replacement.build_like(old, new)
         if is_fresh:
@@ -74,8 +74,8 @@ def follow_dials(decoder: Decoder) -> None:
 
 def _take_weights(old: keras.Layer, new: keras.Layer) -> None:
     """Those with the same path and shape, as they are held: frozen, quantized or with LoRA."""
-    theirs = {path: layer for path, layer, _ in within(old)}
-    pairs = {path: (theirs[path], layer) for path, layer, _ in within(new) if path in theirs}
+    theirs = {path: layer for path, layer, _ in named_layers(old)}
+    pairs = {path: (theirs[path], layer) for path, layer, _ in named_layers(new) if path in theirs}
 
     def holds_alike(before: Any, after: Any) -> bool:
         if type(before) is not type(after):

@@ -91,7 +91,7 @@ def set_rows(decoder: Decoder, ids: Sequence[int], values: np.ndarray) -> None:
     config = read_config(decoder.config.fields | {"vocab_size": size})
     decoder.config = config.without_head() if decoder.architecture.headless else config
     decoder.architecture, decoder.backbone = replace(decoder.architecture, vocab_size=size), None
-    with zero_weights(), decoder.beside():
+    with zero_weights(), decoder.on_its_device():
         decoder.embed_tokens = built(make_embedding(decoder), decoder.architecture.hidden_size)
         decoder.lm_head = decoder.lm_head and built(make_head(decoder), values.shape[-1])
         for layer, flag in zip((decoder.embed_tokens, decoder.lm_head), trainable, strict=True):

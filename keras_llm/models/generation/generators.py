@@ -37,7 +37,7 @@ class _Generators:
 def generator_for(model: keras.Model, scope: Scope | None = None) -> Generator:
     """Steps read the weights' present values, and are made anew if anything else changes."""
     decoder, variables = decoder_of(model), model.weights
-    with _making, decoder.beside():
+    with _making, decoder.on_its_device():
         edits = edits_of_code(model)
         uses_cache = can_use_cache(decoder, edits)
         is_eager = edits.eager or not uses_cache

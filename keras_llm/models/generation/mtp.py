@@ -21,7 +21,7 @@ from keras_llm.models.io.filling import kept_parts, quantization_for, quantizati
 
 def prediction_layer_of(model: Decoder) -> PredictionLayer | None:
     if model.provenance.mtp and not model.prediction_layer:
-        with model.beside():
+        with model.on_its_device():
             model.prediction_layer = _load(model, *model.provenance.mtp())
     return model.prediction_layer
 

@@ -68,7 +68,7 @@ class Classifier(Task):
         self.score = keras.layers.Dense(
             count, use_bias=False, kernel_initializer=initializer, dtype="float32", name="score"
         )
-        with self._decoder.beside():
+        with self._decoder.on_its_device():
             self.score.build((None, architecture.hidden_size))
         self._compiled_for: str | None = None  # what was trainable, if `fit` chose the optimizer
 

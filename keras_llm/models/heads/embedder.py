@@ -83,7 +83,7 @@ class Embedder(Task):
         self.dense = []
         for index, options in enumerate(dense):
             self.dense.append(keras.layers.Dense(**options, dtype="float32", name=f"dense_{index}"))
-            with self._decoder.beside():
+            with self._decoder.on_its_device():
                 self.dense[-1].build((None, width))
             width = options["units"]
         self._width = width
@@ -192,7 +192,7 @@ class Embedder(Task):
                 batch += [[]] * (min(power_of_two(len(batch), 1), size) - len(batch))
             inputs = feeding.padded(batch, self._decoder.architecture.context)
             inputs[_SKIPPED] = np.full((len(batch), 1), skipped, "int32")
-            with self._decoder.beside():
+            with self._decoder.on_its_device():
                 vectors[chosen] = self.predict_on_batch(inputs)[: len(chosen)]
         vectors = np.ascontiguousarray(vectors[:, :kept])
         if normalize_embeddings:

@@ -44,7 +44,7 @@ def find_sites(decoder: Decoder, is_patched: bool) -> dict[str, Site]:
         return x
 
     context = ForwardContext(hooks=Hooks((("**", note),)))
-    with decoder.beside(), backend.no_gradients():
+    with decoder.on_its_device(), backend.no_gradients():
         x = decoder.embed(ops.zeros((1, _TOKENS), "int32"), context)
         decoder.final_norm(decoder.forward(x, context, run), context)
     # The head is not run, because a quantized one would be dequantized whole.

@@ -98,7 +98,7 @@ def trace(model: Any, rows: list[list[int]], patterns: list[str], batch_size: in
         found.put(context.name, x, context.key_positions is not None, first_row)
 
     pairs = [(pattern, keep) for pattern in patterns]
-    with adding(decoder, *pairs), decoder.beside(), backend.no_gradients():
+    with adding(decoder, *pairs), decoder.on_its_device(), backend.no_gradients():
         for first_row in range(0, len(rows), batch_size):
             _call(model, found.inputs(slice(first_row, first_row + batch_size)), patterns)
     return found
@@ -133,7 +133,7 @@ def gradients(
         return result
 
     batch, length = found.token_ids.shape
-    with decoder.beside():
+    with decoder.on_its_device():
         shapes = ((batch, *(size or length for size in site.shape[1:])) for site in sites.values())
         slopes = backend.gradients(of_additions, [ops.zeros(shape, "float32") for shape in shapes])
     for (name, site), slope in zip(sites.items(), slopes, strict=True):

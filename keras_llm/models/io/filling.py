@@ -75,7 +75,7 @@ def from_checkpoint(
         # A source that changed while it was read has another key by now.
         if entry and entry == cached_weights.entry_for(checkpoint, quantization, chosen):
             cached_weights.keep(decoder, entry)
-    heap.give_back()  # what parsing the tokenizer and rounding have left
+    heap.trim()  # what parsing the tokenizer and rounding have left
     decoder.provenance.mtp = checkpoint.mtp()
     if dtype in ("auto", AS_STORED, main):
         decoder.provenance.stored_dtypes = stored

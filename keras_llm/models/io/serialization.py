@@ -81,7 +81,9 @@ def decoder_from(config: dict[str, Any], head: bool) -> Decoder:
         tower_files.restore(decoder, config["vision_json"], is_blank=is_about_to_load())
     for path, described in json.loads(config.get("alterations_json", "{}")).items():
         if whole := described.get("", {}).get("whole"):
-            replacing.put_top_layer(decoder, path, alterations.revived(decoder.layer(path), whole))
+            replacing.put_top_layer(
+                decoder, path, alterations.load_replacement(decoder.layer(path), whole)
+            )
     return decoder
 
 

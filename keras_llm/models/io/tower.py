@@ -76,7 +76,7 @@ class _Reader:
 
 def tower_of(decoder: Decoder) -> VisionTower:
     required_vision(decoder)
-    with _reading, decoder.beside():
+    with _reading, decoder.on_its_device():
         if decoder.vision_tower is None:
             fill: Callable[[Decoder], None] = decoder.provenance.tower or _random
             try:

@@ -48,7 +48,9 @@ def _top_layers(decoder: Decoder) -> Iterator[tuple[str, keras.Layer]]:
 
 def _layers(decoder: Decoder) -> Iterator[tuple[str, keras.Layer]]:
     for top, root in _top_layers(decoder):
-        yield from ((path, layer) for path, layer, _ in alterations.within(root, f"{TOWER}.{top}"))
+        yield from (
+            (path, layer) for path, layer, _ in alterations.named_layers(root, f"{TOWER}.{top}")
+        )
 
 
 def arrays_of(decoder: Decoder) -> Iterator[tuple[str, np.ndarray]]:

@@ -14,7 +14,7 @@ from keras import ops
 from keras_llm.backends import Tensor, Tree, backend
 from keras_llm.backends.kernel_calls import rounds_to_bfloat16
 from keras_llm.layers import patches
-from keras_llm.layers.storage.alterations import within
+from keras_llm.layers.storage.alterations import named_layers
 from keras_llm.layers.vision.tower import VisionTower, finish
 from keras_llm.utils.context_variables import setting
 from keras_llm.utils.reference import in_reference
@@ -26,7 +26,7 @@ KEPT_BYTES = 2**28  # of features
 
 def key_of(tower: VisionTower) -> list[Any] | None:
     """All that its compiled layers depend on. None if it is patched, and has to run eagerly."""
-    layers = [layer for top in tower.top_layers().values() for _, layer, _ in within(top)]
+    layers = [layer for top in tower.top_layers().values() for _, layer, _ in named_layers(top)]
     is_edited = any(patches.is_patched(layer) or patches.is_users(layer) for layer in layers)
     if is_edited or in_reference() or patches.is_our_code_patched():
         return None
@@ -40,8 +40,13 @@ class ImageEncoder:
         is_rough: Inputs may be rounded to bfloat16 where the weights are, as in a prefill.
     """
 
-    def __init__(self, tower: VisionTower, key: list[Any] | None, is_rough: bool) -> None:
-        self.tower, self.dials, self.key, self.is_rough = tower, tower.dials, key, is_rough
+    def __init__(self, tower: VisionTower, key: list[Any] | None, may_round_inputs: bool) -> None:
+        self.tower, self.dials, self.key, self.may_round_inputs = (
+            tower,
+            tower.dials,
+            key,
+            may_round_inputs,
+        )
         self._variables, self._lock = tower.weights, threading.Lock()
         self._weights: tuple[object, object] = None, None
         self._kept = OrderedDict[tuple[object, bytes], np.ndarray]()
@@ -72,7 +77,7 @@ class ImageEncoder:
 
     def encode(self, image: PreparedImage) -> np.ndarray:
         """[tokens, features], in float32."""
-        with backend.beside(self._variables[0]):
+        with backend.on_device_of(self._variables[0]):
             return finish(self.steps(image))
 
     def steps(self, image: PreparedImage) -> Generator[None, None, np.ndarray]:
@@ -102,7 +107,7 @@ class ImageEncoder:
         program = self._program(self._alike.get(id(layer), layer), (*tensors,))
         values = [variable.value for variable in layer.weights] if backend.subroutine else []
         backend.wait_for(x)  # or else all the blocks would be queued, and none would pause
-        with setting(rounds_to_bfloat16, self.is_rough):
+        with setting(rounds_to_bfloat16, self.may_round_inputs):
             return program([], x, *tensors.values(), *values)[1]
 
 

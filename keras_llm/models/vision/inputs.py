@@ -24,13 +24,13 @@ _making = threading.Lock()
 
 def encoder_of(decoder: Decoder) -> ImageEncoder:
     """Whoever keeps the KV cache in float32 wants exact results."""
-    tower, is_rough = tower_of(decoder), cache_dtype_of(decoder) != "float32"
+    tower, may_round_inputs = tower_of(decoder), cache_dtype_of(decoder) != "float32"
     with _making:
         known, key = decoder.image_encoder, key_of(tower)
         if key is None:
-            return ImageEncoder(tower, None, is_rough)
-        if not known or (known.key, known.is_rough) != (key, is_rough):
-            decoder.image_encoder = ImageEncoder(tower, key, is_rough)
+            return ImageEncoder(tower, None, may_round_inputs)
+        if not known or (known.key, known.may_round_inputs) != (key, may_round_inputs):
+            decoder.image_encoder = ImageEncoder(tower, key, may_round_inputs)
         return decoder.image_encoder
 
 

@@ -66,7 +66,7 @@ class TextAnswer(Answer):
         if index in self._unechoed:
             self._unechoed.remove(index)
             echo = self._echoes[index // self.body.n]
-            echoed = [Event(request.text[0]), *request.scores]
+            echoed = [Event(request.token_ids[0]), *request.scores]
         if not self.job.vocabulary:
             return {"text": echo + text, "logprobs": None}
         offsets, new = self._offsets_in(echo, echoed), [p.event for p in pieces if p.event]

@@ -76,23 +76,23 @@ def by_outputs(
     _dot_band(x, matrix + 4 * first * inputs, y + 4 * first, rows, inputs, outputs, band)
 
 
-def by_owners(
+def by_expert(
     task: int,
     x: int,
     matrices: int,
-    owners: int,
+    expert_ids: int,
     y: int,
     rows: int,
     inputs: int,
     outputs: int,
     band: int,
 ) -> None:
-    """`by_outputs`, where `owners` names each row's own of the `matrices`."""
-    owner_of, row, first = numbers(owners, np.int32), 0, task * band
+    """`by_outputs`, where `expert_ids` names each row's own of the `matrices`."""
+    expert_of, row, first = numbers(expert_ids, np.int32), 0, task * band
     band = min(band, outputs - first)
     while row < rows:
-        count, matrix = 1, matrices + 4 * (owner_of[row] * outputs + first) * inputs
-        while row + count < rows and owner_of[row + count] == owner_of[row]:
+        count, matrix = 1, matrices + 4 * (expert_of[row] * outputs + first) * inputs
+        while row + count < rows and expert_of[row + count] == expert_of[row]:
             count += 1
         own_x, own_y = x + 4 * row * inputs, y + 4 * (row * outputs + first)
         _dot_band(own_x, matrix, own_y, count, inputs, outputs, band)

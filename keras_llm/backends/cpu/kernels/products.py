@@ -253,7 +253,7 @@ def multiply(format: Format) -> Kernel:
         b: int,
         c: int,
         d: int,
-        owners: int,
+        expert_ids: int,
         y: int,
         rows: int,
         groups: int,
@@ -263,13 +263,13 @@ def multiply(format: Format) -> Kernel:
         y_start: int,
         y_step: int,
     ) -> None:
-        """A task is `share` panels. If the matrix is `stacked`, `owners` names each row's own."""
-        owner_of, row = numbers(owners, np.int32), 0
+        """A task is `share` panels. If `stacked`, `expert_ids` names each row's own matrix."""
+        expert_of, row = numbers(expert_ids, np.int32), 0
         while row < rows:
             count, below = rows - row, 0
             if stacked:
-                count, below = 1, owner_of[row] * panels
-                while count < rows - row and owner_of[row + count] == owner_of[row]:
+                count, below = 1, expert_of[row] * panels
+                while count < rows - row and expert_of[row + count] == expert_of[row]:
                     count += 1
             row += multiply_rows(
                 x + row * groups * size,

@@ -27,7 +27,7 @@ def _kernels(name: str) -> Any:
 
 
 @functools.cache
-def works(device: torch.device) -> bool:
+def passes_self_check(device: torch.device) -> bool:
     """Whether Triton builds for it, and the self-check passes there."""
     is_nvidia = device.type == "cuda" and not torch.version.hip
     if not (is_nvidia and importlib.util.find_spec("triton")):
@@ -47,20 +47,22 @@ def _unpacks(format: Format) -> bool:
 
 class TritonCalls(Backend):
     def has_gpu_kernels(self) -> bool:
-        return not keras.distribution.distribution() and works(here())
+        return not keras.distribution.distribution() and passes_self_check(here())
 
     def _runs_triton(self) -> bool:
         return in_step.get() and self.has_gpu_kernels()
 
     def multiply_quantized(
-        self, x: Tensor, parts: Sequence[Part], arrays: list[Tensor], owners: Tensor | None
+        self, x: Tensor, parts: Sequence[Part], arrays: list[Tensor], expert_ids: Tensor | None
     ) -> Tensor | None:
         if not (self._runs_triton() and all(_unpacks(part.format) for part in parts)):
-            return super().multiply_quantized(x, parts, arrays, owners)
+            return super().multiply_quantized(x, parts, arrays, expert_ids)
         multiply, rows = _kernels("products").multiply, x.reshape(1, -1, x.shape[-1])
         named = tuple((part.format.name, part.outputs) for part in parts)
-        if owners is not None:
-            return in_tiles(x, owners, len(arrays[0]), lambda t, o: multiply(t, named, o, *arrays))
+        if expert_ids is not None:
+            return in_tiles(
+                x, expert_ids, len(arrays[0]), lambda t, o: multiply(t, named, o, *arrays)
+            )
         if rows.shape[1] > _MOST_ROWS:
             return None
         return multiply(rows, named, None, *arrays).view(*x.shape[:-1], -1)

@@ -23,7 +23,7 @@ _FEW_ROWS = 4  # so many each read the weights for themselves. More go through t
 def row_product(
     x: tensor,
     y: tensor,
-    owners: tensor,
+    expert_ids: tensor,
     matrix: tl.tuple,
     sizes: tl.tuple,
     FORMAT: constexpr,
@@ -33,8 +33,8 @@ def row_product(
     inputs, outputs, _, stride = sizes
     row, panel, lane = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, 16)[None, :]
     column, groups = panel * 16 + lane, inputs // 32
-    if owners is not None:
-        panel += tl.load(owners + row).to(tl.int64) * tl.cdiv(outputs, 16)
+    if expert_ids is not None:
+        panel += tl.load(expert_ids + row).to(tl.int64) * tl.cdiv(outputs, 16)
     at = panel, lane, inputs
     SPAN: constexpr = FORMAT.span
     total = tl.zeros((GROUPS, 16), tl.float32)  # threads exchange nothing until the end
@@ -65,7 +65,7 @@ def _input(x: tensor, group: tensor, INDEX: constexpr) -> tensor:
 def tile_product(
     x: tensor,
     y: tensor,
-    owners: tensor,
+    expert_ids: tensor,
     matrix: tl.tuple,
     sizes: tl.tuple,
     FORMAT: constexpr,
@@ -80,8 +80,8 @@ def tile_product(
     row = tile.to(tl.int64) * rows + own
     column, panels = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.cdiv(outputs, 16)
     in_stack = tl.minimum(column, panels * 16 - 1)
-    if owners is not None:
-        in_stack += tl.load(owners + tile).to(tl.int32) * panels * 16
+    if expert_ids is not None:
+        in_stack += tl.load(expert_ids + tile).to(tl.int32) * panels * 16
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
     for first in range(0, inputs, DEPTH):
         each = first + tl.arange(0, DEPTH)[:, None]
@@ -115,7 +115,7 @@ def _weights(
 
 @wrap_torch_function(lambda tiles, *_: (tiles,))  # a recording keeps this as one call
 def multiply(
-    tiles: Tensor, parts: tuple[tuple[str, int], ...], owners: Tensor | None, *arrays: Tensor
+    tiles: Tensor, parts: tuple[tuple[str, int], ...], expert_ids: Tensor | None, *arrays: Tensor
 ) -> Tensor:
     """[tiles, rows, inputs] -> [tiles, rows, outputs]. A part is a format's name and outputs."""
     (count, rows, inputs), widths = tiles.shape, [outputs for _, outputs in parts]
@@ -124,8 +124,8 @@ def multiply(
     for (name, outputs), own in zip(parts, y.split(widths, -1), strict=True):
         format = BY_NAME[name]
         matrix = operand(format, itertools.islice(left, 1 + len(format.fields)))
-        operands = x, own, owners, matrix, (inputs, outputs, rows, sum(widths)), format
-        if rows <= (_FEW_ROWS if owners is None else 1):
+        operands = x, own, expert_ids, matrix, (inputs, outputs, rows, sum(widths)), format
+        if rows <= (_FEW_ROWS if expert_ids is None else 1):
             groups = min(triton.next_power_of_2(inputs // GROUP), 64)
             grid = count * rows, triton.cdiv(outputs, PANEL)
             row_product[grid](*operands, groups, num_warps=max(groups // 8, 1))

@@ -24,7 +24,7 @@ _DELTAS = {
 async def count(service: Service, request: Request) -> Response:
     body = await CountBody.read(request, service.chat_bytes)
     target = service.target(body.model, "generate")
-    tokens = await target.beside(body, lambda: target.preparer.count(body.chat()))
+    tokens = await target.in_thread(body, lambda: target.preparer.count(body.chat()))
     return as_json({"input_tokens": tokens})
 
 

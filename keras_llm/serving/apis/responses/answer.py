@@ -50,7 +50,7 @@ async def create(service: Service, request: Request) -> Response:
 async def count(service: Service, request: Request) -> Response:
     body = await ResponsesBody.read(request, service.chat_bytes)
     target, items = service.target(body.model, "generate"), body.items(service.store)
-    tokens = await target.beside(body, lambda: target.preparer.count(body.chat(items)))
+    tokens = await target.in_thread(body, lambda: target.preparer.count(body.chat(items)))
     return as_json({"object": "response.input_tokens", "input_tokens": tokens})
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 
-class InOrder(keras.utils.PyDataset):
+class SequentialDataset(keras.utils.PyDataset):
     def __init__(self, batches: Callable[[], Iterator[Any]], count: int) -> None:
         super().__init__()
         self.batches, self.count, self._next = batches, count, count
