@@ -32,7 +32,7 @@ def block_with_stages(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def formats_of_keras_quantized(config: dict[str, Any], table: Iterable[Weight]) -> dict[str, Any]:
-    """A stand-in for each such matrix of a model, until its file says what it is."""
+    """Placeholder formats for Keras-quantized matrices. The weights file has the real ones."""
     owners = config.get("quantized", ())
     matrices = (w for w in table if w.role and w.path.rpartition(".")[0] in owners)
     return {w.path: [["q4", w.matrix_shape[0]]] for w in matrices}
@@ -85,7 +85,7 @@ def _in_floats(stack: np.ndarray) -> StoredPart:
 
 
 def parts_of_older_q4(store: Store, parts: Sequence[Part]) -> list[Part]:
-    """A weights file's, if it is of when `"q4"` meant Q4_0, and `parts` are of today's `"q4"`."""
+    """The file's own parts, if it was saved when `"q4"` meant Q4_0 and is loaded as `"q4"`."""
     names = sorted((name for name in store.keys() if "_codes_" in name), key=lambda n: n[-1])  # noqa: SIM118
     saved = [Part(BY_NAME[name.partition("_codes")[0]], store[name].shape[-2]) for name in names]
     formats, was = {part.format for part in parts}, {part.format for part in saved}

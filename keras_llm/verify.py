@@ -57,7 +57,7 @@ class Reference:
             with safetensors.safe_open(path, "numpy") as file:
                 keys = list(file.keys())
                 names = _stage_names(sum(key.startswith("block ") for key in keys) // 2)
-                names += [TOWER] * (TOWER in keys)
+                names += [TOWER] if TOWER in keys else []
                 return cls(
                     file.get_tensor("token_ids"),
                     {name: file.get_tensor(name) for name in names},

@@ -95,7 +95,7 @@ class Attention(Body):
 
     @property
     def norms(self) -> dict[str, tuple[Norm | None, int]]:
-        """Each one's dials and width, by its attribute."""
+        """The query, key and value norms: attribute name -> (dials, width)."""
         own = self.values != "borrowed"
         return {
             "q_norm": (self.qk_norm, self.normalized_width(self.num_heads)),
@@ -133,12 +133,15 @@ class Attention(Body):
     def describe(self, width: int) -> dict[str, str]:
         shared = f" over {self.num_kv_heads} KV" if self.num_kv_heads < self.num_heads else ""
         details = [f"{self.num_heads} heads of {self.head_dim}{shared}"]
-        details += ["gated"] * self.output_gate + ["sinks"] * self.sinks
+        details += ["gated"] if self.output_gate else []
+        details += ["sinks"] if self.sinks else []
         details += [f"soft cap {self.soft_cap:g}"] if self.soft_cap else []
         details += {"projected": [], "keys": ["K = V"], "borrowed": ["shared cache"]}[self.values]
         return {
             "Norm": "QK-Norm" if self.qk_norm else "",
             "Positions": self.rope.describe() if self.rope else "",
             "Attention": f"{self.sharing} ({', '.join(details)})",
-            "Window": f"{'chunks of ' * self.chunked}{self.window:,} tokens" if self.window else "",
+            "Window": f"{'chunks of ' if self.chunked else ''}{self.window:,} tokens"
+            if self.window
+            else "",
         }

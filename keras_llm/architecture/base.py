@@ -1,4 +1,4 @@
-"""What every kind of dial declares, so that nothing else has to know the kinds."""
+"""The base classes of dials, the frozen dataclasses that hold a layer's hyperparameters."""
 
 from __future__ import annotations
 
@@ -89,19 +89,19 @@ class Kept:
 
 @dataclass(frozen=True)
 class Body(Dials):
-    """The dials of the layer in a branch. A kind overrides `weights`, and what else applies."""
+    """The dials of a branch's main layer, such as attention or an MLP. Override `weights`."""
 
     mixes_tokens: ClassVar[bool] = False  # then its layer takes a `context`
 
     def weights(self, width: int) -> Iterator[Weight]:
-        """Those of its layer, on a residual stream of that width."""
+        """The layer's weights, for a residual stream of `width` channels."""
         raise NotImplementedError
 
     def cache(self) -> dict[str, Kept]:
         return {}
 
     def cache_products(self, context: int) -> int:
-        """The multiplications with what is cached, for one token."""
+        """Multiply-adds with the KV cache or recurrent state, to decode one token."""
         return 0
 
     def plain_cache_width(self) -> int:
@@ -109,11 +109,11 @@ class Body(Dials):
         return 0
 
     def cache_savers(self, context: int) -> list[str]:
-        """Why its cache is smaller than that."""
+        """The techniques, such as GQA, that make its cache smaller than plain MHA's."""
         return []
 
     def activations(self, width: int) -> int:
-        """The numbers that training keeps of each token, without attention's scores."""
+        """Activations saved per token for the backward pass, without attention scores."""
         return 2 * self.plain_cache_width()
 
     def scores(self, length: int) -> int:

@@ -45,7 +45,7 @@ class Branch(Dials):
 
     @property
     def cache_prefix(self) -> str:
-        """Of its arrays' names within the block's cache."""
+        """The prefix of this branch's array names in the block's cache."""
         return "" if self.name == ATTENTION else f"{self.name}."
 
     def weights(self, width: int) -> Iterator[Weight]:
@@ -118,7 +118,7 @@ class Block(Dials):
 def in_turn(
     attention: Any, mlp: Any, before: Norm | None, after: Norm | None = None, scale: float = 1.0
 ) -> Stages:
-    """Attention and then an MLP, with the same norms around each."""
+    """The stages of a sequential block: attention, then an MLP, with the same norms on each."""
     before_mlp = None if getattr(mlp, "normalizes_input", False) else before
     first = Branch(ATTENTION, attention, before, after, scale)
     return (first,), (Branch(MLP, mlp, before_mlp, after, scale),)

@@ -90,7 +90,7 @@ class Architecture(Dials):
 
     @property
     def longest_text(self) -> int:
-        """What generation allows. A dynamic RoPE stretches as far as it is asked to."""
+        """The most tokens that generation allows: `context`, unless RoPE is dynamic NTK."""
         stretches = any(rope.kind == "dynamic" for rope in self.ropes_that_follow_length)
         return MAX_CONTEXT if stretches else self.context
 

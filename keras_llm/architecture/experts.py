@@ -86,7 +86,7 @@ class Experts(Body):
         return kind(self.shared_width, self.activation, self.dense_bias)
 
     def stacks(self, width: int) -> dict[str, tuple[int, int, int]]:
-        """The shapes of the two, for experts whose input has that width."""
+        """The stacked (gate-)up and down projections: name -> [experts, outputs, inputs]."""
         first, inner = ("gate_up_proj", 2 * self.width) if self.gated else ("up_proj", self.width)
         count = self.num_experts
         return {first: (count, inner, width), "down_proj": (count, width, self.width)}

@@ -8,7 +8,7 @@ from keras_llm.architecture.block import ATTENTION, MLP
 from keras_llm.architecture.norm import Norm
 from keras_llm.architecture.weights import Weight, dense
 
-# The attribute of a block that holds each branch's. Any other branch reads the streams whole.
+# Branch name -> the block's attribute for its hyper-connection. Others read the streams whole.
 CONNECTED = {ATTENTION: "attn_hyper_connection", MLP: "mlp_hyper_connection"}
 
 

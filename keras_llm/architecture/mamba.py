@@ -12,13 +12,13 @@ from keras_llm.architecture.weights import Weight, dense
 
 @dataclass(frozen=True)
 class StateSpace(Body):
-    """Each channel keeps a short vector, which a token fades, adds to and reads.
+    """Mamba-2: each channel has a state vector, which every token decays, adds to and reads.
 
     Attributes:
-        num_heads: The channels of a head fade together.
+        num_heads: Heads. The channels of a head share one decay.
         head_dim: Channels in a head.
         state_dim: The length of each channel's vector.
-        num_groups: The heads of a group write and read alike. It divides `num_heads`.
+        num_groups: Groups of heads that share B and C. It divides `num_heads`.
         conv_width: Tokens seen by the causal convolution that comes first.
         activation: Follows the convolution.
         norm: Normalises each group's gated output.

@@ -58,9 +58,9 @@ class GatedFeedForward(FeedForward):
 
     Attributes:
         width: The width between the two layers.
-        activation: As in `MLP`.
+        activation: As in `FeedForward`.
         bias: Every projection has a bias.
-        sparsity: A token's gates are cut off where this share of a normal distribution would be.
+        sparsity: About this share of a token's gates is zeroed (Gemma 3n's Gaussian top-k).
     """
 
     sparsity: float = 0.0
@@ -81,7 +81,7 @@ class GatedFeedForward(FeedForward):
 
 @dataclass(frozen=True)
 class Bypass(Body):
-    """Its input, plus a normalised projection of that through `rank` channels."""
+    """Gemma 3n's LAuReL: `x + norm(right(left(x)))`, through `rank` channels."""
 
     rank: int
     norm: Norm = Norm()

@@ -24,7 +24,7 @@ class PerLayerInputs(Dials):
         yield from self.norm.weights("per_layer_projection_norm", self.width)
 
     def gate_weights(self, width: int) -> Iterator[Weight]:
-        """Those in each block."""
+        """The weights with which each block gates its per-layer embedding."""
         yield from dense("per_layer_input_gate", width, self.width, adapted=False)
         yield from dense("per_layer_projection", self.width, width, adapted=False)
         yield from self.norm.weights("post_per_layer_input_norm", width)

@@ -29,7 +29,7 @@ class Rope(Dials):
         theta: The base of the frequencies.
         kind: Which frequencies are divided by `factor` to stretch the context: none
             (`"default"`), all (`"linear"`), or the slow ones (`"llama3"`, `"yarn"`).
-            `"proportional"` is linear, with `fraction` applied to the frequencies. The other two
+            `"proportional"` is linear, with `fraction` applied to the frequencies. Two more
             change once a text is longer than `original_context`: `"longrope"` to other divisors,
             and `"dynamic"` to a base that grows with the length. In a tower, `"axial"` gives
             each of two axes every other frequency, and `"staggered"` deals them out in turn.
@@ -73,7 +73,7 @@ class Rope(Dials):
         return self.kind in ("longrope", "dynamic")
 
     def regime(self, length: int) -> int:
-        """Equal for two lengths of a text if they give the same frequencies."""
+        """A key that is equal for sequence lengths that have the same frequencies."""
         if not self.follows_length or length <= self.original_context:
             return 0
         return length if self.kind == "dynamic" else 1

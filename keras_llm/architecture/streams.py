@@ -27,12 +27,12 @@ class Streams(Dials):
     limit: float | None = None
 
     def projection_weights(self, width: int) -> Iterator[Weight]:
-        """Those before the first block, and again after the last."""
+        """The projections into the extra streams. As many merge them after the last block."""
         for index in range(self.count - 1):
             yield from dense(f"projection_{index}", width, width, adapted=False)
 
     def mixing_weights(self, width: int) -> Iterator[Weight]:
-        """Those in each block."""
+        """The weights with which each block predicts and corrects the streams."""
         yield Weight("correct_output_scale", (width,))
         yield Weight("correction_coefs.kernel", (self.count, self.count))
         yield Weight("prediction_coefs.kernel", (self.count, self.count**2))

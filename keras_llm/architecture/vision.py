@@ -53,7 +53,7 @@ class Patches(Dials):
 
     @property
     def table_shape(self) -> tuple[int, ...]:
-        """Without the width."""
+        """The shape of the position embeddings, without their last axis."""
         by_axis = {"axes_first": (2, self.side), "axes_last": (self.side, 2)}
         return by_axis.get(self.positions, (self.side**2 + self.class_token,))
 
@@ -109,7 +109,7 @@ class Merger(Dials):
     def weights(self, width: int) -> Iterator[Weight]:
         yield from norm_weights("norm", self.norm, width)
         width = self.merged_width(width)
-        for name in ("std_bias", "std_scale") * self.standardize:
+        for name in ("std_bias", "std_scale") if self.standardize else ():
             yield Weight(name, (width,), learned=False)
         yield from norm_weights("merged_norm", self.merged_norm, width)
         for number, layer in enumerate(self.layers, 1):

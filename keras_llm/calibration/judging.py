@@ -1,4 +1,4 @@
-"""How far a written file is from its source."""
+"""KL divergence and top-1 agreement of a quantized file with its source model."""
 
 import numpy as np
 from keras import ops
@@ -6,7 +6,7 @@ from keras import ops
 from keras_llm.backends import Tensor, backend
 from keras_llm.calibration.streaming import StreamedModel, hooked
 
-_LOGITS = 2**25  # that exist at once, of each model
+_LOGITS = 2**25  # the most that each model computes at once
 
 
 def compare(source: StreamedModel, rounded: StreamedModel, rows: np.ndarray) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from keras_llm.calibration.streaming import hooked
 
 
 class Stop(NamedTuple):
-    """A product that a pass waits for."""
+    """A paused matmul: its weight, its input and, for experts, each row's expert."""
 
     weight: Weight
     x: Tensor
@@ -20,7 +20,7 @@ class Stop(NamedTuple):
 
 
 class Pass:
-    """Like a generator, but it yields from deep inside the layers. Its thread only runs in turn.
+    """A forward pass in a thread, which pauses at each large matmul until given the result.
 
     Attributes:
         stop: Where it waits, or None at its end.

@@ -54,7 +54,7 @@ class Plan:
 
     @staticmethod
     def kept(weight: Weight, checkpoint: Checkpoint) -> StoredPart | None:
-        """gpt-oss's experts, which stay as they are. What else is quantized is refused."""
+        """The stored MXFP4 data of gpt-oss's experts, or None. Refuses other quantized weights."""
         parts = [part for part in checkpoint.parts(weight) if isinstance(part, StoredPart)]
         if rounded := [part for part in parts if quantizing.is_rounded(weight, part.format)]:
             raise ValueError(quantizing.TWICE.format(rounded[0].format.name, "this"))
@@ -97,7 +97,8 @@ class Plan:
             allowed = max(allowed, least)
         if allowed < least:
             narrow = any(weight.matrix_shape[-1] % 256 for weight, _ in self._each())
-            why = " Types below 4.5 bits need rows of a multiple of 256 weights." * narrow
+            why = " Types below 4.5 bits need rows of a multiple of 256 weights."
+            why = why if narrow else ""
             raise ValueError(
                 f"The smallest file of this model has {math.ceil(800 * least / parameters) / 100} "
                 f"bits for each weight, or {math.ceil((least + header) / 1e5) / 1e4} GB.{why}"

@@ -23,11 +23,15 @@ from keras_llm.calibration.rounding import Rounder
 from keras_llm.calibration.sensitivity import Survey
 from keras_llm.calibration.streaming import StreamedModel
 from keras_llm.calibration.workspace import Workspace, workspace_for
-from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.gguf import blocks
 from keras_llm.checkpoints.gguf.imatrix import imatrix_named, read_imatrix, write_imatrix
 from keras_llm.checkpoints.gguf.mmproj.reader import name_for
-from keras_llm.checkpoints.opening import open_checkpoint, open_source, paths_read
+from keras_llm.checkpoints.opening import (
+    is_keras_or_adapter,
+    open_checkpoint,
+    open_source,
+    paths_read,
+)
 from keras_llm.data.datafiles import Data, gathered
 from keras_llm.data.layouts import checked_columns
 from keras_llm.models import CausalLM
@@ -203,9 +207,9 @@ def _check_outputs(outputs: list[Path], inputs: list[Path], overwrite: bool) -> 
 def _streamed(
     name: CausalLM | PathLike, revision: str | None, token: str | bool | None, output: Path
 ) -> Iterator[StreamedModel]:
-    """What is no plain checkpoint has to be whole in memory once, and is then saved as one."""
+    """Open a model for streaming. One in memory, `.keras` or an adapter is saved first."""
     with contextlib.ExitStack() as stack:
-        if not isinstance(name, CausalLM) and _needs_loading(name, revision, token):
+        if not isinstance(name, CausalLM) and is_keras_or_adapter(name, revision, token):
             name = CausalLM.from_pretrained(name, AS_STORED, revision, token=token)
         if isinstance(name, CausalLM):
             quantizing.refuse_twice(decoder_of(name), "this")
@@ -220,20 +224,12 @@ def _streamed(
         yield model
 
 
-def _needs_loading(name: PathLike, revision: str | None, token: str | bool | None) -> bool:
-    """A `.keras` file does, and an adapter."""
-    try:
-        is_keras = os.fspath(name).endswith(".keras")
-        return is_keras or open_source(name, revision, token).holds(adapters.CONFIG)
-    except FileNotFoundError:  # an adapter alone. Of anything else, loading says what is wrong
-        return True
-
-
 def _identity(model: StreamedModel, settings: list[Any], arrays: list[np.ndarray]) -> str:
-    stats = ((str(file), file.stat()) for file in sorted(model.checkpoint.files()))
-    stamps = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
-    told = [stamps, model.decoder.config.fields, settings, source_digest()]
+    told = [model.decoder.config.fields, settings, source_digest()]
     digest = hashlib.sha256(json.dumps(told, default=repr).encode())
+    for path in sorted(model.checkpoint.files()):  # by content, since they may be a new copy
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
     for array in arrays:
         digest.update(array.tobytes())
     return digest.hexdigest()

@@ -35,7 +35,7 @@ _FEWEST_TOKENS = 16  # of an expert, to learn anything from
 
 @dataclass
 class Rounder:
-    """`done` is called for each matrix that it adds to the workspace."""
+    """Quantizes each matrix to its planned format, saves it, and then calls `done`."""
 
     model: StreamedModel
     plan: Plan
@@ -85,7 +85,7 @@ class Rounder:
         return True
 
     def by_importance(self, importance: Mapping[str, np.ndarray]) -> None:
-        """All that is left. `importance` has [matrices, inputs] by path, in the file's order."""
+        """Round the remaining matrices to nearest, weighted by `importance` [matrices, inputs]."""
         for weight in self.model.matrices.values():
             if not self.workspace.has(weight):
                 self._round(weight, functools.partial(_nearest, importance.get(weight.path)))

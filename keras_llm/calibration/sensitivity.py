@@ -55,7 +55,7 @@ class _Stage:
 
 
 class Survey:
-    """Sums over the rows that it has been given."""
+    """Accumulates each matrix's `Sensitivity` over rows of calibration tokens."""
 
     def __init__(self, model: StreamedModel) -> None:
         self._model, self._tokens, self._random = model, 0, np.random.default_rng(0)
@@ -160,7 +160,7 @@ class Survey:
 
 
 def _error_in_8_bits(rows: np.ndarray, block: int) -> float:
-    """The sum of its squares, with a scale for each block."""
+    """The squared error of rounding `rows` to int8, with one scale per `block` values."""
     blocks = rows.reshape(-1, block)
     steps = np.abs(blocks).max(-1, keepdims=True) / 127 + 1e-30
     return float(np.square(np.rint(blocks / steps) * steps - blocks).sum())

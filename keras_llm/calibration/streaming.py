@@ -93,7 +93,7 @@ class StreamedModel:
         """[B, T] -> [B, T, width], before the last norm. `run` is `Transformer.forward`'s."""
         decoder, context = self.decoder, ForwardContext()
         with backend.no_gradients(), setting(in_step, True):  # which has kernels for attention
-            # With no name of their own, the embeddings are freed after the first block.
+            # No variable holds the embeddings, so they are freed after the first block.
             return decoder.forward(decoder.embed(ops.convert_to_tensor(ids), context), context, run)
 
     def logits(self, hidden: Tensor) -> Tensor:

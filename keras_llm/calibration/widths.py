@@ -1,4 +1,4 @@
-"""Which type each tensor gets: the bytes go where they take away the most harm."""
+"""Chooses each tensor's GGUF type: the least estimated KL divergence within the budget."""
 
 import math
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ def measure(
 
 
 def choose(choices: dict[str, list[Choice]], budget: int) -> dict[str, Format]:
-    """From the smallest of each, take the step that does most for its bytes, while any fits."""
+    """Greedy: start from the smallest types, and take the best gain per byte while any fits."""
     every = [(index, one) for index, own in enumerate(choices.values()) for one in own]
     tensors = np.array([index for index, _ in every])
     sizes, harms = np.array([(one.bytes, one.harm) for _, one in every]).T

@@ -67,7 +67,7 @@ class Workspace:
 
 @contextlib.contextmanager
 def workspace_for(output: Path, identity: str) -> Iterator[Workspace]:
-    """It is removed if all goes well."""
+    """The folder `OUTPUT.partial`. It is removed on success, and kept after a failure."""
     with claimed(folder := output.with_name(f"{output.name}.partial")):
         yield (workspace := Workspace(folder, identity))
         workspace.clear()

@@ -202,7 +202,7 @@ def read_adapter(
         )
         shape = shapes[name]
         if name in (HEAD, embedding.name):  # it may have been resized
-            shape = (max(shape[0] * (change.base is None), change.height), shape[1])
+            shape = (max(shape[0] if change.base is None else 0, change.height), shape[1])
             shared = found.get("base", shared)
         given = {role: array.shape for role, array in found.items()}
         if given != _shapes(found, shape, change):
@@ -227,7 +227,7 @@ def _shapes(found: dict[str, np.ndarray], shape: tuple[int, ...], change: Change
 
 
 def _of_tied(adapter: Adapter, embedding: str, base: np.ndarray | None) -> Adapter:
-    """The two share a frozen `base` and trained rows. Nothing else that one gains."""
+    """A tied embedding and head share `base` and trained rows, but not their LoRA matrices."""
     first, last = (adapter.get(name, Change()) for name in (embedding, HEAD))
     trained = first if first.ids else last
     first, last = (

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,14 +21,14 @@ _BAND = 2**20  # numbers that are read at once
 
 
 class Floats(NamedTuple):
-    """So many outputs of a matrix, which are not in a format that stays quantized."""
+    """A part of a matrix that loads as floats: `StoredPart`'s unquantized counterpart."""
 
     outputs: int
     is_bfloat16: bool
 
 
 class Weights(ABC):
-    """Tensors that are all there, all used and of the right shapes."""
+    """A reader of weights, whose tensors' names and shapes have been checked."""
 
     name: str
 
@@ -45,7 +45,7 @@ class Weights(ABC):
 
     @abstractmethod
     def parts(self, weight: Weight) -> list[StoredPart | Floats]:
-        """Of a large matrix."""
+        """How a large matrix is stored: its runs of outputs, each quantized or in floats."""
 
     def read_regions(
         self, weight: Weight, regions: Sequence[tuple[slice, ...]], dtype: str
@@ -71,7 +71,7 @@ class Weights(ABC):
 
 
 class Checkpoint(Weights):
-    """A text model's.
+    """The weights of a text model, with its config.
 
     Attributes:
         config: Its config, untied if the checkpoint has a head of its own.
@@ -83,11 +83,11 @@ class Checkpoint(Weights):
 
     @abstractmethod
     def dtype_of(self, weight: Weight) -> str | None:
-        """The narrowest that holds it. None, if it is quantized and only float32 does."""
+        """The narrowest float dtype that holds it exactly. None for most quantized types."""
 
     @abstractmethod
     def mtp(self) -> OpenMtp | None:
-        """None if it has no such layer. Nothing is checked or read before that is called."""
+        """A function that opens the multi-token-prediction layer, or None if there is none."""
 
     def score(self) -> np.ndarray | None:
         """A classifier's head, [labels, width]."""
@@ -104,3 +104,10 @@ class Checkpoint(Weights):
             found[weight.path] = dtype or "float32"
             sizes[dtype or "bfloat16"] += math.prod(weight.shape)
         return found, sizes.most_common(1)[0][0]
+
+
+def common_dtype(dtypes: Collection[str | None]) -> str | None:
+    """`dtype_of` a weight that is made of tensors in these distinct dtypes."""
+    if None in dtypes:
+        return None
+    return next(iter(dtypes)) if len(dtypes) == 1 else "float32"

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from keras_llm.checkpoints.gguf.header import is_gguf, read_header
+from keras_llm.checkpoints.gguf.small_files import gguf_writer
 from keras_llm.utils.outputs import staged_file
 
 _KIND, _HINT = "controlvector", "controlvector.model_hint"
@@ -26,16 +26,11 @@ def write_vectors(path: Path, vectors: Mapping[int, Any], model_type: str) -> No
         raise ValueError(f"{path} must end in .safetensors or .gguf.")
     if 0 in vectors:
         raise ValueError("llama.cpp cannot steer layer 0. Leave it out, or write .safetensors.")
-    import gguf  # slow to import
-
-    with staged_file(path) as new, closing(gguf.GGUFWriter(new, _KIND)) as writer:
+    with gguf_writer(path, _KIND) as writer:
         writer.add_string(_HINT, model_type)
         writer.add_int32(f"{_KIND}.layer_count", len(tensors))
         for name, tensor in tensors.items():
             writer.add_tensor(name, tensor)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
 
 
 def read_vectors(path: Path) -> tuple[dict[int, np.ndarray], str]:

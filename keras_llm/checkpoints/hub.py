@@ -20,7 +20,7 @@ def could_be_hub_id(name: str) -> bool:
 
 
 class Repository:
-    """At one revision. After its first download, that is the commit that the file came from."""
+    """A Hub repository. The first download pins it to that file's commit."""
 
     def __init__(self, name: str, revision: str | None, token: str | bool | None) -> None:
         import huggingface_hub

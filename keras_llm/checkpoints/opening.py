@@ -36,6 +36,17 @@ def open_source(name: Name, revision: str | None = None, token: str | bool | Non
     return GgufSource(*found, revision, token) if found else Source(name, revision, token)
 
 
+def is_keras_or_adapter(
+    name: Name, revision: str | None = None, token: str | bool | None = None
+) -> bool:
+    """Then only loading it whole gives its model."""
+    try:
+        is_keras = os.fspath(name).endswith(".keras")
+        return is_keras or open_source(name, revision, token).holds(adapters.CONFIG)
+    except FileNotFoundError:  # an adapter alone. Of anything else, loading says what is wrong
+        return True
+
+
 def open_checkpoint(source: Source, config: ModelConfig) -> Checkpoint:
     if isinstance(source, GgufSource):
         return source.checkpoint(config)

@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_llm.architecture import Weight
 from keras_llm.checkpoints import prediction
-from keras_llm.checkpoints.base import Checkpoint, Floats, OpenMtp, ReadRows, Weights
+from keras_llm.checkpoints.base import Checkpoint, Floats, OpenMtp, ReadRows, Weights, common_dtype
 from keras_llm.checkpoints.quantized.coded import Coded
 from keras_llm.checkpoints.quantized.methods import Method
 from keras_llm.checkpoints.quantized.mxfp4 import Mxfp4
@@ -85,7 +85,7 @@ class SafetensorsCheckpoint(Checkpoint):
     def dtype_of(self, weight: Weight) -> str | None:
         links = self._table[weight.path]
         found = {_DTYPES.get(self._tensors[link.name].dtype) for link in links}
-        return found.pop() if len(found) == 1 else None if None in found else "float32"
+        return common_dtype(found)
 
     def parts(self, weight: Weight) -> list[StoredPart | Floats]:
         matrices, count = self._matrices(weight), math.prod(weight.matrix_shape[:-2])
@@ -177,7 +177,7 @@ class SafetensorsCheckpoint(Checkpoint):
         return own, [*map(self._read_tensor, prediction.JOINING)]
 
     def tower(self, vision: VisionConfig) -> Weights:
-        """They are checked, but not read."""
+        """The vision tower's weights, checked but not yet read."""
         table = tower_table(vision, self._tensors)
         (own := copy.copy(self))._table = {weight.path: links for weight, links in table}
         links = [*itertools.chain(*own._table.values())]
@@ -244,7 +244,7 @@ class SafetensorsCheckpoint(Checkpoint):
             )
 
     def _as_stored(self, weight: Weight, link: Link) -> Link:
-        """A quantizer turns GPT-2's kernels, and Qwen3-VL's experts are stored either way."""
+        """Transpose the link for quantized GPT-2 kernels, and for some Qwen3-VL experts."""
         tensor, vision = self._tensors.get(link.name), self.config.vision()
         if vision and vision.family.stacks_experts and tensor and len(link.shape) == 3:
             turned = link.shape[0], link.shape[2], link.shape[1]

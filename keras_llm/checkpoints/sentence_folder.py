@@ -12,6 +12,7 @@ from keras_llm.checkpoints.tensors import SINGLE, read_header
 from keras_llm.checkpoints.writer import write_file
 from keras_llm.utils.fields import Config
 from keras_llm.utils.files import read_optional_json, read_text, write_json
+from keras_llm.utils.links import stays_inside
 
 # Each with its older flag, in the order in which several are joined.
 POOLINGS = {
@@ -30,9 +31,13 @@ _MODULES, _READING, _GENERAL = (
 )
 
 
+def _class_name(source: Source) -> str:
+    return str((source.config().get("architectures") or [""])[0])
+
+
 def is_for_embedding(source: Source) -> bool:
     """It is sentence-transformers', or was saved with no head."""
-    kind = str((source.config().get("architectures") or [""])[0])
+    kind = _class_name(source)
     is_bare = kind.endswith("Model") and not kind.endswith("LMHeadModel")
     return is_bare or source.config().architecture.is_two_way or has_recipe(source)
 
@@ -40,7 +45,7 @@ def is_for_embedding(source: Source) -> bool:
 def reranking_recipe(source: Source) -> dict[str, Any] | None:
     """The arguments of a `Reranker`, for a `CrossEncoder`'s folder or a classifier's."""
     general = _settings(source, PurePath(_GENERAL)) if source.holds(_MODULES) else Config({}, {})
-    kind = str((source.config().get("architectures") or [""])[0])
+    kind = _class_name(source)
     if general.get("model_type") != "CrossEncoder" and not kind.endswith("SequenceClassification"):
         return None
     variables = Config(_settings(source, PurePath(_READING)).section("processing_kwargs"), {})
@@ -72,8 +77,8 @@ def read_recipe(source: Source) -> tuple[dict[str, Any], list[np.ndarray]] | Non
     kinds = [kind for kind, _ in modules]
     normalize = kinds[-1:] == ["Normalize"]
     usual = ["Transformer", "Pooling", *["Dense"] * kinds.count("Dense")]
-    usual += ["Normalize"] * normalize
-    if foreign or kinds != usual or any(path.anchor or ".." in path.parts for _, path in modules):
+    usual += ["Normalize"] if normalize else []
+    if foreign or kinds != usual or not all(stays_inside(path) for _, path in modules):
         raise ValueError(
             f"{source.name} has the modules {', '.join(foreign or kinds)}. Supported are its own "
             "Transformer and Pooling, then any Dense, and then Normalize."

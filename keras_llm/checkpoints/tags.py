@@ -6,11 +6,13 @@ from pathlib import PurePosixPath
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TYPE = re.compile(r"(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|(MX|NV)FP4\w*)$", re.IGNORECASE)
+# A vision tower, or an importance matrix. A model that was made with one ends in its type.
+_NO_MODEL = re.compile(r"mmproj|(^|/)imatrix(?![^/]*Q\d)[^/]*$|imatrix\.gguf$", re.IGNORECASE)
 _MOST_SHARDS = 1024
 
 
 def shards_of(name: str) -> list[str]:
-    """From the name of any of them."""
+    """The names of all the files of a split GGUF model, from the name of any one."""
     if not (found := _SHARD.search(name)) or not 0 < int(found[2]) <= _MOST_SHARDS:
         return [name]
     return [_SHARD.sub(f"-{index + 1:05}-of-{found[2]}", name) for index in range(int(found[2]))]
@@ -20,10 +22,15 @@ def without_shard(name: str) -> str:
     return PurePosixPath(_SHARD.sub("", name)).stem
 
 
+def gguf_files(names: Iterable[str]) -> list[str]:
+    """Without hidden ones: on some disks, macOS puts a `._NAME` beside each file."""
+    shown = (name for name in names if not PurePosixPath(name).name.startswith("."))
+    return sorted(name for name in shown if name.lower().endswith(".gguf"))
+
+
 def models_among(names: Iterable[str]) -> list[str]:
-    """The first file of each. An mmproj file is only the part that reads images."""
-    files = (name for name in names if name.lower().endswith(".gguf"))
-    return sorted({shards_of(name)[0] for name in files if "mmproj" not in name.lower()})
+    """The first file of each model."""
+    return sorted({shards_of(name)[0] for name in gguf_files(names) if not _NO_MODEL.search(name)})
 
 
 def tag_of(name: str) -> str:

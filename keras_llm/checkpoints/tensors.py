@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -16,6 +16,7 @@ import safetensors
 from keras_llm.checkpoints.source import Source
 from keras_llm.quantization import Format, QuantizedRows
 from keras_llm.utils.files import read_json, refuse_lfs_pointer
+from keras_llm.utils.links import stays_inside
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SCALE_SUFFIX = "_scale_inv"
@@ -51,12 +52,12 @@ class Stored:
 
     @property
     def format(self) -> Format | None:
-        """In which it stays quantized."""
+        """The quantized format that it loads in, or None if it loads as floats."""
         return None
 
     @property
     def order(self) -> np.ndarray | None:
-        """The input that each of its quantized columns meets, if they are not in turn."""
+        """The input index of each quantized column (GPTQ's act-order). None if unpermuted."""
         return None
 
     def read_quantized(self, start: int, stop: int) -> QuantizedRows:
@@ -113,7 +114,7 @@ class Derived(Stored):
 
 @dataclass(frozen=True)
 class Computed(Derived):
-    """A small one, made whole."""
+    """A small tensor that `compute` builds in full on each read."""
 
     compute: Callable[[], np.ndarray]
 
@@ -123,7 +124,7 @@ class Computed(Derived):
 
 @dataclass(frozen=True)
 class _OneOf(Derived):
-    """Its `offset` counts the stack's rows."""
+    """One matrix of a stack. Its `offset` is in the stack's rows, not in bytes."""
 
     stack: Stored
 
@@ -187,7 +188,7 @@ def shard_names(index: Path) -> list[str]:
 
 
 def _inside(file: Path, name: str) -> str:
-    if PurePath(name).anchor or ".." in PurePath(name).parts:
+    if not stays_inside(name):
         raise ValueError(f"{file} names {name}, which is outside the checkpoint's folder.")
     return name
 

@@ -21,7 +21,7 @@ from keras_llm.utils.progress import if_slow
 
 
 def checkpoint_files(folder: Path) -> list[Path]:
-    """The files of a checkpoint in `folder`, without its tokenizer's. None, if it holds none."""
+    """The files of a checkpoint in `folder`, without its tokenizer's. Empty if it has none."""
     weights = [name for name in (SINGLE, INDEX) if (folder / name).is_file()]
     if not weights or "model_type" not in peek_json(folder / "config.json"):
         return []

@@ -51,7 +51,7 @@ def option_in(panel: str, text: str, *names: str, **others: Any) -> Any:
 
 
 def listed(values: list[str] | None) -> list[str]:
-    """Of an option that may be repeated, or hold commas."""
+    """The values of a repeatable option, split at commas."""
     return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 Draft = Annotated[
     str | None,
-    typer.Option(help="What guesses ahead: auto, mtp, ngram, or a model with the same tokenizer."),
+    typer.Option(help="Speculative decoding: auto, mtp, ngram or a model with the same tokenizer."),
 ]
 Steer = Annotated[
     list[str] | None,
@@ -110,7 +110,7 @@ def draft_of(params: dict[str, Any]) -> CausalLM | str | None:
 
 
 def _steerings(params: dict[str, Any]) -> list[tuple[Steering, float]]:
-    """Before the model is loaded, so that a mistake shows at once."""
+    """Read each `--steer FILE:SCALE`, before the model loads so that a mistake shows at once."""
     if not params["steer"]:
         return []
     use_backend(params["backend"])
@@ -128,7 +128,7 @@ def _steerings(params: dict[str, Any]) -> list[tuple[Steering, float]]:
 
 
 def _set_cache(model: CausalLM, settings: CacheSettings, is_as_stored: bool) -> None:
-    """Unasked, `bf16` only stores a float32 model in fewer bytes, so that stays exact."""
+    """Apply the KV cache options. If we chose `bf16` ourselves, the cache is not narrowed."""
     from keras_llm.models.changes.quantizing import mode_of
     from keras_llm.models.decoder import decoder_of
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -116,9 +117,8 @@ def serve(
         shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
         print(f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/", flush=True)
         for model, each in chosen.items():
-            why = ", which is what --kv-cache-memory holds" * (
-                each.context == model.tokens_that_fit()
-            )
+            is_limited = each.context == model.tokens_that_fit()
+            why = ", which is what --kv-cache-memory holds" if is_limited else ""
             names = ", ".join([model.name, *model.caller.decoder.adapters])
             note(f"Ready: {names}, with a context of {each.context:,} tokens{why}.")
         note("The API is at /v1. Ctrl-C stops the server.")
@@ -126,13 +126,15 @@ def serve(
 
 
 def _named(given: str) -> tuple[str, str]:
-    """Its name and its source. Clients are told no path."""
+    """Split `NAME=SOURCE`. An unnamed path is served under its last part only."""
     name, has_name, source = given.partition("=")
     if has_name and not Path(given).expanduser().exists():
         if not (name and source):
             raise ValueError(f"{given!r} is not NAME=SOURCE.")
         return name, source
-    return path.resolve().name if (path := Path(given).expanduser()).exists() else given, given
+    if not (path := Path(given).expanduser()).exists():
+        return given, given
+    return Path(os.path.abspath(path)).name, given  # noqa: PTH100  a link keeps its own name
 
 
 def _models(params: dict[str, Any]) -> list[Served]:
@@ -156,14 +158,17 @@ def _kind_of(params: dict[str, Any]) -> tuple[Any, Any]:
     from keras_llm.checkpoints.opening import open_source
     from keras_llm.checkpoints.sentence_folder import is_for_embedding, reranking_recipe
     from keras_llm.models import Classifier, Embedder
+    from keras_llm.models.heads.saved import saved_head
 
+    if params["source"].endswith(".keras"):
+        return saved_head(Path(params["source"]).expanduser()), None
     try:
         source = open_source(params["source"], params["revision"], params["token"])
         if not (recipe := reranking_recipe(source)):
             return Embedder if is_for_embedding(source) else None, None
         classifies = "Classification" in str(source.config().get("architectures"))
         return Classifier if classifies else None, recipe
-    except OSError:  # an adapter or a .keras file. Of anything else, loading says what is wrong
+    except OSError:  # an adapter. Of anything else, loading says what is wrong
         return None, None
 
 

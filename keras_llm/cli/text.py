@@ -66,7 +66,7 @@ Schema = Annotated[str | None, _option("Write JSON that satisfies this schema: J
 Regex = Annotated[str | None, _option("Write a text that matches this regular expression.")]
 Choices = Annotated[
     list[str] | None,
-    _option("Write one of these texts. Repeat it for each.", "--choices", "--choice"),
+    _option("Write one of these texts. Repeat it for each."),
 ]
 
 

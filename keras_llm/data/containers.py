@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from keras_llm.data.datafiles import DataFile
@@ -16,7 +17,7 @@ from keras_llm.utils.files import MAX_TEXT_BYTES, refuse_lfs_pointer
 MAX_ROW = 2**24
 Rows = Iterator[tuple[str, Any]]
 _SEPARATORS = ",;\t|"
-_LISTED = re.compile(r'\s*\[\s*\{.*"(role|from)"', re.DOTALL)  # a cell that holds messages
+_OF_A_MESSAGE = {"role", "content"}, {"role", "tool_calls"}, {"from", "value"}
 
 
 def rows_of(source: DataFile) -> Rows:
@@ -33,6 +34,7 @@ def lines(source: DataFile, limit: int, blanks: bool = False) -> Iterator[tuple[
                 raise ValueError(
                     f"{source.name}, line {number} is not UTF-8 text. Save the file as UTF-8."
                 )
+            line = line.removeprefix("\ufeff") if fresh else line  # of files that `cat` joined
             if blanks or line.strip() or not fresh:
                 yield number, line
             fresh = line.endswith("\n")
@@ -83,13 +85,14 @@ def _parsed(text: str, source: DataFile, first_line: int) -> Any:
 
 
 def _table(source: DataFile) -> Rows:
-    """Its first line names the columns, and so shows the separator and any space after it."""
+    """The rows of a CSV or TSV file. The separator is inferred from the header."""
     numbered = lines(source, MAX_ROW, blanks=True)
     skipped, header = next(((n, line) for n, line in numbered if line.strip()), (0, ""))
     if stated := re.fullmatch(r"sep=(.)\s*", header):  # as Excel can write it
         skipped, header = next(numbered, (0, ""))
     bare = re.sub('"[^"]*"', "", header)
-    separator = stated[1] if stated else max(_SEPARATORS, key=bare.count)
+    usual = "\t" if ".tsv" in Path(source.name.lower()).suffixes else ","  # for a single column
+    separator = stated[1] if stated else max(usual + _SEPARATORS, key=bare.count)
     csv.field_size_limit(max(MAX_ROW, csv.field_size_limit()))
     rest = (line for _, line in numbered)
     dialect: Any = {"delimiter": separator, "skipinitialspace": f"{separator} " in bare}
@@ -114,9 +117,15 @@ def _table(source: DataFile) -> Rows:
 
 
 def _cell(text: str) -> Any:
+    """A list of messages in JSON is parsed. Any other cell stays text."""
     with contextlib.suppress(json.JSONDecodeError, RecursionError):
-        return json.loads(text) if _LISTED.match(text) else text
+        if re.match(r"\s*\[\s*\{", text) and any(map(_is_message, listed := json.loads(text))):
+            return listed
     return text
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and any(keys <= item.keys() for keys in _OF_A_MESSAGE)
 
 
 def _parquet(source: DataFile) -> Rows:

@@ -18,6 +18,7 @@ from keras_llm.data import token_files
 from keras_llm.data.datafiles import Data, Files, gathered
 from keras_llm.data.images import ImageStore, with_prepared
 from keras_llm.data.layouts import Record
+from keras_llm.data.packing import plain_ids
 from keras_llm.data.records import read_records
 from keras_llm.data.targets import Encoder
 from keras_llm.migrations import tokens_of_older_run
@@ -102,7 +103,7 @@ class Corpus:
                     about = _write(source, tokenizer, layout, new, date, self._rows, self.images)
                     if expected not in (None, about["digest"]):
                         raise OtherData(
-                            "data differs" + f", and {damaged} is damaged" * bool(damaged)
+                            f"data differs, and {damaged} is damaged" if damaged else "data differs"
                         )
                     token_files.seal(new, about := about | key | {"date": date})
         self.layout, self._size = layout, 2 if layout.kind == "pairs" else 1
@@ -147,7 +148,7 @@ class Corpus:
 
 
 def _key(data: Data, tokenizer: Tokenizer, layout: Layout) -> dict[str, Any]:
-    """The same for the same tokens. An iterable has to be read to know."""
+    """The cache key of the tokenized data. An iterable has none, so it is tokenized again."""
     if not isinstance(data, Files):
         return {"origin": None, "encoding": None, "version": _VERSION}
     shape, codec = asdict(layout), codec_of(tokenizer)
@@ -216,7 +217,7 @@ def _write(
 
 
 def _plain(value: Any) -> Any:
-    """What JSON cannot hold. A bare object's text would differ from run to run."""
+    """A stable stand-in for a value that JSON cannot hold: its list, or its type's name."""
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 
@@ -229,7 +230,7 @@ def _rows_of(record: Record, encoder: Encoder, layout: Layout) -> list[np.ndarra
     images = images_in(record.messages)
     encoded = [_without_images_to_learn(tokens, images) for tokens in encoded]
     words = [t[t != ~images[0].processor.image_token] for t in encoded] if images else encoded
-    if (highest := max(np.maximum(t, ~t).max(initial=0) for t in words)) >= layout.vocab_size:
+    if (highest := max(plain_ids(t).max(initial=0) for t in words)) >= layout.vocab_size:
         raise ValueError(
             f"its token id {highest} is outside the model's vocabulary of {layout.vocab_size}. The "
             "tokenizer is another model's."
@@ -252,8 +253,8 @@ def _rows_of(record: Record, encoder: Encoder, layout: Layout) -> list[np.ndarra
 
 
 def _without_images_to_learn(tokens: np.ndarray, images: list[PreparedImage]) -> np.ndarray:
-    """A row ends with a target, so it is then never cut within an image."""
-    ids, done = np.maximum(tokens, ~tokens), 0
+    """Mask image tokens out of the loss. A row ends at a target, so no cut splits an image."""
+    ids, done = plain_ids(tokens), 0
     for image in images:
         places = np.flatnonzero(ids == image.processor.image_token)[done:][: image.token_count]
         tokens[places[0] : places[-1] + 1] = ~ids[places[0] : places[-1] + 1]
@@ -262,7 +263,7 @@ def _without_images_to_learn(tokens: np.ndarray, images: list[PreparedImage]) ->
 
 
 def _inputs(tokens: np.ndarray) -> int:
-    """Those before the last target. A prompt has no target yet."""
+    """How many tokens come before the last target, or all if there is no target."""
     return int(learned[-1]) if len(learned := np.flatnonzero(tokens >= 0)) else len(tokens)
 
 

@@ -45,11 +45,8 @@ _KEYS = ("text", "messages", "prompt", "completion", "conversations", "instructi
 _PATH_LIKE = re.compile(rf"{re.escape(os.sep)}|\w\.[a-z]{{2,6}}$")
 LOG_COLUMNS = ("step", "loss", "learning_rate", "tokens_per_second", "val_loss", "val_perplexity")
 _SAMPLE = 64  # items that show whether a list holds texts or names of files
-UNREADABLE, _OTHER, _LINKED = (
-    "a kind of file that is not read",
-    "another kind",
-    "a link to a folder",
-)
+UNREADABLE = "a kind of file that is not read"
+_OTHER, _LINKED = "another kind", "a link to a folder"
 
 
 @dataclass(frozen=True)
@@ -75,7 +72,7 @@ class DataFile:
 
 
 class Files(list[DataFile]):
-    """Data whose files are decided."""
+    """The files that `gathered` has found. It passes these through unchanged."""
 
 
 @contextlib.contextmanager
@@ -180,7 +177,7 @@ def _spooled(pipe: Path, stack: contextlib.ExitStack) -> Path:
 
 
 def _suffix(path: Path) -> str:
-    """Of what it holds, if it is compressed."""
+    """The suffix in lower case, ignoring compression: `.jsonl` for `a.jsonl.gz`."""
     return (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 
@@ -207,7 +204,7 @@ def _files_in(folder: Path, output: Path | None, passed: dict[str, list[Path]]) 
     files = list(found.values())
     about = [path for path in files if _ABOUT.fullmatch(path.name)]
     # Among documents a README is one more. Beside rows it only describes them.
-    unread = [*left[_OTHER], *left["hidden"]] * (about == files)
+    unread = [*left[_OTHER], *left["hidden"]] if about == files else []
     if unread or any(_KINDS[_suffix(path)] != "text" for path in files):
         files, left["about the data"] = [path for path in files if path not in about], about
     if not files:
@@ -252,9 +249,9 @@ def is_log(path: Path) -> bool:
 
 
 def _products(folder: Path) -> set[Path]:
-    names = [*tokenizer.FILES, *tokenizer.FALLBACK_FILES] * tokenizer.has_tokenizer(folder)
-    names += ["log.csv"] * is_log(folder / "log.csv")
-    names += ["checkpoint"] * (folder / "checkpoint" / "tokens.bin").is_file()
+    names = [*tokenizer.FILES, *tokenizer.FALLBACK_FILES] if tokenizer.has_tokenizer(folder) else []
+    names += ["log.csv"] if is_log(folder / "log.csv") else []
+    names += ["checkpoint"] if (folder / "checkpoint" / "tokens.bin").is_file() else []
     if (folder / "model.onnx").is_file():  # an export, with or without its page
         names += ["config.json", "generation_config.json", "web.json"]
     return {*checkpoint_files(folder), *adapter_files(folder), *(folder / n for n in names)}

@@ -44,7 +44,7 @@ def with_prepared(record: Record, processor: ImageProcessor) -> Record:
 
 
 def _with_places(messages: list[Any], count: int) -> list[Any]:
-    """At its markers, if it has one for each. Else before the first question, as in TRL."""
+    """Insert `count` image parts: at `<image>` markers, or else before the first user text."""
     asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if not asked:
         raise ValueError("it has images, but no message of a user's to put them in.")

@@ -144,7 +144,7 @@ def _said(role: str, content: Any) -> list[Any]:
 
 
 def _opening(fields: Fields, turns: list[Any]) -> list[Any]:
-    """With the row's own system message."""
+    """Prepend the `system` column as a message, unless the turns begin with one."""
     system, has_one = fields.get("system"), any(turn["role"] == "system" for turn in turns[:1])
     if isinstance(system, str) and system and not has_one:
         return _said("system", system) + turns
@@ -152,7 +152,7 @@ def _opening(fields: Fields, turns: list[Any]) -> list[Any]:
 
 
 def _alpaca(where: str, fields: Fields) -> list[Any]:
-    """All but the reply."""
+    """The messages of an Alpaca row, up to its `output`: system, history and instruction."""
     asked = "\n".join(
         part for name in ("instruction", "input") if (part := str(fields.get(name, "")))
     )
@@ -217,7 +217,7 @@ def _prompt(where: str, fields: Fields) -> Record | None:
 
 
 def _pair(where: str, fields: Fields) -> Record | None:
-    """Without a prompt, it is what the two replies begin with."""
+    """A preference pair. With no prompt column, the replies' common prefix is the prompt."""
     if not fields.keys() >= {"chosen", "rejected"}:
         return None
     given = {name: fields[name] for name in ("chosen", "rejected")}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_llm.text.chat.conversation import OPTIONS
-from keras_llm.text.chat.parts import is_image, refuse_other_modalities
+from keras_llm.text.chat.parts import as_text, is_image, is_text, refuse_other_modalities
 from keras_llm.text.chat_template import function_of
 
 _SPEAKERS = {"human": "user", "observation": "tool", "function_response": "tool"}  # ShareGPT's
@@ -14,7 +14,7 @@ _SPEAKERS |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assista
 
 
 def _usual(message: Any) -> Any:
-    """A table gives every message every field, with nulls."""
+    """Normalise a message: drop nulls, convert ShareGPT's `from` and `value`, and join text."""
     if not isinstance(message, Mapping):
         return message
     found = {name: value for name, value in message.items() if value is not None}
@@ -28,16 +28,9 @@ def _usual(message: Any) -> Any:
                 )
                 listed = [{"type": "function", "function": call} for call in calls]
                 found |= {"role": "assistant", "content": "", "tool_calls": listed}
-    parts = found.get("content")
-    if isinstance(parts, list) and all(_is_text(part) for part in parts):
-        found["content"] = "".join(part["text"] for part in parts)
+    if "content" in found:
+        found["content"] = as_text(found["content"])
     return found
-
-
-def _is_text(part: Any) -> bool:
-    return (
-        isinstance(part, Mapping) and part.get("type") == "text" and type(part.get("text")) is str
-    )
 
 
 def as_messages(where: str, name: str, messages: Any) -> list[Any]:
@@ -73,7 +66,7 @@ def _check_parts(where: str, content: list[Any], role: str) -> None:
             refuse_other_modalities(part if isinstance(part, Mapping) else {})
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from None
-        if not (_is_text(part) or (isinstance(part, Mapping) and is_image(part))):
+        if not (is_text(part) or (isinstance(part, Mapping) and is_image(part))):
             raise ValueError(f"{where} needs a string as its content, or parts of text and images.")
     if role == "assistant":
         raise ValueError(f"{where} is a reply with an image, which a model cannot learn to give.")
@@ -85,7 +78,7 @@ def _is_call(call: Any) -> bool:
 
 
 def template_variables(where: str, row: Mapping[str, Any]) -> dict[str, Any]:
-    """Datasets often keep these as JSON text, because their fields differ from row to row."""
+    """A row's `tools`, `documents` and `chat_template_kwargs`. Each may be JSON text."""
     found: dict[str, Any] = {}
     for name, kind in (("tools", list), ("documents", list), ("chat_template_kwargs", dict)):
         value = row.get(name) or kind()

@@ -21,7 +21,7 @@ def as_written(value: Any, kind: Any) -> Any:
 
 
 def without_padding(messages: list[Any], tools: Any) -> tuple[list[Any], Any]:
-    """For rows that have left Arrow. The tools show which nulls cannot have been meant."""
+    """Drop the nulls that Arrow added to tools and calls, as the tools' schemas reveal them."""
     padded = any(name not in _MAY_BE_NULL for name in _null_fields(tools))
     declared = {f.get("name"): _parameters(f) for f in _functions(tools)}
 

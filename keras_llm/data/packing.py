@@ -12,6 +12,11 @@ Batch = dict[str, np.ndarray]
 _STEP = 32  # a row's length is a multiple of this, where a new shape has to be compiled
 
 
+def plain_ids(tokens: np.ndarray) -> np.ndarray:
+    """Without the loss mask, for which a token that is only context is stored as `~id`."""
+    return np.maximum(tokens, ~tokens)
+
+
 @dataclass(frozen=True)
 class Text:
     """`tokens` has `~id` where a token is only context. `columns` have a value for each target."""
@@ -135,7 +140,7 @@ class Packer:
             for text, (row, start) in zip(
                 texts, places(lengths[share], length, self.apart), strict=True
             ):
-                ids = np.maximum(text.tokens, ~text.tokens)
+                ids = plain_ids(text.tokens)
                 own = {"tokens": ids[:-1], "targets": ids[1:], "real": 1, **text.columns}
                 own["positions"] = np.arange(len(text))
                 found.append((share * rows + row, start))

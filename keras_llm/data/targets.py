@@ -149,13 +149,13 @@ class Encoder:
         replies = []
         if self.replies_only or any(chat.messages[index].get("tool_calls") for index in targets):
             # Where all is learned, they only show which token ends a call.
-            with contextlib.suppress(*[ValueError] * (not self.replies_only)):
+            with contextlib.nullcontext() if self.replies_only else contextlib.suppress(ValueError):
                 replies = Turns(chat, text, closings).spans(targets)
         for start, end, is_call in replies:
             first, after = np.searchsorted(ends, start, "right"), np.searchsorted(starts, end)
             learned[first:after], said = True, ids[first:after]
             self._within.update(said[:-1])
-            self._call_ends.update(said[-1:] * is_call)
+            self._call_ends.update(said[-1:] if is_call else ())
         self._count_losses(chat, text, targets)
         if not closings.last and targets[-1:] == [len(chat.messages) - 1]:  # no token ends it
             return ids + self._eos, np.append(learned, np.ones(len(self._eos), bool))

@@ -30,7 +30,7 @@ _LENGTH, _PROMPTS, _STEPS = 16, (9, 3), 6
 
 
 class Patient:
-    """Each check gives its error. The reference's own work is done once."""
+    """One family's tiny model under test. Each public method returns a relative error."""
 
     def __init__(self, name: str, **changes: Any) -> None:
         self.name, wide = name, read_config(tiny.wide(name) | changes)
@@ -149,7 +149,7 @@ class Patient:
 
 
 def _draw(weight: Weight, random: np.random.Generator) -> np.ndarray:
-    """At sizes that keep the stream near 1, so that rounding is not amplified."""
+    """Random weights that keep activations near 1, so that rounding is not amplified."""
     if len(weight.shape) == 1:
         return random.normal(0.5 if "norm" in weight.path else 0.2, 0.1, weight.shape)
     return random.normal(0, weight.matrix_shape[-1] ** -0.5, weight.shape)

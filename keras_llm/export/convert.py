@@ -8,9 +8,13 @@ from keras_llm.checkpoints.sentence_folder import has_recipe
 from keras_llm.models import CausalLM, placement
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.heads.embedder import Embedder, head_of
-from keras_llm.models.io import keras_files, saving
+from keras_llm.models.heads.saved import saved_head
+from keras_llm.models.io import saving
 from keras_llm.utils.links import place_of
 from keras_llm.utils.outputs import is_occupied
+
+_WRITTEN = (".keras", ".gguf", ".weights.h5", ".weights.json")
+_OF_FILES = (".keras", ".gguf", ".h5", ".json", ".safetensors", ".onnx", ".bin", ".pt")
 
 
 def convert(
@@ -28,8 +32,7 @@ def convert(
         raise ValueError(f"{output} is the source. Choose another output.")
     if is_occupied(output) and not overwrite:
         raise FileExistsError(f"{output} exists. Choose another name, or pass --overwrite.")
-    names_a_file = output.suffix in (".safetensors", ".onnx", ".bin", ".pt", ".h5", ".json")
-    if names_a_file and not output.name.endswith((".weights.h5", ".weights.json")):
+    if output.suffix.lower() in _OF_FILES and not output.name.endswith(_WRITTEN):
         raise ValueError(
             f"{output.name} is not a format to convert to. Give NAME.keras, NAME.weights.h5, "
             "NAME.weights.json, NAME.gguf, or a folder for Hugging Face's format."
@@ -51,9 +54,9 @@ def convert(
 
 
 def _is_embedder(source: str, revision: str | None) -> bool:
+    if source.endswith(".keras"):
+        return saved_head(Path(source).expanduser()) is Embedder
     try:
-        if source.endswith(".keras"):
-            return "pooling" in keras_files.saved_config(Path(source).expanduser())
         return has_recipe(open_source(source, revision))
     except (OSError, ValueError):  # an adapter. Of anything else, loading says what is wrong
         return False

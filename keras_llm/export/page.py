@@ -1,17 +1,21 @@
 """The static chat page: its files, and a manifest that names the model's by their content."""
 
+from __future__ import annotations
+
 import hashlib
 import shutil
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keras_llm.architecture.parameters import count_parameters
 from keras_llm.export.interface import cache_arrays
-from keras_llm.models.decoder import Decoder
 from keras_llm.text.control import TRUSTED_ROLES
 from keras_llm.text.tokenizer import codec_of
 from keras_llm.utils.files import peek_json, read_optional_json, write_json
+
+if TYPE_CHECKING:  # `preview` needs no Keras
+    from keras_llm.models.decoder import Decoder
 
 CDN = "https://cdn.jsdelivr.net/npm"
 MANIFEST = "web.json"
@@ -96,7 +100,7 @@ def _controls(decoder: Decoder) -> dict[str, Any]:
 
 
 def files_of(folder: Path) -> list[Path]:
-    """Those of an earlier page, but for any that somebody has edited since."""
+    """The files of an earlier chat page in `folder`, except any that were edited since."""
     manifest = peek_json(folder / MANIFEST)
     if not manifest.keys() >= {"files", "libraries", "cache"}:
         return []

@@ -25,7 +25,7 @@ class TensorNames:
         stacked_experts: A layer's experts are written as two tensors, not three per expert.
         spare: Gives a pattern for tensors that a checkpoint may hold and the model never reads.
         experts_by_input: Those stacks are `[experts, in, out]`.
-        orders: For a word in a tensor's name, which of our outputs each of the tensor's is.
+        orders: Gives a permutation of the outputs, for each tensor whose name holds the key.
         head: The name of the output head.
         module_prefix: What an adapter has for `prefix`, if transformers renames that on loading.
         constants: Gives the tensors that checkpoints hold, but which follow from the config.
@@ -44,7 +44,7 @@ class TensorNames:
 
 
 def dealt(widths: Iterable[int], groups: int) -> np.ndarray:
-    """For `orders`: our consecutive parts of these widths, stored as a share of each in turn."""
+    """The permutation that interleaves parts of these widths: qqkkvv -> qkvqkv for 2 groups."""
     parts = np.split(np.arange(sum(widths := list(widths))), np.cumsum(widths)[:-1])
     return np.hstack([part.reshape(groups, -1) for part in parts]).ravel()
 
@@ -81,4 +81,4 @@ class Family:
     def transformers_stem(self) -> str:
         """How its other classes' names begin, such as the one for classification."""
         stem = self.transformers_class.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
-        return stem + "Text" * self.model_type.endswith("_text")
+        return f"{stem}Text" if self.model_type.endswith("_text") else stem

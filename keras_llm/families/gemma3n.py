@@ -52,7 +52,7 @@ def _each(config: Config, name: str) -> list[tuple[str, Config]]:
 
 def _mlps(config: Config) -> list[dials.GatedFeedForward]:
     name, activation = "activation_sparsity_pattern", common.activation(config, "hidden_activation")
-    shares = [0.95 * (index < 10 < len(config.layers)) for index in config.layers]
+    shares = [0.95 if index < 10 < len(config.layers) else 0.0 for index in config.layers]
     if config.get(name) is not None:
         shares = [each.number(key, zero=True, most=0.9999) for key, each in _each(config, name)]
     widths = [each.count(key) for key, each in _each(config, "intermediate_size")]

@@ -29,7 +29,7 @@ ROPE = {
 
 
 def query_growth(settings: Config) -> dict[str, Any]:
-    """The dials, from RoPE's settings. A dynamic RoPE has another `original_context` than these."""
+    """Llama 4's query scaling, as dials. The period is set only if it is not RoPE's own."""
     growth, rope = settings.number("llama_4_scaling_beta", zero=True), read_rope(settings)
     period = settings.count("original_max_position_embeddings", most=MAX_CONTEXT)
     own = None if period == rope.original_context else period

@@ -50,7 +50,7 @@ def attention(config: Config) -> Attention:
 
 
 def mixers(config: Config, full: Attention, *its_names: str, **of_linear: Any) -> list[Body]:
-    """Each layer's. `its_names` are what `layer_types` may also call `full`."""
+    """Each layer's DeltaNet or attention. `its_names` are more `layer_types` for `full`."""
     config.choice("mamba_ssm_dtype", ["float32", None])
     linear = DeltaNet(
         num_key_heads=config.count("linear_num_key_heads"),

@@ -74,7 +74,7 @@ def _through(norm: Any, parts: np.ndarray, whole: np.ndarray) -> np.ndarray:
     """A norm of each part [B, parts, width], with the scale that it has for the `whole`."""
 
     def size(x: np.ndarray) -> np.ndarray:
-        x = x - x.mean(-1, keepdims=True) * (norm.dials.kind == "layer")
+        x = x - x.mean(-1, keepdims=True) if norm.dials.kind == "layer" else x
         return np.sqrt(np.square(x).mean(-1, keepdims=True) + norm.dials.epsilon)
 
     return (_call(norm, parts) - _call(norm, 0 * parts)) * size(parts) / size(whole[:, None])

@@ -107,7 +107,7 @@ def _label(axis: Any, name: str, labels: Sequence[Any]) -> None:
     places = range(0, len(labels), math.ceil(len(labels) / _MOST_TICKS))
     texts = [_visible(labels[place]) for place in places]
     is_upright = axis.axis_name == "x" and max(map(len, texts)) > 3
-    axis.set_ticks(places, texts, size=8, rotation=90 * is_upright, parse_math=False)
+    axis.set_ticks(places, texts, size=8, rotation=90 if is_upright else 0, parse_math=False)
     axis.set_label_text(name)
 
 

@@ -43,7 +43,7 @@ def head_ablation(
     task = Task(model, prompts, answers)
     values = model.trace(task.rows, HEADS)
     for x in values.values():
-        x[:] = x[values.padding_mask].mean(0) * (replacement == "mean")
+        x[:] = x[values.padding_mask].mean(0) if replacement == "mean" else 0
     changes = _sweep(task, values, "head")
     return by_layer(f"Change in {task.name} without each head", changes, "head")
 

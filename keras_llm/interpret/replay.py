@@ -31,7 +31,7 @@ def tiled(x: Tensor, copies: int) -> Tensor:
 
 
 class Replay:
-    """No hook changes the first `start` tokens, so those go into a KV cache once."""
+    """Reruns a batch from the hooked block on. The first `start` tokens are cached once."""
 
     def __init__(self, model: CausalLM, batch: Trace, start: int) -> None:
         self._decoder = decoder = decoder_of(model)

@@ -70,7 +70,7 @@ class Task:
                 return backend.to_numpy(self.metrics(self.last(self.model(self.batch.inputs()))))
 
     def most_copies(self) -> int:
-        """Experiments share a pass, because a product with few rows is slow for its size."""
+        """How many patched copies of the batch go into one forward pass."""
         with self._decoder.on_its_device(), backend.no_gradients():
             return max(_TOKENS // self.batch.token_ids.size, 1) if self._replay else 1
 

@@ -39,7 +39,7 @@ def quad_place(width: int, quad: int) -> tuple[int, int]:
 
 
 def code_places(bits: int, count: int = GROUP) -> np.ndarray:
-    """Ours."""
+    """The layout of our own quantized codes: [count, bits] bit positions."""
     group, i = np.divmod(np.arange(count), GROUP)
     each = []
     for lowest, width in planes(bits):

@@ -22,7 +22,7 @@ def levels(quantized: QuantizedRows, format: Format) -> np.ndarray:
 
 
 def product(quantized: QuantizedRows, format: Format, factors: tuple[Field, ...]) -> np.ndarray:
-    """Of those fields' numbers, for each span: [..., outputs, spans]."""
+    """The product of `factors`, such as a group's scale and its block's: [..., outputs, spans]."""
     arrays = dict(zip(format.fields, quantized[1:], strict=True))
     spans = quantized[0].shape[-1] * 8 // format.bits // format.span
 

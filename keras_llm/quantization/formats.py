@@ -204,7 +204,8 @@ class Part(NamedTuple):
 
     def describe(self) -> list[object]:
         """As JSON."""
-        return [self.format.name, self.outputs, *[True] * self.reordered]
+        described: list[object] = [self.format.name, self.outputs]
+        return [*described, True] if self.reordered else described
 
     @classmethod
     def described(cls, name: str, outputs: int, reordered: bool = False) -> Part:

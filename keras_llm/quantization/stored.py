@@ -11,7 +11,7 @@ from keras_llm.quantization.formats import Format, Part, QuantizedRows
 
 
 class StoredPart(NamedTuple):
-    """Its functions take the number of a matrix in the stack, which is 0 if there is none.
+    """A reader of a matrix's quantized rows. Its functions take an expert's index, or 0.
 
     Attributes:
         read: Gives that matrix's rows from a start to a stop.
@@ -47,6 +47,6 @@ def _read(parts: Sequence[StoredPart], matrix: int, start: int, stop: int) -> Qu
 
 
 def picked(read: Callable[[int, int], QuantizedRows], rows: np.ndarray) -> QuantizedRows:
-    """Those rows, of which `read` gives any run."""
+    """Gather `rows`, in that order, with one call of `read(start, stop)`."""
     band = read(first := int(rows.min()), int(rows.max()) + 1)
     return band if (np.diff(rows) == 1).all() else [array[rows - first] for array in band]

@@ -46,7 +46,7 @@ def make_app(service: Service, access: Access) -> ASGIApp:
         app.add_api_route(path, _endpoint(handler, service), methods=[method])
     app.include_router(page.routes(service))
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         return as_json({"status": "ok"})
 

@@ -40,7 +40,7 @@ class Change(NamedTuple):
 
 
 class Reply:
-    """Of a job's one request.
+    """Groups one request's output into blocks of text, reasoning and tool calls.
 
     Attributes:
         reasoning_tokens: Those up to the end of its reasoning.
@@ -102,12 +102,12 @@ class Reply:
 
 
 def sealed(reasoning: str) -> str:
-    """For the field that a client sends back unread. It is encoded, and not encrypted."""
+    """Reasoning in base64, for `signature` or `encrypted_content`. It is not encrypted."""
     return _SEAL + base64.b64encode(reasoning.encode()).decode()
 
 
 def unsealed(field: str) -> str:
-    """Another server's is of no use here."""
+    """The reverse of `sealed`. Empty if another server wrote the field."""
     with contextlib.suppress(ValueError):
         return base64.b64decode(field[len(_SEAL) :]).decode() if field.startswith(_SEAL) else ""
     return ""

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -13,6 +13,7 @@ from keras_llm.serving import limits, unsupported
 from keras_llm.serving.refusals import Refusal, at_field
 
 _Item = TypeVar("_Item")
+BY_TYPE = Field(discriminator="type")
 Many = Annotated[list[_Item], Field(fail_fast=True)]
 Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 Stops = Annotated[list[Stop], Field(max_length=limits.STOPS)]
@@ -44,7 +45,7 @@ class Fields(BaseModel):
 
 
 class Body(Fields):
-    """A whole one.
+    """A request's JSON body.
 
     Attributes:
         main: The field that has the prompt.
@@ -91,18 +92,38 @@ class Body(Fields):
         return Refusal(message, param=name) if name == first else at_field(name, message)
 
 
+class SamplingBody(Body):
+    """What every route that generates takes. Not every API has all, but other servers do."""
+
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    seed: int | None = None
+    stream: bool = False
+
+    def sampling(self, stop: Sequence[str] = ()) -> dict[str, Any]:
+        return {
+            "temperature": self.temperature,
+            "top_p": 1e-9 if self.top_p == 0 else self.top_p,  # the likeliest token alone
+            "top_k": self.top_k and max(self.top_k, 0),
+            "seed": self.seed and self.seed % 2**64,
+            "stop": [each for each in stop if each] or None,
+        }
+
+
 def _depth(error: Any) -> tuple[int, bool]:
     return len(error["loc"]), not error["type"].endswith("_type")
 
 
 def _path_in(value: Any, error: Any) -> str:
-    """Its place has the names of a union's cases too, which the body does not."""
+    """The dotted path of a pydantic error, without the names of a union's members."""
     steps: list[Any] = []
     for step in error["loc"]:
         if (isinstance(value, dict) and step in value) or (type(step), type(value)) == (int, list):
             steps, value = [*steps, step], value[step]
     steps += [error["loc"][-1]] if error["type"] == "missing" else []
-    return ".".join(map(str, steps + ["type"] * error["type"].startswith("union_tag")))
+    steps += ["type"] if error["type"].startswith("union_tag") else []
+    return ".".join(map(str, steps))
 
 
 async def _bytes_of(request: Request, most: int) -> bytes:

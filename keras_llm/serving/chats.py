@@ -62,19 +62,8 @@ class Schema(Fields):
 
 
 def enforced(schema: Schema) -> Json:
-    """Of one that is not strict, as much as can be."""
+    """The JSON schema to enforce: all of a strict one, or else its enforceable part."""
     return schema.value if schema.strict else dict(enforceable_part(schema.value))
-
-
-def sampling(
-    temperature: float | None, top_p: float | None, top_k: int | None, stop: Sequence[str]
-) -> Json:
-    return {
-        "temperature": temperature,
-        "top_p": 1e-9 if top_p == 0 else top_p,  # the likeliest token alone
-        "top_k": top_k and max(top_k, 0),
-        "stop": [each for each in stop if each] or None,
-    }
 
 
 def reasoning(effort: str | None, field: str) -> Json:
@@ -85,7 +74,7 @@ def reasoning(effort: str | None, field: str) -> Json:
 
 
 def content_of(parts: Sequence[str | DataUrl]) -> str | list[Json]:
-    """Texts alone become one."""
+    """A message's content: one string if every part is text, or else a list of parts."""
     if len(texts := [part for part in parts if isinstance(part, str)]) == len(parts):
         return "\n".join(texts)
     return [

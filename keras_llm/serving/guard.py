@@ -40,7 +40,7 @@ class Access:
 
     def refusal_of_key(self, headers: Headers) -> Refusal | None:
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = key * (scheme.lower() == "bearer"), headers.get("x-api-key", "")
+        given = key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
         own = self.api_key
         if own is None or any(
             hmac.compare_digest(k.encode("latin-1"), own.encode()) for k in given
@@ -50,7 +50,7 @@ class Access:
 
 
 class Guard:
-    """It answers before a body is read. `open_paths` need no key."""
+    """ASGI middleware that checks the host, origin and API key. `open_paths` need no key."""
 
     def __init__(self, app: ASGIApp, access: Access, open_paths: Collection[str]) -> None:
         self.app, self.access, self.open_paths = app, access, open_paths

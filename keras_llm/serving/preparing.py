@@ -143,6 +143,6 @@ class Preparer:
 
 
 def _text_of(request: ChatRequest) -> str:
-    """As much as the prompt has at least."""
+    """The text of the messages and tools, for a size check before tokenizing."""
     each = (part for message in request.messages for part in parts.as_parts(message["content"]))
     return "".join([*(part.get("text", "") for part in each), *map(json.dumps, request.tools)])

@@ -21,7 +21,7 @@ from keras_llm.serving.refusals import Json, Refusal
 
 
 class Runner:
-    """It never waits for a client: tokens gather in their requests until they are read."""
+    """Steps one model's scheduler in a thread. Tokens are buffered, so no client blocks it."""
 
     def __init__(self, generator: Generator, limits: Limits, metrics: Metrics) -> None:
         self.generator, self.scheduler = generator, generator.scheduler
@@ -83,7 +83,7 @@ class Runner:
 
 
 class Job:
-    """It has `samples` requests for each prompt. A `vocabulary` comes with log-probabilities."""
+    """One HTTP request's replies, `samples` per prompt. `vocabulary` is set for logprobs."""
 
     def __init__(
         self, runner: Runner, call: Call, requests: list[Request], samples: int, vocabulary: Any
@@ -101,7 +101,7 @@ class Job:
             self._runner.scheduler.remove(request)
 
     async def steps(self) -> AsyncIterator[list[tuple[int, Piece]]]:
-        """What each step has added, and to which request. A long step adds nothing, at times."""
+        """Yield new (request index, piece) pairs. A long step yields empty lists, for pings."""
         unfinished, metrics = dict(enumerate(self.transcripts)), self._runner.metrics
         while not self._is_cancelled:
             stepped, pieces = self._runner.stepped, []

@@ -26,7 +26,7 @@ Purpose = Literal["generate", "embed", "rerank"]
 
 
 class Served:
-    """`reranking` has the arguments of a `Reranker`, if the checkpoint is one."""
+    """A loaded model, with its name and purpose. `reranking` has a `Reranker`'s arguments."""
 
     def __init__(
         self, model: CausalLM | Embedder | Classifier, name: str, reranking: Any = None
@@ -64,7 +64,7 @@ class Served:
         return row_to_embed(self._embedder, item, context)
 
     def embed(self, row: list[int], dimensions: int | None) -> np.ndarray:
-        """Of length 1."""
+        """The row's embedding, cut to `dimensions` and L2-normalised."""
         with self.caller.decoder.on_its_device():
             vector = vector_of(self._embedder, self.hidden_states(row), len(row))
         if dimensions and dimensions > (width := len(vector)):

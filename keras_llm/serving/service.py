@@ -45,7 +45,7 @@ class Target:
     async def in_thread(
         self, body: Body, function: Callable[..., Result], *arguments: Any
     ) -> Result:
-        """In a thread. What the library refuses is the client's fault."""
+        """Run `function` in a thread, and turn the library's errors into HTTP 400s."""
         try:
             return await asyncio.to_thread(function, *arguments)
         except PromptTooLongError as error:
@@ -99,7 +99,7 @@ class Target:
 
 
 class Service:
-    """`draft` is for the first of the models."""
+    """The server's state: models, runners, metrics and store. `draft` is the first model's."""
 
     def __init__(self, models: Mapping[Served, Limits], draft: Any = None) -> None:
         self.metrics, self.store, self.started = Metrics(), Store(), int(time.time())

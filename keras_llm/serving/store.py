@@ -9,7 +9,7 @@ from keras_llm.serving.refusals import Json
 
 
 class Store:
-    """Each has its whole conversation, so it outlasts those before it. The least used go first."""
+    """An LRU cache of responses. Each holds its whole conversation, and needs no other."""
 
     def __init__(self) -> None:
         self._kept, self._bytes = OrderedDict[str, tuple[str, list[str]]](), 0

@@ -1,4 +1,4 @@
-"""Which of the fields that a route does not take are refused.
+"""Decides whether an unknown field of a request is refused or ignored.
 
 Clients gain fields all the time, and nearly all are about billing, caching or tracing. So a field
 is refused only if it is known to change an answer, here or in another server, or is misspelt.
@@ -36,6 +36,7 @@ _NEUTRAL |= dict.fromkeys(
     "normalized skip_special_tokens add_generation_prompt".split(),
     1,
 )
+_NEUTRAL |= {name: {} for name in ("logit_bias", "chat_template_kwargs", "options")}
 _USUAL = re.compile(r"user|\w*metadata|store|service_tier|safety_identifier|\w*cache\w*")
 _MOST_FIELDS, _told = 200, set[str]()
 

@@ -57,7 +57,7 @@ def stored_bytes(architecture: Architecture, dtype: str) -> int:
 
 
 def tower_bytes(tower: Tower | None, dtype: str) -> int:
-    """Beside a text model in that dtype."""
+    """The bytes of the vision tower, when the text model is loaded in `dtype`."""
     if tower and dtype in SCALED:
         quantization = tower_quantization(tower, dtype)
         return sum(weight_bytes(weight, quantization, "float32") for weight in tower.weights())
@@ -65,7 +65,7 @@ def tower_bytes(tower: Tower | None, dtype: str) -> int:
 
 
 def read_bytes(architecture: Architecture, dtype: str, every_expert: bool = False) -> int:
-    """Of the weights that decoding a token reads."""
+    """The bytes of weights that decoding one token reads."""
     read = [
         (weight, math.prod(weight.shape) if every_expert else size)
         for weight, size in _multiplied(architecture)

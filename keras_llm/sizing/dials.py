@@ -26,12 +26,12 @@ def describe(a: Architecture) -> dict[str, str]:
         counts = Counter(" + ".join(words(row, bodies)) or "none" for bodies in described)
         if len(counts) == 1:
             return next(iter(counts))
-        return "\n".join(f"{text} in {n} layer{'s' * (n > 1)}" for text, n in counts.items())
+        return "\n".join(f"{text} in {n} layer{'s' if n > 1 else ''}" for text, n in counts.items())
 
     first, norm = a.blocks[0], ["LayerNorm" if a.norm.kind == "layer" else "RMSNorm"]
     if first.branches[0].after:
         norm.append("before and after" if first.branches[0].before else "after")
-    norm += ["parallel branches"] * any(stage[1:] for stage in first.stages)
+    norm += ["parallel branches"] if any(stage[1:] for stage in first.stages) else []
     norm += [f"{a.streams.count} streams"] if isinstance(a.streams, HyperConnections) else []
     cap = f", soft cap {a.logit_soft_cap:g}" if a.logit_soft_cap else ""
     return {row: per_layer(row) for row in GPT2} | {

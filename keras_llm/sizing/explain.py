@@ -154,8 +154,8 @@ def traps(config: ModelConfig) -> Iterator[str]:
         )
     elif ropes and all(rope.factor == 1 for rope in ropes):
         yield (
-            f"max_position_embeddings ({positions:,}) is the limit as configured. A longer context "
-            "on the model card needs YaRN in rope_scaling, which is off here."
+            f"max_position_embeddings ({positions:,}) is the limit as configured. If the model "
+            "card names a longer context, that needs rope_scaling, such as YaRN, which is off here."
         )
     if named and not any(getattr(d, "window", None) for d in attentions):
         yield f"sliding_window is {named}, but it is off: every layer sees and caches all tokens."

@@ -33,8 +33,9 @@ class TrainingPlan:
     def flags(self) -> str:
         """For `pretrain`, `finetune` and `dpo`."""
         own = [f"{flag} {self.mesh[axis]}" for axis, flag in _FLAGS.items() if self.mesh[axis] > 1]
-        own = own or ["--distribute"] * (self.mesh["data"] > 1)
-        return " ".join([*own, *["--remat"] * self.remat])
+        if not own and self.mesh["data"] > 1:
+            own = ["--distribute"]
+        return " ".join([*own, "--remat"] if self.remat else own)
 
 
 def plan_training(

@@ -34,7 +34,7 @@ def tower_quantization(tower: Tower, mode: str | None) -> Quantization:
 
 
 def _in_q4_k(weight: Weight, is_outer: bool) -> tuple[Part, ...]:
-    """The head, the values, and the MLPs' outputs in outer blocks, where huge activations arise."""
+    """Q4_K, but Q6_K for the head, v_proj, and down_proj in the first and last blocks."""
     usual, wider = (fitting(each, weight.matrix_shape[-1]) for each in (Q4_K, Q6_K))
     if weight.role == "head" or (is_outer and ".down_proj" in weight.path):
         usual = wider
@@ -44,7 +44,7 @@ def _in_q4_k(weight: Weight, is_outer: bool) -> tuple[Part, ...]:
 
 
 def _in_q4_0(weight: Weight, is_early: bool) -> tuple[Part, ...]:
-    """The head, and values that are early or that three or more query heads share."""
+    """Q4_0, but Q8_0 for the head, and for v_proj if early or shared by 3 or more query heads."""
     is_shared = 3 * weight.parts.get("v_proj", 0) <= weight.parts.get("q_proj", 0)
     return _parts(weight, Q8 if weight.role == "head" else Q4, Q8 if is_early or is_shared else Q4)
 

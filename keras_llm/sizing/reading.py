@@ -1,5 +1,6 @@
 """Reads a config for its sizes, which takes more kinds of config than loading does."""
 
+import contextlib
 import difflib
 import os
 import re
@@ -45,7 +46,7 @@ def read_source(
         fields = presets.with_tower(name)
     notes: list[str] = []
     try:
-        config = read_config(_without_unknown_rope(_text_model(fields, family, notes), notes))
+        config = _with_any_rope(_text_model(fields, family, notes), notes)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from error
     defaults = config.family.defaults
@@ -119,12 +120,14 @@ def _model_type(family: str) -> str:
     raise ValueError(f"family is {family!r}, but must be one of {', '.join(FAMILIES)}.")
 
 
-def _without_unknown_rope(fields: dict[str, Any], notes: list[str]) -> dict[str, Any]:
-    """No size depends on how positions are encoded."""
+def _with_any_rope(fields: dict[str, Any], notes: list[str]) -> ModelConfig:
+    """`read_config`, even of a RoPE that cannot be loaded: no size depends on that."""
+    with contextlib.suppress(ValueError):
+        return read_config(fields)
     for name in ("rope_scaling", "rope_parameters"):
         rope = Config(fields, {}).section(name)
         kind = rope.get("rope_type", rope.get("type", "default"))
         if kind not in KINDS:
             notes.append(f"{name} is of the type {kind}, which cannot be loaded. No size changes.")
             fields = fields | {name: {k: v for k, v in rope.items() if k == "rope_theta"}}
-    return fields
+    return read_config(fields)

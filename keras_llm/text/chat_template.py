@@ -77,7 +77,7 @@ def render(template: str, messages: Sequence[Mapping[str, Any]], variables: dict
 
 
 def checked(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """As transformers hands them over: without nulls, and with reasoning under each name."""
+    """Validate the messages, drop null fields, and copy reasoning to the keys templates read."""
     example = '{"role": "user", "content": "Hi"}'
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError(f"A conversation is a list of one or more messages such as {example}.")

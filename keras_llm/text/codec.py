@@ -71,7 +71,7 @@ class Codec:
 
     @functools.cached_property
     def vocabulary_digest(self) -> int:
-        """Without the added tokens, in which a base model and its chat model often differ."""
+        """A hash of the vocabulary. It omits added tokens, in which chat models often differ."""
         added = self.pipeline.get_added_tokens_decoder()
         return hash(
             frozenset(pair for pair in self.pipeline.get_vocab().items() if pair[1] not in added)

@@ -18,10 +18,8 @@ from keras_llm.text import declared, sentencepiece
 from keras_llm.utils.files import read_json, read_optional_json, read_text
 
 MERGES_FILES = ("vocab.json", "merges.txt")
-_QWEN_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[LETTER]+|\p{N}| ?[^\sLETTER\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+CONTRACTIONS, BEFORE_A_WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _QWEN_LETTERS = {"Qwen2Tokenizer": r"\p{L}", "Qwen3_5Tokenizer": r"\p{L}\p{M}"}
 _BYTE_LEVEL = ("GPT2Tokenizer", "GPTNeoXTokenizer", *_QWEN_LETTERS)
 _OF_PIECES = ("LlamaTokenizer", "GemmaTokenizer")
@@ -161,7 +159,7 @@ def _apply_class_rule(pipeline: Any, kind: str, settings: dict[str, Any]) -> Non
         pipeline.normalizer, pipeline.post_processor = normalizers.NFC(), None
         pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
     elif kind in _QWEN_LETTERS:
-        pattern = tokenizers.Regex(_QWEN_SPLIT.replace("LETTER", _QWEN_LETTERS[kind]))
+        pattern = tokenizers.Regex(split_pattern(_QWEN_LETTERS[kind], r"\p{N}"))
         pipeline.normalizer = normalizers.NFC()
         pipeline.pre_tokenizer = pre_tokenizers.Sequence(
             [
@@ -205,3 +203,9 @@ def _whole(token: str) -> str:
 
 def is_decoded_as_written(decoder: dict[str, Any], token: str) -> bool:
     return any(s.get("pattern") == {"Regex": _whole(token)} for s in decoder.get("decoders", ()))
+
+
+def split_pattern(letters: str, digits: str) -> str:
+    """The pre-tokenizer of GPT-4, from which Llama 3's and Qwen's differ in these two."""
+    others = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return f"{CONTRACTIONS}|{BEFORE_A_WORD}[{letters}]+|{digits}|{others}|{SPACES}"

@@ -128,9 +128,10 @@ class Tokenizer:
         Example:
             >>> text = model.tokenizer.decode([5, 9])
         """
-        return self._codec.pipeline.decode(
-            [int(i) for i in ids], skip_special_tokens=skip_special_tokens
-        )
+        ids = [int(i) for i in ids]
+        if min(ids, default=0) < 0:
+            raise ValueError(f"{min(ids)} is no token id. Leave out the labels that are masked.")
+        return self._codec.pipeline.decode(ids, skip_special_tokens=skip_special_tokens)
 
     @overload
     def apply_chat_template(
@@ -204,7 +205,7 @@ def codec_of(tokenizer: Tokenizer) -> Codec:
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    """Those that saving replaces. The older layout's other files then have no effect."""
+    """The tokenizer's files in `folder` that saving replaces. Any others lose their effect."""
     if not has_tokenizer(folder):
         return []
     if not (folder / FILES[0]).is_file() and not has_merges(folder):

@@ -28,7 +28,7 @@ Item = TypeVar("Item")
 
 
 class Passes(NamedTuple):
-    """Those of one step, the `lengths` of their sequences, and what else the log is to say."""
+    """One step's micro-batches, their sequences' `lengths`, and further metrics to log."""
 
     batches: list[Batch]
     lengths: list[int]
@@ -91,7 +91,7 @@ class Batches:
         self.packer = Packer(longest, 2 * a.hidden_size, apart, backend.compiles_shapes)
 
     def prepare(self, step: Step, kept: dict[str, np.ndarray]) -> None:
-        """While the weights are those that it starts from. `kept` goes into its checkpoints."""
+        """Called once, before training or restoring. Arrays put in `kept` are checkpointed."""
         steps = range(min(self.settings.steps, -(-_PLANNED // self.settings.accumulation)))
         groups = [group for n in steps for group in self._groups(self._drawn(n))]
         self.packer.plan(

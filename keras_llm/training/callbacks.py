@@ -38,7 +38,7 @@ def check_callbacks(callbacks: Sequence[Callback]) -> None:
 
 
 class Guests:
-    """`EarlyStopping` is told of an epoch every `interval` steps. The `others` see each pass."""
+    """The user's Keras callbacks. For `EarlyStopping`, every `interval` steps are an epoch."""
 
     def __init__(
         self, callbacks: Sequence[Callback], interval: int, patience: int | None, watched: str

@@ -14,6 +14,7 @@ from keras import ops
 from keras_llm.backends import Tensor, backend
 from keras_llm.data.datafiles import Data, gathered
 from keras_llm.data.layouts import Record, checked_columns
+from keras_llm.data.packing import plain_ids
 from keras_llm.data.records import read_records
 from keras_llm.data.targets import Encoder
 from keras_llm.generation.tokens import power_of_two
@@ -90,7 +91,7 @@ def evaluate(
             sees = any(decoder_of(each).vision for each in models)
             for row, size_in_bytes in _rows(source, tokenizer, of_texts, length, columns, sees):
                 totals.update({"bytes": size_in_bytes})
-                if np.maximum(row, ~row).max() >= size:
+                if plain_ids(row).max() >= size:
                     raise ValueError("The data has a token that is outside the vocabulary.")
                 for targets, *logprobs in zip(
                     _targets(row), *(r.read(row) for r in readers), strict=True
@@ -197,14 +198,14 @@ class _Reader:
         """The log-probabilities of every token, for a few of the targets at a time."""
         count = len(row) - 1
         if self._patched is not None:
-            logits = self._patched.predict_on_batch(np.maximum(row, ~row)[None, :-1])[0]
+            logits = self._patched.predict_on_batch(plain_ids(row)[None, :-1])[0]
             logits = logits[row[1:] >= 0].astype("float32")
             logprobs = backend.to_numpy(ops.log_softmax(logits))
             yield from np.split(logprobs, range(_AT_ONCE, len(logprobs), _AT_ONCE))
             return
         width = min(power_of_two(count, 32), count + -count % 1024, self._length)
         ids = np.zeros((1, width), "int32")
-        ids[0, :count] = np.maximum(row, ~row)[:-1]
+        ids[0, :count] = plain_ids(row)[:-1]
         with self._decoder.on_its_device():
             hidden = backend.to_numpy(self._hidden([], ids, np.array([count], "int32"))[1])
         wanted = np.flatnonzero(row[1:] >= 0).astype("int32")

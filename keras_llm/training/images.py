@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_llm.backends import Tensor
-from keras_llm.data.packing import Batch, Text
+from keras_llm.data.packing import Batch, Text, plain_ids
 from keras_llm.generation.tokens import power_of_two
 from keras_llm.layers.context import ForwardContext, call_in
 from keras_llm.layers.padding import take_tokens
@@ -31,7 +31,7 @@ def trained_tower(decoder: Decoder) -> VisionTower | None:
 
 def text_of(decoder: Decoder, row: np.ndarray, images: Sequence[PreparedImage]) -> Text:
     """A row that was cut has lost its last images."""
-    ids = np.maximum(row, ~row)
+    ids = plain_ids(row)
     if images:
         held = int(np.count_nonzero(ids == images[0].processor.image_token))
         ends = itertools.accumulate(image.token_count for image in images)
@@ -85,7 +85,7 @@ def _add_tiles(batch: Batch, texts: Sequence[Text], places: Places) -> None:
 def image_fields(
     batch: Mapping[str, Tensor], tower: VisionTower | None, recomputes: bool
 ) -> dict[str, Tensor]:
-    """Within the step."""
+    """The `ForwardContext` fields for a batch's images. A trained `tower` runs here."""
     fields = {name: batch[name] for name in FIELDS if name in batch}
     if tower is None or _INDEX not in batch:
         return fields

@@ -24,7 +24,7 @@ _SHOWN = ("loss", "accuracy", "reward", "val_perplexity", "val_accuracy", "val_r
 
 @dataclass
 class Loop:
-    """It is not `fit`, which reads batches ahead: GRPO's depend on the step before."""
+    """Runs the steps. Keras' `fit` prefetches, and GRPO's batches need the latest weights."""
 
     step: Step
     batches: Batches
@@ -67,7 +67,7 @@ class Loop:
     def _steps(self, callbacks: keras.callbacks.CallbackList) -> Row:
         total, logs, shown = self.batches.settings.steps, Row(), dict[str, str]()
         with progress_bar(self.batches.verbose, total, "step", initial=self.progress.step) as bar:
-            bar.set_postfix_str("the first step compiles" * backend.compiles_shapes)
+            bar.set_postfix_str("the first step compiles" if backend.compiles_shapes else "")
             while self.progress.step < total and not self.step.stop_training:
                 logs = self._update(callbacks)
                 shown |= {k.replace("_", " "): f"{logs[k]:.4g}" for k in _SHOWN if k in logs}

@@ -92,7 +92,7 @@ class Softmax:
         wanted = self.trains if labels[1:] else 0
         zeros = ops.zeros((hidden.shape[-1], vocabulary) if wanted > 1 else (), "float32")
         of_head, by_token = backend.scan(step, zeros, [chunked(x) for x in (hidden, *labels)])
-        width = 1 + hidden.shape[-1] * bool(wanted)
+        width = 1 + hidden.shape[-1] if wanted else 1
         by_token = ops.reshape(ops.swapaxes(by_token, 0, 1), (batch, -1, width))[:, :length]
         return self._like_head([by_token[..., 0], by_token[..., 1:], of_head][: 1 + wanted])
 

@@ -1,7 +1,6 @@
 """A dry run: what would be learned, how long the rows are, and the memory that it would take."""
 
 import itertools
-import os
 import re
 import tempfile
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_llm.checkpoints.gguf.source import GgufSource
-from keras_llm.checkpoints.opening import open_source
+from keras_llm.checkpoints.opening import is_keras_or_adapter, open_source
 from keras_llm.checkpoints.quantized.methods import Method
 from keras_llm.data.corpus import Corpus, Layout
 from keras_llm.data.datafiles import Data
@@ -50,7 +49,7 @@ def described(
 
     No weight is read.
     """
-    if not isinstance(model, CausalLM) and _is_stored_otherwise(model):
+    if not isinstance(model, CausalLM) and is_keras_or_adapter(model):
         model = load(CausalLM, model, "auto")
     if isinstance(model, CausalLM):
         decoder, size = decoder_of(model), 0
@@ -79,10 +78,6 @@ def described(
         size or (model_bytes(config.architecture, quantization) if quantization else 0),
         vision,
     )
-
-
-def _is_stored_otherwise(name: Any) -> bool:
-    return os.fspath(name).endswith(".keras") or Path(name, "adapter_config.json").is_file()
 
 
 def preview(
@@ -120,9 +115,8 @@ def preview(
         if corpus.images.count:
             print(f"{corpus.images.count:,} images, whose tokens are among those")
         print(f"Tokens in a row: least {low}, median {middle}, 95th percentile {high}, most {most}")
-        batch = f"{settings.batch_size}" + f" x {settings.accumulation}" * (
-            settings.accumulation > 1
-        )
+        batch = str(settings.batch_size)
+        batch += f" x {settings.accumulation}" if settings.accumulation > 1 else ""
         print(f"{settings.steps:,} steps of {batch}, at a peak rate of {settings.learning_rate:g}")
         length, tokens = _largest_pass(corpus, settings)
     dtype = str(placement.choose_dtype(weights.dtype, config, "float32", {"float32"}))

@@ -120,12 +120,12 @@ class Step(FollowsEdits, keras.Model):
     def _before_softmax(
         self, batch: Batch, training: bool, routings: list[Tensor]
     ) -> tuple[Softmax, Tensor, Tensor]:
-        """With the hidden states and the head's matrix."""
+        """The chunked `Softmax`, the final hidden states and the head's matrix."""
         decoder, a = decoder_of(self.model), decoder_of(self.model).architecture
         hidden = decoder.final_norm(*self._forward(batch, training, routings))
         hidden = hidden if a.logit_scale == 1 else hidden * a.logit_scale
         axes, head, is_trained = head_matrix(decoder, hidden.dtype)
-        trains = (1 + is_trained) * training
+        trains = (2 if is_trained else 1) if training else 0
         return Softmax(axes, a.logit_soft_cap, self.objective.temperature, trains), hidden, head
 
     def _of_targets(self, logits: Tensor, targets: Tensor) -> Tensor:

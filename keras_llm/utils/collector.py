@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Around code whose objects last. A quarter of its time would go to looking for garbage."""
+    """Turn the collector off while long-lived objects are built. It saves 25% of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

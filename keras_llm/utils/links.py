@@ -3,7 +3,7 @@
 import re
 import stat
 import unicodedata
-from pathlib import Path
+from pathlib import Path, PurePath
 
 _MOST_LINKS = 40
 
@@ -19,6 +19,11 @@ def followed(path: Path) -> Path:
         if _is_shared(real):
             return own
     raise OSError(f"{path} is a link that leads in a circle.")
+
+
+def stays_inside(name: str | PurePath) -> bool:
+    """Whether a name that a file gives cannot lead out of the folder that it is joined to."""
+    return not PurePath(name).anchor and ".." not in PurePath(name).parts
 
 
 def place_of(path: Path) -> tuple[str, int | None]:

@@ -16,7 +16,7 @@ _VERSIONS = {
 
 
 def free_memory() -> int:
-    """Within a container's limit, and `ulimit`'s."""
+    """The bytes that this process may still allocate, within cgroup and `ulimit` limits."""
     own = psutil.Process().memory_info()
     # Mapped weights count as free, since they could be read again. Every token would have to.
     free = min([psutil.virtual_memory().available, *_left_in_cgroups()]) - getattr(own, "shared", 0)
@@ -24,7 +24,7 @@ def free_memory() -> int:
 
 
 def total_memory() -> int:
-    """With the swap, unless Windows' performance counters are off."""
+    """RAM plus swap, in bytes. Windows hides the swap if its performance counters are off."""
     swap = 0
     with contextlib.suppress(RuntimeError):
         swap = psutil.swap_memory().total

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from keras_llm.utils.links import followed, in_real_folder
+from keras_llm.utils.links import followed, in_real_folder, stays_inside
 
 SCRATCH = ".writing-"
 JOURNAL = "journal"
@@ -60,7 +60,7 @@ class Swap:
             return
         new, written, removed, present = json.loads((self.scratch / JOURNAL).read_bytes())
         # A folder may be a stranger's, and its journal must move nothing outside it.
-        if not all(map(_stays_inside, [new, *written, *removed])):
+        if not all(map(stays_inside, [new, *written, *removed])):
             raise ValueError(f"{self.scratch / JOURNAL} is damaged. Delete it.")
         changes = {
             name: self._change(self.folder / new, name, name in written)
@@ -104,7 +104,9 @@ class Swap:
     def _tidy(self, changes: dict[str, _Change]) -> None:
         for name, change in changes.items():
             with contextlib.suppress(OSError):
-                for spare in filter(None, (change.incoming, change.backup) * change.linked):
+                for spare in filter(
+                    None, (change.incoming, change.backup) if change.linked else ()
+                ):
                     spare.unlink(missing_ok=True)
                 for parent in PurePath(name).parents[:-1]:
                     (self.folder / parent).rmdir()  # fails unless it is empty
@@ -117,11 +119,7 @@ def files_in(folder: Path) -> Iterator[str]:
         yield from (Path(parent, name).relative_to(folder).as_posix() for name in sorted(files))
 
 
-def _stays_inside(name: str) -> bool:
-    return not PurePath(name).anchor and ".." not in PurePath(name).parts
-
-
 def flush(file: Path) -> None:
-    """Else a power cut could leave the new name with no content."""
+    """fsync before a rename, or a power cut could leave the new name with no content."""
     with file.open("r+b") as opened:
         os.fsync(opened.fileno())

@@ -24,6 +24,8 @@ def parse_bytes(value: str | float, what: str) -> int:
     """`24GB` and `24g` are 24 * 10⁹ bytes; `24GiB` is 24 * 2³⁰. A rate may end in `/s`."""
     text = str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
     match = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgtp])(i?))?b?(?:/s|ps)?", text.strip().lower())
+    if match and re.search(r"[KMGT]i?b(/s|ps)$", text.strip()):
+        raise ValueError(f"{what} is {value!r}, which is in bits. Give bytes, as in 50GB/s.")
     size = 0
     if match:
         base = 1024 if match[3] else 1000

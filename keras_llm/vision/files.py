@@ -16,7 +16,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
 def held(image: Any) -> bytes | Image.Image:
-    """Its content as it is now: a file's bytes, which are small, or else its pixels."""
+    """Snapshot an image: the encoded bytes of a file or a data URL, or else RGB pixels."""
     if isinstance(image, str) and image[:5].lower() == "data:":
         return from_data_url(image)
     if isinstance(image, str) and image.lower().startswith(("http://", "https://")):
@@ -40,7 +40,7 @@ def from_data_url(url: str) -> bytes:
 
 
 def decoded(content: bytes | Image.Image) -> Image.Image:
-    """Of an animation, the first frame."""
+    """Decode to upright RGB. An animation gives its first frame."""
     if isinstance(content, Image.Image):
         return content
     if len(content) > MAX_BYTES:

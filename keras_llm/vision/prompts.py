@@ -93,7 +93,7 @@ class PromptImages:
         return [own for own in self.placed if own.span.start < stop and start < own.span.stop]
 
     def two_way_span(self, stop: int) -> range | None:
-        """The one that a chunk would split by stopping there."""
+        """The two-way image span that a prefill chunk ending at `stop` would split."""
         split = self.within(stop, stop) if self._processor.two_way else []
         return split[0].span if split else None
 

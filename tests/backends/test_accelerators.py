@@ -389,7 +389,7 @@ def test_graphs_give_the_same_text_to_interleaved_streams(name):
         assert texts == expected and made.called
         made.reset_mock()  # it holds its arguments
         del streams
-        scheduler_of(model)._start_over()  # which drops the pools
+        scheduler_of(model)._reset()  # which drops the pools
         gc.collect()
         assert not any(each._graphs for each in engine_of(model).decode_step.graphs.values())
 

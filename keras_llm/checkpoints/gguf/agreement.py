@@ -54,7 +54,7 @@ def _differences(ours: Any, theirs: Any, path: str, kind: Kind) -> Iterator[tupl
 
 
 def _of_effect(rope: Rope, names: list[str], kind: Kind) -> list[str]:
-    """Those that the settings decide. The rest are in the divisors, or change nothing."""
+    """The RoPE fields to compare. The rest are in the frequency tensors, or have no effect."""
     if divided_as(rope, kind):
         return ["theta", "interleaved"]
     names = [name for name in names if name != "sections"]  # the file counts each axis' pairs

@@ -8,7 +8,7 @@ import numpy as np
 _KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _KEYS["repetition_penalty"] = "penalty_repeat"
 _SUPPRESSED = "tokenizer.ggml.suppress_tokens"
-# These decide which tokens may come, or where a text ends, and have no key.
+# Fields of a generation config that GGUF cannot store.
 _UNSAID = (
     "stop_strings bad_words_ids begin_suppress_tokens sequence_bias no_repeat_ngram_size "
     "encoder_no_repeat_ngram_size forced_bos_token_id forced_eos_token_id"

@@ -20,7 +20,7 @@ _INERT = dict.fromkeys(
 
 
 class Described:
-    """`settings` lack the architecture's name in their keys."""
+    """A GGUF model's metadata and tensor shapes. Keys lack the `<architecture>.` prefix."""
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class Described:
         self.kind, self.shapes, self.divisors = kind, shapes, divisors
         self.settings = Config(settings, _INERT, f"{kind.name}.")
         blocks = self.settings.count("block_count", most=MAX_LAYERS)
-        later = self.settings.get("nextn_predict_layers")  # they guess further tokens
+        later = self.settings.get("nextn_predict_layers")  # multi-token prediction
         later = self.settings.count("nextn_predict_layers", most=blocks - 1) if later else 0
         self.layers = range(blocks - later)
         self._in_blocks = {re.sub(r"^blk\.\d+\.", "", name): s for name, s in shapes.items()}
@@ -62,7 +62,7 @@ class Described:
         return [each.count(name, least=0) for name, each in entries]
 
     def pattern(self, key: str, period: int) -> list[bool]:
-        """True but for every so many layers, unless the file has another period or a list."""
+        """A flag per layer, false in every `period`-th. The file's `key` overrides that."""
         if isinstance(self.settings.get(key), list):
             return [bool(one) for one in self.settings.get(key)[: len(self.layers)]]
         period = self.settings.optional_count(key) or period

@@ -85,7 +85,7 @@ def _usual(file: Described) -> Fields:
         fields["layer_types"] = [FULL for _ in file.layers]
     if window or not file.kind.name.startswith("gemma"):
         fields["sliding_window"] = window
-    cap = 30.0 * (file.kind.name in _CAPPED)
+    cap = 30.0 if file.kind.name in _CAPPED else 0.0
     cap = settings.get("final_logit_softcapping") if "final_logit_softcapping" in settings else cap
     if turned != head_dim:
         fields["partial_rotary_factor"] = turned / max(head_dim, 1)

@@ -2,14 +2,13 @@
 
 import os
 import struct
-from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from keras_llm.checkpoints.gguf.header import MAGIC, read_header
-from keras_llm.utils.outputs import staged_file
+from keras_llm.checkpoints.gguf.small_files import gguf_writer
 
 _SUFFIXES = (".gguf", ".gguf_file", ".imatrix", ".dat")
 
@@ -22,7 +21,7 @@ class Squares(NamedTuple):
 
 
 def imatrix_named(names: object) -> Path | None:
-    """If that is the name of one, or a list of it alone."""
+    """The path, if `names` is one file with an importance matrix's suffix. Else None."""
     name = names[0] if isinstance(names, list | tuple) and len(names) == 1 else names
     is_name = isinstance(name, str | os.PathLike) and Path(name).suffix.lower() in _SUFFIXES
     return Path(str(name)).expanduser() if is_name else None
@@ -60,10 +59,8 @@ def _from_older_form(path: Path) -> dict[str, np.ndarray]:
 
 
 def write_imatrix(path: Path, squares: dict[str, Squares], rows: int, length: int) -> None:
-    """They are of so many rows of tokens, of that length."""
-    import gguf
-
-    with staged_file(path) as new, closing(gguf.GGUFWriter(new, "")) as writer:
+    """Write an importance matrix that was measured on `rows` sequences of `length` tokens."""
+    with gguf_writer(path, "") as writer:
         writer.add_type("imatrix")
         writer.add_array("imatrix.datasets", ["keras_llm"])
         writer.add_uint32("imatrix.chunk_count", rows)
@@ -71,6 +68,3 @@ def write_imatrix(path: Path, squares: dict[str, Squares], rows: int, length: in
         for name, (sums, counts) in squares.items():
             writer.add_tensor(f"{name}.in_sum2", sums.astype("float32"))
             writer.add_tensor(f"{name}.counts", counts.astype("float32")[:, None])
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()

@@ -17,7 +17,7 @@ class Kind:
             call for another.
         fields: What llama.cpp takes for granted, as fields of a config.
         period: Every so many layers one has no window, unless the file says otherwise.
-        pairs_neighbours: Its RoPE does, so the rows of queries and keys are dealt anew.
+        pairs_neighbours: Its RoPE is interleaved, so the rows of q_proj and k_proj are permuted.
         divided: The kinds of RoPE for which it reads a tensor of divisors.
         fused: The names in `table.FUSIONS` that it is written with.
         renames: Where its tensors' names are not the usual ones.

@@ -12,7 +12,7 @@ import numpy as np
 from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import count_parameters
 from keras_llm.checkpoints import prediction
-from keras_llm.checkpoints.base import Checkpoint, Floats, OpenMtp, ReadRows
+from keras_llm.checkpoints.base import Checkpoint, Floats, OpenMtp, ReadRows, common_dtype
 from keras_llm.checkpoints.gguf import blocks, rope
 from keras_llm.checkpoints.gguf.header import FLOATS, Tensor
 from keras_llm.checkpoints.gguf.kinds import Kind
@@ -72,7 +72,7 @@ class GgufCheckpoint(Checkpoint):
             if name.endswith(".input_scale"):  # for rounding activations to NVFP4
                 continue
             if found := re.match(r"blk\.(\d{1,6})\.(attn_[kv][._])?", name):
-                layer = int(found[1])  # a later one guesses further tokens
+                layer = int(found[1])  # any past the last block is for multi-token prediction
                 if layer >= len(blocks) and self._guesses(layer):
                     continue
                 if layer < len(blocks) and found[2] and blocks[layer].borrows_from is not None:
@@ -104,7 +104,7 @@ class GgufCheckpoint(Checkpoint):
 
     def dtype_of(self, weight: Weight) -> str | None:
         found = {_DTYPES.get(self._tensors[piece.name].type) for piece in self._pieces[weight.path]}
-        return found.pop() if len(found) == 1 else None if None in found else "float32"
+        return common_dtype(found)
 
     def read_into(self, weight: Weight, value: np.ndarray) -> None:
         if not weight.role:

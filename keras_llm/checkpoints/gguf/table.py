@@ -239,7 +239,7 @@ def _ordered(leaf: str, rows: np.ndarray, mixer: Any, kind: Kind) -> np.ndarray:
     by_value = leaf.startswith(("in_proj_", "conv1d", "A_log", "dt_bias"))
     if not (by_value and kind.name.startswith("qwen35")):
         return rows
-    keys = 2 * mixer.num_key_heads * mixer.key_dim * (leaf in ("in_proj_qkv", "conv1d"))
+    keys = 2 * mixer.num_key_heads * mixer.key_dim if leaf in ("in_proj_qkv", "conv1d") else 0
     return np.concatenate([rows[:keys], _in_turn(rows[keys:], mixer)])
 
 

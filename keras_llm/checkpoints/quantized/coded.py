@@ -26,7 +26,7 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Coded(Derived):
-    """`groups` has each input's. They are of one `size`, but for the last."""
+    """A matrix quantized in groups of `size` inputs. `groups` is GPTQ's `g_idx`, if any."""
 
     bits: int
     has_biases: bool

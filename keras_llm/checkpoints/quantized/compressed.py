@@ -1,4 +1,4 @@
-"""compressed-tensors: integers, quantized or not, and FP8. Activations are never quantized here."""
+"""compressed-tensors: integers, bit-packed or not, and FP8. Activations stay in floats here."""
 
 import numpy as np
 
@@ -56,15 +56,15 @@ def read(tensors: Tensors, settings: Config) -> Tensors:
 
 
 def _of_integers(tensors: Tensors, name: str, stored: Stored, known: list[Config]) -> Stored:
-    """Codes and zeros are signed. QuantizedRows ones have half their range added."""
+    """Codes and zeros are signed. Bit-packed ones have half their range added."""
     scales, zeros = tensors.pop(f"{name}_scale"), tensors.pop(f"{name}_zero_point", None)
-    is_quantized, shape, bits = stored.name.endswith("_packed"), stored.shape, 8
-    if is_quantized:
+    is_packed, shape, bits = stored.name.endswith("_packed"), stored.shape, 8
+    if is_packed:
         sizes = expect(beside(tensors, stored, f"{name}_shape", 1), ["I64", "I32"], (2,))
         shape, widths = tuple(sizes.read().tolist()), [s.get("num_bits") or 4 for s in known] or [4]
         bits = next((b for b in widths if (words_for(shape[1], b),) == stored.shape[1:]), widths[0])
         expect(stored, ["I32"], (shape[0], words_for(shape[1], bits)))
-    outputs, inputs = shape if is_quantized else expect(stored, ["I8"], (*shape, 1, 1)[:2]).shape
+    outputs, inputs = shape if is_packed else expect(stored, ["I8"], (*shape, 1, 1)[:2]).shape
     count, is_one = scales.shape[-1] if scales.shape else 1, scales.shape in ((), (1,))
     sizes_known = (s.get("group_size") or -1 for s in known)
     size = next((n for n in sizes_known if n > 0 and -(-inputs // n) == count), None)
@@ -83,7 +83,7 @@ def _of_integers(tensors: Tensors, name: str, stored: Stored, known: list[Config
 
     def decode(start: int, stop: int) -> Rows:
         codes, own = stored.read_rows(start, stop), np.full((stop - start, count), 2 ** (bits - 1))
-        codes = numbers_in(codes, bits, inputs) if is_quantized else codes.view("uint8") ^ 128
+        codes = numbers_in(codes, bits, inputs) if is_packed else codes.view("uint8") ^ 128
         if zeros and zeros.dtype == "I32":
             own = numbers_in(zeros.read().T, bits, stop)[:, start:].T
         elif zeros:

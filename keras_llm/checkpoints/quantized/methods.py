@@ -61,7 +61,7 @@ class Method:
         return mlx.as_transformers_has_them(mxfp4.join_pairs(tensors), self._config)
 
     def least_quantization(self) -> dict[str, tuple[Part, ...]]:
-        """By the config alone: the checkpoint takes at least as much as this would."""
+        """The smallest formats that the config allows: a lower bound on the model's memory."""
         format, roles = with_zeros(4, 128), ["projection", "experts"]
         if self.name == "mxfp4":
             format, roles = MXFP4, ["experts"]

@@ -68,9 +68,10 @@ def _matrix(words: Stored, scales: Stored, biases: Stored | None, settings: Conf
 
 
 def as_transformers_has_them(tensors: Tensors, config: ModelConfig) -> Tensors:
-    """Quantized or not. A checkpoint from elsewhere has none of these tensors."""
+    """Undo MLX's layout of convolutions, norms and experts. Other tensors pass through."""
     found: Tensors = {}
-    turned = {n for n, t in tensors.items() if ".conv" in n and t.shape[1:] > (1,) == t.shape[2:]}
+    convolutions = {name: t.shape for name, t in tensors.items() if ".conv" in name}
+    turned = {name for name, shape in convolutions.items() if shape[2:] == (1,) and shape[1] > 1}
     has_one = turned and config.architecture.norm.scale == "one_plus_weight"
     for name, tensor in tensors.items():
         stack = _STACK.search(name)
@@ -102,7 +103,7 @@ def _less_one(norm: Stored) -> Stored:
 
 
 def _in_turn(gate: Stored, up: Stored) -> Stored:
-    """As gpt-oss has its biases."""
+    """Interleave the gate's and the up projection's biases, as gpt-oss stores them."""
     experts, width = expect(gate, [up.dtype], up.shape).shape
 
     def both() -> np.ndarray:

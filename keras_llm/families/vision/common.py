@@ -11,7 +11,7 @@ from keras_llm.architecture.vision import Patches
 from keras_llm.families import common
 from keras_llm.utils.fields import MAX_LAYERS, Config
 
-BILINEAR, BICUBIC, LANCZOS = 2, 3, 1
+LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # as preprocessor_config.json numbers them
 HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 CLIP = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
@@ -93,7 +93,7 @@ def merge_size(config: Config, name: str, size: int, side: int) -> int:
 
 
 def same(settings: Config, name: str, wanted: Any) -> None:
-    """A setting of the image processor that the tower fixes."""
+    """Refuse a setting of the image processor that differs from what the tower needs."""
     if settings.get(name) is not None and name in settings:
         settings.choice(name, [wanted])
 

@@ -20,7 +20,7 @@ _SHARED = ("tie_word_embeddings", "vocab_size", "dtype")  # at the top, and in t
 
 @dataclass(frozen=True)
 class VisionConfig:
-    """Nothing is checked until `tower` or `processor` is read, so text never fails by it.
+    """A checkpoint's vision settings. They are checked lazily, so bad ones never break text.
 
     Attributes:
         fields: The top of config.json, without its `text_config`.

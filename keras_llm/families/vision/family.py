@@ -1,4 +1,4 @@
-"""What a file of this folder declares, and a multimodal config once it has been read."""
+"""`VisionFamily` and `TowerNames`: what each file of this folder declares."""
 
 from __future__ import annotations
 

@@ -12,8 +12,8 @@ from starlette.responses import Response
 
 from keras_llm.generation.transcripts import Piece
 from keras_llm.serving import limits, streams
-from keras_llm.serving.bodies import Body, Count, Fields, Stop, Stops, as_list
-from keras_llm.serving.chats import Schema, enforced, sampling
+from keras_llm.serving.bodies import Count, Fields, SamplingBody, Stop, Stops, as_list
+from keras_llm.serving.chats import Schema, enforced
 from keras_llm.serving.refusals import Json, Refusal, as_json
 from keras_llm.serving.runner import Job
 
@@ -27,7 +27,7 @@ class ResponseFormat(Fields):
     json_schema: Schema = Schema()
 
 
-class Generation(Body):
+class Generation(SamplingBody):
     spellings: ClassVar[Mapping[str, str]] = {
         "max_new_tokens": "max_tokens",
         "min_new_tokens": "min_tokens",
@@ -36,18 +36,13 @@ class Generation(Body):
     }
     max_tokens: Count | None = None
     n: int = Field(1, ge=1, le=limits.CHOICES)
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
     stop: Stop | Stops | None = None
-    seed: int | None = None
-    temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
     # As vLLM and llama.cpp have them.
-    top_k: int | None = Field(None, ge=-1)
     min_p: float | None = None
     repetition_penalty: float | None = None
     min_tokens: Count | None = None
@@ -63,8 +58,7 @@ class Generation(Body):
             "repetition_penalty",
         }
         return self.model_dump(include=same) | {
-            **sampling(self.temperature, self.top_p, self.top_k, as_list(self.stop or "")),
-            "seed": self.seed and self.seed % 2**64,
+            **self.sampling(as_list(self.stop or "")),
             "min_new_tokens": self.min_tokens,
             "stop_token_ids": [] if self.ignore_eos else None,
         }

@@ -86,7 +86,7 @@ class CallStream:
             yield CallDelta("arguments", new)
 
     def _so_far(self, head: re.Match[str]) -> Iterator[CallDelta]:
-        """Of a list of calls, only the first."""
+        """Stream what is settled of an unfinished call. Of a list of calls, only the first."""
         notation, text = self._parser.format.notation, head.string[head.end() :]
         closed = self._closed_pairs(head) if notation and notation.pair else _closed_brackets(text)
         again = self._parser.head.match(head.string[: head.end()] + closed, head.start())
@@ -118,7 +118,7 @@ class CallStream:
 
 
 def _closed_brackets(text: str) -> str:
-    """Within a string, that is ended. Elsewhere the text is cut at its last comma."""
+    """Complete partial JSON: close an open string or cut at the last comma, and add brackets."""
     closing, at_comma = "", (0, "")
     for piece in _PIECE.finditer(text):
         if quote := piece["quote"]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_llm.text.chat.conversation import with_arguments, with_fitting_arguments
-from keras_llm.text.chat.parts import joined
+from keras_llm.text.chat.parts import Message, joined
 from keras_llm.text.chat.replies import ReplyReader
 from keras_llm.text.chat.reply_formats import ReplyFormat, format_of
 from keras_llm.text.chat.schemas import Schema
@@ -18,7 +18,6 @@ from keras_llm.text.codec import Codec
 from keras_llm.utils.fields import Config
 
 OPTIONS = ("tool_choice", "parallel_tool_calls")
-Message = Mapping[str, Any]
 
 
 class Dialogue:
@@ -77,7 +76,7 @@ class Dialogue:
             name = Config(function_of(choice), {}, "tool_choice's ").choice("name", self.tools)
             self.tools = {name: self.tools[name]}
         else:
-            choices = [None, "auto", "none", *["required"] * bool(self.tools)]
+            choices = [None, "auto", "none"] + (["required"] if self.tools else [])
             Config({"tool_choice": choice}, {}).choice("tool_choice", choices)
         self.tools = {} if choice == "none" else self.tools
         self.must_call = choice not in (None, "auto", "none")
@@ -124,7 +123,7 @@ def _written(calls: Sequence[tuple[str, str]], format: ReplyFormat) -> str:
 
 
 def _with_tools(messages: Sequence[Any], tools: Any, format: ReplyFormat) -> list[Message]:
-    """For a template that knows no tools. Not every one has a system role, so the user tells."""
+    """Describe the tools in the first user message, for a template that does not read them."""
     listed = "\n".join(json.dumps(function_of(tool), ensure_ascii=False) for tool in tools)
     call = _written([("its_name", '{"its_parameter": "a value"}')], format)
     told = f"You can call these functions:\n{listed}\n\nTo call one, write:\n{call}\n\n"

@@ -13,7 +13,7 @@ from keras_llm.text.chat import schemas
 from keras_llm.text.chat.schemas import Schema
 
 _WORDS = {"None": "null", "True": "true", "False": "false"}
-_AS_JSON = {"(": "{", ")": "}", "=": ":"}
+_AS_OBJECT, _AS_LIST = {"(": "{", ")": "}"}, {"(": "[", ")": "]"}
 _PIECE = re.compile(
     r"""\s*(?: <\|"\|>(?P<raw>.*?)<\|"\|> | (?P<double>"(?:[^"\\]|\\.)*")
     | (?P<single>'(?:[^'\\]|\\.)*') | (?P<sign>[][{}(),:=])
@@ -69,11 +69,14 @@ def _read_brackets(text: str, at: int) -> tuple[Any, int]:
         piece, at = found[0].strip(), found.end()
         if found["raw"] is not None:
             piece = json.dumps(found["raw"])
-        elif found["single"]:
-            piece = json.dumps(ast.literal_eval(piece))
+        elif found["single"] or (found["double"] and "\\'" in piece):
+            piece = json.dumps(ast.literal_eval(piece.replace("\n", "\\n")))
         elif found["word"]:
             piece = json.dumps(piece) if found["names"] else _WORDS.get(piece, piece)
-        pieces.append(_AS_JSON.get(piece, piece))
+        elif piece in _AS_LIST:  # a tuple, unless they enclose the arguments
+            is_outermost = (piece, depth) in (("(", 0), (")", 1))
+            piece = (_AS_OBJECT if is_outermost else _AS_LIST)[piece]
+        pieces.append(":" if piece == "=" else piece)
         depth += (pieces[-1] in ("{", "[")) - (pieces[-1] in ("}", "]"))
     return JSON.decode("".join(pieces)), at
 

@@ -1,6 +1,7 @@
 """Messages whose content is a list of parts, among which there may be images."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -60,24 +61,39 @@ def images_in(messages: Sequence[Message]) -> list[PreparedImage]:
 
 
 def for_template(messages: Sequence[Message], template: str) -> list[Message]:
-    """A template is a stranger's program, so it sees only that there is an image."""
+    """Contents in the form that the template reads. It is untrusted, so it gets no pixels."""
     messages = _with_parts(messages, lambda part: {"type": "image"} if is_image(part) else part)
-    if not _needs_parts(template):
+    if not _reads(template, in_parts=True):
+        convert = as_text
+    elif not _reads(template, in_parts=False):
+        convert = as_parts
+    else:
         return list(messages)
-    return [{**m, "content": as_parts(m["content"])} if "content" in m else m for m in messages]
+    return [{**m, "content": convert(m["content"])} if "content" in m else m for m in messages]
 
 
-@functools.lru_cache(maxsize=8)
-def _needs_parts(template: str) -> bool:
-    """Some templates for images drop a content that is a string."""
+@functools.lru_cache(maxsize=16)
+def _reads(template: str, in_parts: bool) -> bool:
+    """Given the other form, a template fails, drops the content or prints it as Python does."""
+    message = {"role": "user", "content": as_parts("KerasLlmText") if in_parts else "KerasLlmText"}
+    try:
+        text = render(template, [message], {"bos_token": "", "eos_token": ""})
+    except ValueError:
+        return False
+    return "KerasLlmText" in text and not re.search(r"""["']text["']: ["']KerasLlmText""", text)
 
-    def shows(content: Any) -> bool:
-        try:
-            return "KerasLlmText" in render(template, [{"role": "user", "content": content}], {})
-        except ValueError:
-            return False
 
-    return "image" in template and not shows("KerasLlmText") and shows(as_parts("KerasLlmText"))
+def is_text(part: Any) -> bool:
+    return (
+        isinstance(part, Mapping) and part.get("type") == "text" and type(part.get("text")) is str
+    )
+
+
+def as_text(content: Any) -> Any:
+    """Parts that are all text become one string."""
+    if isinstance(content, list | tuple) and all(map(is_text, content)):
+        return "".join(part["text"] for part in content)
+    return content
 
 
 def as_parts(content: Any) -> Any:

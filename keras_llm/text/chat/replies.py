@@ -86,7 +86,7 @@ class ReplyReader:
         return [*parts, Part("content", rest)] if (rest := self._stop.finish()) else parts
 
     def _markers(self) -> tuple[dict[str, str], dict[str, str]]:
-        """The state that each leads to: those that count anywhere, and only before any text."""
+        """Two maps of marker -> next state: those valid anywhere, and only before any text."""
         format, thought = self._format, self._format.thought
         if self._state == "reasoning":
             calls = dict.fromkeys(format.starts if self._tools else (), _CALLS_IN_REASONING)

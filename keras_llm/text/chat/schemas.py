@@ -42,12 +42,12 @@ def _listed(value: Any) -> list[Any]:
 
 
 def values_of(case: Schema) -> list[Any]:
-    """Those that it lists."""
+    """The values of its `const` or `enum`."""
     return [case["const"]] if "const" in case else _listed(case.get("enum"))
 
 
 def types_of(schema: Any, root: Schema) -> set[str]:
-    """None, if it does not say."""
+    """The JSON types that the schema allows. Empty if it does not say."""
     found = set()
     for case in cases_of(schema, root):
         named = [str(name).lower() for name in _listed(case.get("type"))]
@@ -68,7 +68,7 @@ def property_of(parameters: Schema, name: str) -> Schema:
 
 
 def plain_string(schema: Any, root: Schema) -> Schema | None:
-    """Its case for strings, if only lengths or a list limit that, and any other case is null."""
+    """The schema of a string, or nullable one, limited only by length or `enum`. Else None."""
     if types_of(schema, root) - {"null"} != {"string"}:
         return None
     cases = [case for case in cases_of(schema, root) if case.get("type") != "null"]

@@ -77,7 +77,7 @@ class CallParser:
             value, end = JSON.raw_decode(text, len(text) - len(text[head.end() :].lstrip()))
         listed = value if isinstance(value, list) else [value]
         calls = [(name, value)] if name else list(map(_unwrapped, listed))
-        tail = re.compile(self.format.tail * needs_tail).match(text, end)
+        tail = re.compile(self.format.tail if needs_tail else "").match(text, end)
         # With no marker before it, only its name and its keys tell a call from any other JSON.
         is_known = head[0] or (calls[0][0] in self.tools and value.keys() & _ARGUMENTS)
         if not (tail and calls and is_known and all(isinstance(a, dict) for _, a in calls)):
@@ -88,5 +88,7 @@ class CallParser:
 def _unwrapped(call: Any) -> tuple[str, Any]:
     if not (isinstance(call, dict) and isinstance(call.get("name"), str)):
         raise ValueError("It is no call.")
-    arguments = call.get("arguments", call.get("parameters", {}))
+    arguments = call.get("arguments", call.get("parameters"))
+    if arguments in (None, ""):
+        return call["name"], {}
     return call["name"], JSON.decode(arguments) if isinstance(arguments, str) else arguments

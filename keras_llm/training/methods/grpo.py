@@ -11,7 +11,7 @@ import numpy as np
 from keras_llm.backends import backend
 from keras_llm.data.corpus import Corpus, Layout
 from keras_llm.data.datafiles import Data
-from keras_llm.data.packing import Text
+from keras_llm.data.packing import Text, plain_ids
 from keras_llm.models.causal_lm import CausalLM
 from keras_llm.training.batches import Batches, Passes, by_token
 from keras_llm.training.jobs import PathLike
@@ -142,7 +142,7 @@ class Rollouts(Batches):
         self, corpus: Corpus, indices: Sequence[int], draw: int
     ) -> tuple[list[Text], np.ndarray]:
         model, sampling = self._step.model, self.sampling
-        prompts = [np.maximum(row, ~row) for index in indices for row in corpus[index]]
+        prompts = [plain_ids(row) for index in indices for row in corpus[index]]
         seed = int(np.random.default_rng([self.settings.seed, draw]).integers(2**31))
         with _unrestricted(model):
             replies = model.generate_ids(
@@ -182,7 +182,7 @@ class Rollouts(Batches):
 
 @contextmanager
 def _unrestricted(model: CausalLM) -> Iterator[None]:
-    """The loss is of the model's own distribution, so that is what is drawn from."""
+    """Drop the checkpoint's sampling defaults, so that replies are drawn on-policy."""
     own = model.generation_config
     model.generation_config = {k: own[k] for k in ("eos_token_id", "stop_strings") if k in own}
     try:

@@ -92,12 +92,12 @@ class RunFolder:
             )
 
     def rehearse(self, decoder: Decoder, lora: bool) -> None:
-        """Find now the file in the way, or the input, that would stop the last step."""
+        """Check before training that the final save would replace no input or foreign file."""
         if not self._output:
             return
         names = [
             _KERAS if replaced_paths(decoder) else SINGLE,
-            *[f"adapter/{name}" for name in (adapters.CONFIG, adapters.WEIGHTS)] * lora,
+            *[f"adapter/{name}" for name in (adapters.CONFIG, adapters.WEIGHTS) if lora],
         ]
         with self._output.draft() as new:
             for folder in (new, new / "best"):
@@ -187,7 +187,7 @@ def _touch(folder: Path, names: list[str]) -> None:
 
 def _model_files(folder: Path, lora: bool, whole: bool = False) -> list[Path]:
     alone = saving.files_of_adapter(folder / "adapter") if lora else []
-    alone += [folder / _KERAS] * whole
+    alone += [folder / _KERAS] if whole else []
     return [*checkpoint_files(folder), *tokenizer_files(folder), *alone]
 
 
@@ -195,13 +195,13 @@ def _run_files(folder: Path) -> list[Path]:
     """The files that a run wrote here. Of a folder that was never a run's, only its model."""
     begun = (folder / _UNFINISHED).is_file() or (folder / _STATE).is_file()
     logged = is_log(folder / "log.csv")
-    names = [*_TOKENS] * (begun or "digest" in peek_json(folder / _TOKENS[0]))
+    names = [*_TOKENS] if begun or "digest" in peek_json(folder / _TOKENS[0]) else []
     if not begun and not logged:
         model = _model_files(folder, False) if checkpoint_files(folder) else []
         return [*model, *(folder / name for name in names)]
-    names += [_STATE, _UNFINISHED, *_RECORD[not logged :]]
+    names += [_STATE, _UNFINISHED, *(_RECORD if logged else _RECORD[1:])]
     lora = _used_lora(folder)
-    names += [_KERAS, f"best/{_KERAS}"] * (not checkpoint_files(folder))
+    names += [] if checkpoint_files(folder) else [_KERAS, f"best/{_KERAS}"]
     found = [*_model_files(folder, lora), *_model_files(folder / "best", lora)]
     found += _shard_files(folder)
     return [path for path in (*found, *(folder / name for name in names)) if path.is_file()]
@@ -220,7 +220,7 @@ def _used_lora(folder: Path) -> bool:
 
 
 def _results(folder: Path) -> list[Path]:
-    """What would be missed. An attempt that stopped before its first checkpoint has nothing."""
+    """A run's files that are worth keeping. There are none before its first checkpoint."""
     spare = [*_TOKENS, _UNFINISHED]
     if (folder / _UNFINISHED).is_file() or (folder / _TOKENS[0]).is_file():
         spare += _RECORD

@@ -86,7 +86,7 @@ class Run:
         return identity
 
     def difference(self, saved: Identity, now: Identity) -> str | None:
-        """In words. The data is compared as it is read."""
+        """Describe the first setting that differs, or give None. `Corpus` compares the data."""
         now = now | {name: saved.get(name) for name in ("data", HELD)}
         decoder = decoder_of(self.model)
         if not self.lora and decoder.provenance.tuned_from == saved.get(START):

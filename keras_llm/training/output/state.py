@@ -118,7 +118,7 @@ def _shard_files(path: Path) -> list[Path]:
 
 
 def check_whole(path: Path) -> None:
-    """The processes divide the work."""
+    """Verify a checkpoint's checksums. Each process checks a share of its files."""
     _check_file(path)
     for file in _shard_files(path)[backend.process_index() :: backend.process_count()]:
         _check_file(file)

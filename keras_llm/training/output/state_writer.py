@@ -51,7 +51,7 @@ class StateWriter:
             self._writing.set_result(self._write(folder, files))
 
     def settle(self, wait: bool = False) -> None:
-        """Between two steps. Once every process has written its part, the checkpoint counts."""
+        """Commit the pending checkpoint, if every process has written its part."""
         if not self._writing:
             return
         own = self._writing.result() if wait or self._writing.done() else None

@@ -26,14 +26,14 @@ def name_for(model: str) -> str:
 
 
 def mmproj_among(names: Iterable[str], model: str) -> str | None:
-    """One that has the model's name. One that names none serves if there is no other model."""
+    """The mmproj file named after `model`, or a generic one if there is no other model."""
 
     def stem(name: str) -> str:
         return re.sub(r"mmproj|\bmodel\b|[\W_]", "", tags.without_type(name).lower())
 
-    files = sorted(name for name in names if name.lower().endswith(".gguf"))
+    files = tags.gguf_files(names)
     is_alone = {stem(name) for name in tags.models_among(files)} <= {stem(model)}
-    wanted = {stem(model), *[""] * is_alone}
+    wanted = {stem(model), ""} if is_alone else {stem(model)}
     found = [name for name in files if "mmproj" in name.lower() and stem(name) in wanted]
 
     def rank(name: str) -> tuple[bool, int]:

@@ -34,7 +34,8 @@ def never_ends(tokens: Collection[str]) -> set[str]:
     """gpt-oss closes a message within its reply by <|end|>, and to Gemma 4 </s> is HTML."""
     calls = "<|call|>" in tokens or "<|calls|>" in tokens
     is_harmony = calls and ("<|return|>" in tokens or "<|flush|>" in tokens)
-    return {*["<|end|>"] * is_harmony, *["</s>"] * ("<|tool_response>" in tokens)}
+    applies = {"<|end|>": is_harmony, "</s>": "<|tool_response>" in tokens}
+    return {token for token in applies if applies[token]}
 
 
 def ends_among(tokens: Collection[str]) -> list[str]:

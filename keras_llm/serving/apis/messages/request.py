@@ -7,11 +7,18 @@ from pydantic import Field
 
 from keras_llm.serving import chats, limits
 from keras_llm.serving.blocks import unsealed
-from keras_llm.serving.bodies import Body, Count, Fields, Many, Stops, ToolName
+from keras_llm.serving.bodies import (
+    BY_TYPE,
+    Count,
+    Fields,
+    Many,
+    SamplingBody,
+    Stops,
+    ToolName,
+)
 from keras_llm.serving.chats import ChatRequest, DataUrl
 from keras_llm.serving.refusals import Json, at_field
 
-_BY_TYPE = Field(discriminator="type")
 _ONLY_FOR = {"tool_use": "assistant", "thinking": "assistant", "tool_result": "user"}
 # Claude Code begins its system prompt so. It is for Anthropic, and would spoil the prefix cache.
 _BILLING = "x-anthropic-billing-header:"
@@ -40,11 +47,12 @@ class ToolReference(Fields):
 class ToolResult(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Many[Annotated[Text | Image | ToolReference, _BY_TYPE]] = ""
+    content: str | Many[Annotated[Text | Image | ToolReference, BY_TYPE]] = ""
     is_error: bool = False
 
     def turn(self, field: str) -> Json:
-        parts = ["Error:"] * self.is_error + _parts(self.content, field)
+        parts = _parts(self.content, field)
+        parts = ["Error:", *parts] if self.is_error else parts
         return {
             "role": "tool",
             "tool_call_id": self.tool_use_id,
@@ -81,7 +89,7 @@ def _parts(content: Any, field: str) -> list[Any]:
 
 class Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | Many[Annotated[Text | Image | ToolUse | ToolResult | Thinking, _BY_TYPE]]
+    content: str | Many[Annotated[Text | Image | ToolUse | ToolResult | Thinking, BY_TYPE]]
 
     def blocks(self) -> list[Any]:
         return [] if isinstance(self.content, str) else self.content
@@ -161,7 +169,7 @@ class ContextManagement(Fields):
     edits: Many[ClearThinking] = []
 
 
-class CountBody(Body):
+class CountBody(SamplingBody):
     main = "messages"
     spellings: ClassVar[Mapping[str, str]] = {
         "max_new_tokens": "max_tokens",
@@ -178,11 +186,7 @@ class CountBody(Body):
     output_format: Format | None = None
     context_management: ContextManagement = ContextManagement()
     max_tokens: Count | None = None
-    temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: Count | None = None
     stop_sequences: Stops = []
-    stream: bool = False
 
     def chat(self) -> ChatRequest:
         turns, format = self._turns(), self.output_config.format or self.output_format
@@ -192,7 +196,7 @@ class CountBody(Body):
             self.tool_choice.for_template(),
             not self.tool_choice.disable_parallel_tool_use,
             continue_final_message=turns[-1]["role"] == "assistant",
-            options=chats.sampling(self.temperature, self.top_p, self.top_k, self.stop_sequences),
+            options=self.sampling(self.stop_sequences),
             max_tokens=self.max_tokens,
             schema=format.value if format else None,
             effort=self.output_config.effort,

@@ -38,7 +38,8 @@ async def create(service: Service, request: Request) -> Response:
     try:
         job = await target.start(request, body, lambda preparer: preparer.chat(body.chat(items)))
     except TooLong as refusal:
-        refusal.message += ' truncation "auto" is not supported.' * (body.truncation == "auto")
+        if body.truncation == "auto":
+            refusal.message += ' truncation "auto" is not supported.'
         raise
     answer.reply = Reply(job)
     if body.stream:
@@ -159,10 +160,10 @@ class _Answer:
             item |= {"call_id": block.id, "name": tool.name if tool else block.name}
             item |= {"namespace": namespace} if namespace else {}
             if not isinstance(tool, Custom):
-                return item | {"arguments": block.text * is_done}
+                return item | {"arguments": block.text if is_done else ""}
             arguments = json.loads(block.text) if is_done and block.is_whole else {}
             return item | {"input": str(arguments.get("input", ""))}
-        item["content"] = [self._part(block)] * is_done
+        item["content"] = [self._part(block)] if is_done else []
         if block.kind == "content":
             return item | {"role": "assistant"}
         # Some clients send back only this.

@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from keras_llm.serving import chats
 from keras_llm.serving.blocks import unsealed
-from keras_llm.serving.bodies import Fields, Many
+from keras_llm.serving.bodies import BY_TYPE, Fields, Many
 from keras_llm.serving.chats import DataUrl
 from keras_llm.serving.refusals import Json
 
@@ -28,7 +28,7 @@ class Image(Fields):
     image_url: str
 
 
-Content = str | Many[Annotated[Text | Declined | Image, Field(discriminator="type")]]
+Content = str | Many[Annotated[Text | Declined | Image, BY_TYPE]]
 
 
 def _content(given: Content, field: str) -> str | list[Json]:
@@ -98,7 +98,7 @@ def _with_type(item: Any) -> Any:
 
 Item = Annotated[
     Message | Reasoning | FunctionCall | CustomCall | Output | Reference,
-    Field(discriminator="type"),
+    BY_TYPE,
     BeforeValidator(_with_type),
 ]
 

@@ -8,12 +8,11 @@ from starlette.requests import Request
 
 from keras_llm.serving import chats, limits
 from keras_llm.serving.apis.responses.items import Item, Reference, full_name, messages_of
-from keras_llm.serving.bodies import Body, Count, Fields, Many, ToolName
+from keras_llm.serving.bodies import BY_TYPE, Count, Fields, Many, SamplingBody, ToolName
 from keras_llm.serving.chats import ChatRequest, Schema
 from keras_llm.serving.refusals import Json, Refusal, at_field
 from keras_llm.serving.store import Store
 
-_BY_TYPE = Field(discriminator="type")
 _ITEM: TypeAdapter[Any] = TypeAdapter(Item)
 
 
@@ -50,7 +49,7 @@ class Custom(Fields):
 class Namespace(Fields):
     type: Literal["namespace"]
     name: ToolName
-    tools: Many[Annotated[Function | Custom, _BY_TYPE]]
+    tools: Many[Annotated[Function | Custom, BY_TYPE]]
 
 
 class WebSearch(Fields):
@@ -85,7 +84,7 @@ class ReasoningConfig(Fields):
     effort: str | None = None
 
 
-class ResponsesBody(Body):
+class ResponsesBody(SamplingBody):
     main = "input"
     spellings: ClassVar[Mapping[str, str]] = {
         "max_new_tokens": "max_output_tokens",
@@ -94,24 +93,19 @@ class ResponsesBody(Body):
     input: str | Many[Item] = []
     instructions: str = ""
     previous_response_id: str = ""
-    tools: Many[Annotated[Function | Custom | Namespace | WebSearch, _BY_TYPE]] = []
+    tools: Many[Annotated[Function | Custom | Namespace | WebSearch, BY_TYPE]] = []
     tool_choice: (
-        Literal["auto", "none", "required"] | Annotated[NamedTool | AllowedTools, _BY_TYPE]
+        Literal["auto", "none", "required"] | Annotated[NamedTool | AllowedTools, BY_TYPE]
     ) = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()
     max_output_tokens: Count | None = None
-    temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, ge=0, le=1)
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
     include: Many[str] = []
     truncation: Literal["auto", "disabled"] = "disabled"
     store: bool = True
-    stream: bool = False
-    # As other servers have them.
-    top_k: int | None = Field(None, ge=-1)
-    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    # As other servers have it.
     chat_template_kwargs: dict[str, Any] = {}
 
     _is_from_codex: bool = False
@@ -162,15 +156,14 @@ class ResponsesBody(Body):
             f"input.{at - first}" if at >= first else "previous_response_id"
             for at in range(len(items))
         )
-        messages = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
+        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         messages += messages_of(zip(fields, map(_ITEM.validate_python, items), strict=True))
         format, wants = self.text.format, "message.output_text.logprobs" in self.include
         return ChatRequest(
             messages,
             *self._tools(),
             self.parallel_tool_calls,
-            options=chats.sampling(self.temperature, self.top_p, self.top_k, ())
-            | {"seed": self.seed},
+            options=self.sampling(),
             max_tokens=self.max_output_tokens,
             schema=None if format.type == "text" else chats.enforced(format),
             verbosity=self.text.verbosity,
