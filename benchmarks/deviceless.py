@@ -93,10 +93,10 @@ def kernels_in(compiled: Any) -> int:
 
 
 def main() -> None:
+    from keras_llm.architecture.quantization import choose_quantization
     from keras_llm.families import presets, read_config
     from keras_llm.models import Qwen3
     from keras_llm.models.building import zero_weights
-    from keras_llm.sizing.quantized import choose_quantization
 
     fields = presets.preset("qwen3-8b") | {"num_hidden_layers": 1}
     caption = "One block and the head of Qwen3-8B: scratch memory in MB, and kernels launched."

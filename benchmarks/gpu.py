@@ -17,9 +17,9 @@ from benchmarks import models
 from benchmarks.generation import Work
 from benchmarks.report import Table, spread
 from benchmarks.worker import Worker
+from keras_llm.architecture.quantization import choose_quantization, model_bytes
 from keras_llm.families import read_config
 from keras_llm.sizing.counts import read_bytes
-from keras_llm.sizing.quantized import choose_quantization, model_bytes
 from keras_llm.utils.backend_choice import is_installed
 
 SHARE_OF_BANDWIDTH, OVER_TRANSFORMERS, Q4_OVER_16_BITS = 0.7, 3, 2

@@ -15,8 +15,9 @@ import numpy as np
 import keras_llm
 from benchmarks import divergence
 from benchmarks.worker import Contestant, perplexity
+from keras_llm.architecture.quantization import choose_quantization
 from keras_llm.backends import backend
-from keras_llm.data.corpus import Corpus, Layout
+from keras_llm.data.corpus import Corpus, RowFormat
 from keras_llm.families import read_config
 from keras_llm.generation.engine import SHORTEST_CHUNK
 from keras_llm.generation.requests import RequestParams
@@ -25,7 +26,6 @@ from keras_llm.models.building import zero_weights
 from keras_llm.models.changes import lora
 from keras_llm.models.generation.generators import generator_for
 from keras_llm.models.generation.methods import caller_of
-from keras_llm.sizing.quantized import choose_quantization
 from keras_llm.training.batches import Batches
 from keras_llm.training.methods.dpo import Pairs
 from keras_llm.training.objectives import Objective, Preference
@@ -54,7 +54,7 @@ def _random_like(weight: keras.Variable) -> Any:
 class _Rows(list):
     """Stands for a corpus of full rows."""
 
-    layout = Layout(0, 0, packed=True, replies_only=False)
+    layout = RowFormat(0, 0, packed=True, replies_only=False)
     images = SimpleNamespace(of=lambda index: ())
 
     def overhang(self) -> int:
@@ -239,7 +239,7 @@ class Ours(Contestant):
 
     def epoch(self, file: str, pairs: bool, rank: int | None, size: int) -> tuple[float, float]:
         """Seconds for an epoch, with DPO's reference pass; and for compiling before it."""
-        layout = Layout(1024, 2**20, False, True, kind="pairs" if pairs else "texts")
+        layout = RowFormat(1024, 2**20, False, True, kind="pairs" if pairs else "texts")
         corpus = Corpus(file, self.model.tokenizer, layout, Path(f"{file}.tokens"))
         method = (Pairs, Preference(count=size)) if pairs else (Batches, Objective())
         self._prepare(*method, corpus, rank, steps := len(corpus) // size, size, 1024)

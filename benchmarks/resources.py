@@ -15,7 +15,7 @@ from benchmarks import corpus, models
 from benchmarks.generation import WORKS, in_turn
 from benchmarks.report import Table, spread
 from benchmarks.worker import Worker
-from keras_llm.sizing.quantized import MODES
+from keras_llm.architecture.quantization import MODES
 
 
 def _mb(size: float) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_llm.architecture import Norm, Weight
 from keras_llm.architecture.base import decode, encode
-from keras_llm.architecture.block import in_turn
+from keras_llm.architecture.block import sequential_stages
 from keras_llm.checkpoints.quantized.coded import Coded, Rows
 from keras_llm.quantization.formats import BY_NAME, F32, GROUP, Q4, Q4_K, Q5_0, Q6_K, Q8, Part
 from keras_llm.quantization.stored import StoredPart
@@ -22,9 +22,9 @@ def block_with_stages(config: dict[str, Any]) -> dict[str, Any]:
         return config
     norm: Norm = decode(config.pop("norm"))
     after = norm if config.pop("output_norms") else None
-    stages = in_turn(config.pop("attention"), config.pop("mlp"), norm, after)
+    stages = sequential_stages(config.pop("attention"), config.pop("mlp"), norm, after)
     if stages[1][0].body["class_name"] == "DenseAndSparseMLP":  # it normalizes its own input
-        stages = stages[0], in_turn(None, stages[1][0].body, None, after)[1]
+        stages = stages[0], sequential_stages(None, stages[1][0].body, None, after)[1]
     return config | {"stages": encode(stages)}
 
 

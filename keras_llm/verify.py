@@ -102,10 +102,10 @@ def record(
             "Comparing with transformers needs it and Torch. Install keras_llm's `verify` extra, "
             "or give a recorded file with --reference."
         ) from error
-    judge = _load_judge(transformers, source, given)
+    hf_model = _load_hf_model(transformers, source, given)
     blocks = next(
         module
-        for name, module in judge.named_modules()
+        for name, module in hf_model.named_modules()
         if isinstance(module, torch.nn.ModuleList)
         and name.endswith(("model.layers", "transformer.h", "gpt_neox.layers"))
         and "vision" not in name
@@ -126,10 +126,10 @@ def record(
     placeholders = [config.outer.get(f"{kind}_token_id") for kind in ("image", "video", "audio")]
     token_ids[np.isin(token_ids, [token for token in placeholders if token])] = 0
     with torch.no_grad():
-        logits = judge(input_ids=torch.from_numpy(token_ids), use_cache=False).logits
+        logits = hf_model(input_ids=torch.from_numpy(token_ids), use_cache=False).logits
     named = dict(zip(_stage_names(len(blocks)), [*outputs, logits], strict=True))
     if (vision := config.vision()) and not isinstance(files, GgufSource):
-        named |= _of_tower(transformers, judge, source, given, vision.tower)
+        named |= _of_tower(transformers, hf_model, source, given, vision.tower)
     return Reference(
         token_ids.astype("int32"),
         {name: output[0].numpy() for name, output in named.items()},
@@ -147,7 +147,7 @@ def _picture(tower: Tower) -> Any:
 
 
 def _of_tower(
-    transformers: Any, judge: Any, source: Any, given: dict[str, Any], tower: Tower
+    transformers: Any, hf_model: Any, source: Any, given: dict[str, Any], tower: Tower
 ) -> dict[str, Any]:
     """What its own processor and tower make of a picture, [1, tokens, width]."""
     import torch
@@ -159,19 +159,19 @@ def _of_tower(
         warnings.warn(f"The vision tower is not checked: {reason:.200}", stacklevel=3)
         return {}
     # Pixtral's processor gives its image processor this.
-    options = {"patch_size": tower.token_size} if judge.config.model_type == "mistral3" else {}
+    options = {"patch_size": tower.token_size} if hf_model.config.model_type == "mistral3" else {}
     inputs = processor([_picture(tower)], return_tensors="pt", **options)
-    taken = inspect.signature(judge.get_image_features).parameters
+    taken = inspect.signature(hf_model.get_image_features).parameters
     inputs = {name: x for name, x in inputs.items() if name in taken}
     with torch.no_grad():
-        found = judge.get_image_features(
+        found = hf_model.get_image_features(
             **inputs | {"pixel_values": inputs["pixel_values"].float()}
         )
     features = torch.cat([each.reshape(-1, each.shape[-1]) for each in found.pooler_output])
     return {TOWER: features[None]}
 
 
-def _load_judge(transformers: Any, source: str | os.PathLike[str], given: dict[str, Any]) -> Any:
+def _load_hf_model(transformers: Any, source: str | os.PathLike[str], given: dict[str, Any]) -> Any:
     config = transformers.AutoConfig.from_pretrained(source, **given)
     multimodal = hasattr(config, "text_config") or config.model_type == "mistral4"  # listed so
     auto = (

@@ -184,7 +184,8 @@ def saying(text, pause=0.0):
 @contextlib.contextmanager
 def serving(model, context=1024, slots=4, queue=8, draft=None, others=(), **access):
     """Yields the address, and the service. `others` are further `Served` models."""
-    from keras_llm.serving import app, guard, limits, service
+    from keras_llm.serving import app, limits, service
+    from keras_llm.serving.protocol import guard
     from keras_llm.serving.served import Served
 
     models = dict.fromkeys([Served(model, "tiny"), *others], limits.Limits(context, slots, queue))

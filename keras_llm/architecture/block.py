@@ -115,7 +115,7 @@ class Block(Dials):
         }
 
 
-def in_turn(
+def sequential_stages(
     attention: Any, mlp: Any, before: Norm | None, after: Norm | None = None, scale: float = 1.0
 ) -> Stages:
     """The stages of a sequential block: attention, then an MLP, with the same norms on each."""

@@ -45,9 +45,9 @@ class IndexedAttention(Attention):
         super().__post_init__()
         if self.window or self.values == "borrowed":
             raise ValueError("An indexer needs all the keys, and keys of its own layer.")
-        if self.rope and (turned := self.rope.channels(self.head_dim)) > self.indexer.head_dim:
+        if self.rope and (rope_dim := self.rope.channels(self.head_dim)) > self.indexer.head_dim:
             raise ValueError(
-                f"indexer_head_dim ({self.indexer.head_dim}) is less than the {turned} channels "
+                f"indexer_head_dim ({self.indexer.head_dim}) is less than the {rope_dim} channels "
                 "that RoPE turns."
             )
 

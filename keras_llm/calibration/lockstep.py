@@ -11,7 +11,7 @@ from keras_llm.backends import Tensor
 from keras_llm.calibration.streaming import hooked
 
 
-class Stop(NamedTuple):
+class PausedMatmul(NamedTuple):
     """A paused matmul: its weight, its input and, for experts, each row's expert."""
 
     weight: Weight
@@ -26,7 +26,7 @@ class Pass:
         stop: Where it waits, or None at its end.
     """
 
-    stop: Stop | None
+    stop: PausedMatmul | None
 
     def __init__(self, forward: Callable[[], Any]) -> None:
         self._stops, self._products = queue.SimpleQueue[Any](), queue.SimpleQueue[Any]()
@@ -57,7 +57,7 @@ class Pass:
             self._stops.put(error)
 
     def _hook(self, weight: Weight, x: Tensor, owners: Tensor | None) -> Tensor:
-        self._stops.put(Stop(weight, x, owners))
+        self._stops.put(PausedMatmul(weight, x, owners))
         if (product := self._products.get()) is None:
             raise GeneratorExit
         return product

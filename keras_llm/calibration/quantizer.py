@@ -17,10 +17,10 @@ import numpy as np
 
 from keras_llm.architecture.parameters import count_parameters
 from keras_llm.backends import heap
-from keras_llm.calibration import judging, texts, widths
+from keras_llm.calibration import comparing, texts, widths
 from keras_llm.calibration.plan import Plan
 from keras_llm.calibration.rounding import Rounder
-from keras_llm.calibration.sensitivity import Survey
+from keras_llm.calibration.sensitivity import SensitivityEstimator
 from keras_llm.calibration.streaming import StreamedModel
 from keras_llm.calibration.workspace import Workspace, workspace_for
 from keras_llm.checkpoints.gguf import blocks
@@ -175,7 +175,7 @@ def quantize(
             write_imatrix(file, squares, *rows.calibration.shape)
         size = sum(widths.tensor_bytes(tensor.shape, tensor.format) for tensor in tensors)
         with _streamed(path, None, None, path) as written:
-            judged = judging.compare(model, written, rows.judged)
+            judged = comparing.compare(model, written, rows.judged)
     average = 8 * size / count_parameters(model.decoder.architecture)
     chosen = {name: blocks.TYPE_OF[format] for name, format in plan.formats.items()}
     result = QuantizedFile(path, path.stat().st_size, average, chosen, *judged, rows.judged.size)
@@ -251,7 +251,7 @@ def _choose_types(
     plan: Plan, workspace: Workspace, rows: np.ndarray, budget: int, verbose: bool
 ) -> None:
     if not (saved := workspace.read("types")):
-        survey, rows = Survey(plan.model), rows[: max(_SURVEYED // rows.shape[1], 1)]
+        survey, rows = SensitivityEstimator(plan.model), rows[: max(_SURVEYED // rows.shape[1], 1)]
         with progress_bar(verbose, len(rows), "row", desc="Measuring harm") as bar:
             for row in rows:
                 survey.add(row[None])

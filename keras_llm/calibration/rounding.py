@@ -15,7 +15,7 @@ from keras_llm.architecture import Weight
 from keras_llm.backends import Tensor, backend, heap
 from keras_llm.backends.cpu import panels
 from keras_llm.calibration import statistics
-from keras_llm.calibration.lockstep import Pass, Stop
+from keras_llm.calibration.lockstep import Pass, PausedMatmul
 from keras_llm.calibration.plan import Plan
 from keras_llm.calibration.streaming import StreamedModel, as_rows, by_matrix, multiplied
 from keras_llm.calibration.workspace import Workspace
@@ -90,7 +90,9 @@ class Rounder:
             if not self.workspace.has(weight):
                 self._round(weight, functools.partial(_nearest, importance.get(weight.path)))
 
-    def _by_feedback(self, weight: Weight, exact: list[Stop], ours: list[Stop]) -> Round:
+    def _by_feedback(
+        self, weight: Weight, exact: list[PausedMatmul], ours: list[PausedMatmul]
+    ) -> Round:
         columns = self.plan.pieces[weight.path][0].columns
         (*stack, outputs, inputs), plain = weight.matrix_shape, self.plan.plain.get(weight.path, 0)
         # The two models choose other experts. And a tied head has to stay the embedding.
@@ -121,7 +123,7 @@ class Rounder:
 
         return round_rows
 
-    def _round(self, weight: Weight, how: Round, originals: Sequence[Stop] = ()) -> None:
+    def _round(self, weight: Weight, how: Round, originals: Sequence[PausedMatmul] = ()) -> None:
         pieces, count = self.plan.pieces[weight.path], math.prod(weight.matrix_shape[:-2])
         each = [[self._tensor(weight, p, index, how) for p in pieces] for index in range(count)]
         squares = _squares(originals, count, pieces[0].columns) if originals else None
@@ -182,18 +184,20 @@ class _Stream:
         return call_in(context, layer, x)
 
 
-def _stops(passes: list[Pass]) -> list[Stop]:
+def _stops(passes: list[Pass]) -> list[PausedMatmul]:
     return [each.stop for each in passes if each.stop]
 
 
-def _inputs(stops: Sequence[Stop], index: int, columns: np.ndarray | None) -> Iterator[np.ndarray]:
+def _inputs(
+    stops: Sequence[PausedMatmul], index: int, columns: np.ndarray | None
+) -> Iterator[np.ndarray]:
     """Of one matrix of a stack, from each pass that has any."""
     for stop in stops:
         if own := dict(by_matrix(stop.owners)).get(index):
             yield as_rows(stop.x)[own] if columns is None else as_rows(stop.x)[own][:, columns]
 
 
-def _squares(stops: Sequence[Stop], count: int, columns: np.ndarray | None) -> Squares:
+def _squares(stops: Sequence[PausedMatmul], count: int, columns: np.ndarray | None) -> Squares:
     squares = Squares(np.zeros((count, stops[0].x.shape[-1])), np.zeros(count))
     for index in range(count):
         for rows in _inputs(stops, index, columns):

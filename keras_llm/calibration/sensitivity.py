@@ -54,7 +54,7 @@ class _Stage:
     uses: list[_Use] = field(default_factory=list)
 
 
-class Survey:
+class SensitivityEstimator:
     """Accumulates each matrix's `Sensitivity` over rows of calibration tokens."""
 
     def __init__(self, model: StreamedModel) -> None:

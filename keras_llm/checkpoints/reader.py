@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from keras_llm.architecture import Weight
-from keras_llm.checkpoints import prediction
+from keras_llm.checkpoints import mtp
 from keras_llm.checkpoints.base import Checkpoint, Floats, OpenMtp, ReadRows, Weights, common_dtype
 from keras_llm.checkpoints.quantized.coded import Coded
 from keras_llm.checkpoints.quantized.methods import Method
@@ -41,7 +41,7 @@ from keras_llm.checkpoints.tensors import (
 from keras_llm.families import ModelConfig
 from keras_llm.families.vision.config import VisionConfig
 from keras_llm.quantization import QuantizedRows
-from keras_llm.quantization.stored import StoredPart, picked
+from keras_llm.quantization.stored import StoredPart, gather_rows
 
 # RoPE tables follow from the config, and activations are never quantized here.
 _ALWAYS_SPARE = r".*rotary_emb\.inv_freq$|.*\.activation_scale$"
@@ -108,7 +108,7 @@ class SafetensorsCheckpoint(Checkpoint):
         def read(matrix: int, start: int, stop: int) -> QuantizedRows:
             link, at = matrices[matrix]
             rows = link.in_our_order(np.arange(outputs), 0)[start:stop] + at * outputs
-            return picked(tensors[matrix].read_quantized, rows)
+            return gather_rows(tensors[matrix].read_quantized, rows)
 
         def order(matrix: int) -> np.ndarray:
             return np.arange(inputs) if (own := tensors[matrix].order) is None else own
@@ -164,17 +164,17 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def mtp(self) -> OpenMtp | None:
         norm = self._table.get("norm.weight", [Link("", ())])[0].name.removesuffix(".weight")
-        tensors = prediction.as_a_model(self._tensors, len(self.config.architecture.blocks), norm)
+        tensors = mtp.mtp_tensors(self._tensors, len(self.config.architecture.blocks), norm)
         (own := copy.copy(self))._tensors, own._table = tensors, {}
         return own._open_mtp if tensors else None
 
     def _open_mtp(self) -> tuple[Checkpoint, list[np.ndarray]]:
-        (own := copy.copy(self)).config = config = prediction.config_of(self.config)
+        (own := copy.copy(self)).config = config = mtp.mtp_config(self.config)
         _, *table = weight_table(config.architecture, config.family.tensors, self._tensors)
         own._table = {weight.path: links for weight, links in table}
         for link in itertools.chain(*own._table.values()):
             self._check_tensor(link)
-        return own, [*map(self._read_tensor, prediction.JOINING)]
+        return own, [*map(self._read_tensor, mtp.JOINING)]
 
     def tower(self, vision: VisionConfig) -> Weights:
         """The vision tower's weights, checked but not yet read."""
@@ -247,11 +247,13 @@ class SafetensorsCheckpoint(Checkpoint):
         """Transpose the link for quantized GPT-2 kernels, and for some Qwen3-VL experts."""
         tensor, vision = self._tensors.get(link.name), self.config.vision()
         if vision and vision.family.stacks_experts and tensor and len(link.shape) == 3:
-            turned = link.shape[0], link.shape[2], link.shape[1]
-            if tensor.shape == turned != link.shape:
-                return replace(link, shape=turned, transposed=True, axis=2)
-        is_turned = self.config.family.tensors.conv1d and weight.transposed and not link.transposed
-        if is_turned and isinstance(tensor, Coded | Mxfp4):
+            swapped = link.shape[0], link.shape[2], link.shape[1]
+            if tensor.shape == swapped != link.shape:
+                return replace(link, shape=swapped, transposed=True, axis=2)
+        is_transposed = (
+            self.config.family.tensors.conv1d and weight.transposed and not link.transposed
+        )
+        if is_transposed and isinstance(tensor, Coded | Mxfp4):
             return replace(link, shape=link.shape[::-1], transposed=True, axis=0)
         return link
 

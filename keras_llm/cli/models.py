@@ -77,11 +77,11 @@ def load_model(
     import keras
 
     from keras_llm import backends
+    from keras_llm.architecture.quantization import MODES
     from keras_llm.models import CausalLM, pretrained
     from keras_llm.models.changes import quantizing
     from keras_llm.models.decoder import decoder_of
     from keras_llm.models.io import filling
-    from keras_llm.sizing.quantized import MODES
 
     mode = filling.IF_LOSSLESS if bf16_if_lossless and not quantize else quantize
     model = pretrained.load(CausalLM, source, dtype, revision, token, quantize=mode)

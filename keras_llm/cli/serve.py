@@ -89,7 +89,8 @@ def serve(
     use_backend(backend)
     with collector_paused():
         from keras_llm.models.generation.methods import caller_of
-        from keras_llm.serving import app, guard, limits, service, warming
+        from keras_llm.serving import app, limits, service, warming
+        from keras_llm.serving.protocol import guard
 
     bound, params = app.bind(host, port), context.params
     address, port = bound.getsockname()[:2]

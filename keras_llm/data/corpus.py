@@ -37,7 +37,7 @@ class OtherData(ValueError):
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowFormat:
     """How records become rows of at most `length` inputs.
 
     Attributes:
@@ -76,7 +76,7 @@ class Corpus:
         self,
         data: Data,
         tokenizer: Tokenizer,
-        layout: Layout,
+        layout: RowFormat,
         folder: Path,
         expected: str | None = None,
         date: str | None = None,
@@ -147,7 +147,7 @@ class Corpus:
         )
 
 
-def _key(data: Data, tokenizer: Tokenizer, layout: Layout) -> dict[str, Any]:
+def _key(data: Data, tokenizer: Tokenizer, layout: RowFormat) -> dict[str, Any]:
     """The cache key of the tokenized data. An iterable has none, so it is tokenized again."""
     if not isinstance(data, Files):
         return {"origin": None, "encoding": None, "version": _VERSION}
@@ -167,7 +167,7 @@ def _key(data: Data, tokenizer: Tokenizer, layout: Layout) -> dict[str, Any]:
 def _write(
     data: Data,
     tokenizer: Tokenizer,
-    layout: Layout,
+    layout: RowFormat,
     folder: Path,
     date: str,
     kept: list[dict[str, Any]],
@@ -221,7 +221,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 
-def _rows_of(record: Record, encoder: Encoder, layout: Layout) -> list[np.ndarray]:
+def _rows_of(record: Record, encoder: Encoder, layout: RowFormat) -> list[np.ndarray]:
     problems = encoder.problems
     if layout.kind == "prompts":
         encoded = [~np.array(encoder.prompt(record), "int32")]
@@ -268,7 +268,7 @@ def _inputs(tokens: np.ndarray) -> int:
 
 
 def _rows(
-    tokens: np.ndarray, is_text: bool, layout: Layout, problems: Counter[str]
+    tokens: np.ndarray, is_text: bool, layout: RowFormat, problems: Counter[str]
 ) -> Iterator[np.ndarray]:
     size = layout.length + 1
     if is_text and len(tokens) > 1:

@@ -139,15 +139,15 @@ def _filled(row: Fields) -> Fields:
     return fields | {name: str(fields[name]) for name in numbers}
 
 
-def _said(role: str, content: Any) -> list[Any]:
+def _message(role: str, content: Any) -> list[Any]:
     return [{"role": role, "content": content}]
 
 
-def _opening(fields: Fields, turns: list[Any]) -> list[Any]:
+def _with_system(fields: Fields, turns: list[Any]) -> list[Any]:
     """Prepend the `system` column as a message, unless the turns begin with one."""
     system, has_one = fields.get("system"), any(turn["role"] == "system" for turn in turns[:1])
     if isinstance(system, str) and system and not has_one:
-        return _said("system", system) + turns
+        return _message("system", system) + turns
     return turns
 
 
@@ -163,13 +163,15 @@ def _alpaca(where: str, fields: Fields) -> list[Any]:
         isinstance(pair, list | tuple) and len(pair) == 2 for pair in history
     ):
         raise ValueError(f"{where}: history must list pairs of a question and its answer.")
-    turns = [t for user, reply in history for t in _said("user", user) + _said("assistant", reply)]
-    return _opening(fields, as_messages(where, "history", turns + _said("user", asked)))
+    turns = [
+        t for user, reply in history for t in _message("user", user) + _message("assistant", reply)
+    ]
+    return _with_system(fields, as_messages(where, "history", turns + _message("user", asked)))
 
 
 def _text(where: str, fields: Fields, has_system: bool = False) -> Record | None:
     def conversation(turns: list[Any], *stray: str, **kind: Any) -> Record:
-        if has_system and (opened := _opening(fields, turns)) is not turns:
+        if has_system and (opened := _with_system(fields, turns)) is not turns:
             first = kind.get("first_target", 0) + 1
             return conversation(opened, *set(stray) - {"system"}, first_target=first)
         unread, variables = tuple(filter(fields.get, stray)), template_variables(where, fields)
@@ -180,7 +182,7 @@ def _text(where: str, fields: Fields, has_system: bool = False) -> Record | None
             return conversation(as_messages(where, "messages", messages), "system", "completion")
         case {"prompt": str(prompt), "completion": str(reply)}:
             return conversation(
-                _said("user", prompt) + _said("assistant", reply), "system", pair=True
+                _message("user", prompt) + _message("assistant", reply), "system", pair=True
             )
         case {"prompt": list(prompt), "completion": list(reply)}:
             turns = as_messages(where, "prompt", prompt) + as_messages(where, "completion", reply)
@@ -188,9 +190,9 @@ def _text(where: str, fields: Fields, has_system: bool = False) -> Record | None
         case {"prompt": str(), "completion": list()} | {"prompt": list(), "completion": str()}:
             raise ValueError(f"{where}: prompt and completion must be two strings or two lists.")
         case {"conversations": list(turns)}:
-            return conversation(_opening(fields, as_messages(where, "conversations", turns)))
+            return conversation(_with_system(fields, as_messages(where, "conversations", turns)))
         case {"instruction": str(), "output": str(reply)}:
-            turns = _alpaca(where, fields) + _said("assistant", reply)
+            turns = _alpaca(where, fields) + _message("assistant", reply)
             return conversation(turns, pair=len(turns) == 2)
         case {"text": str(text)}:
             return Record(where, text)
@@ -200,9 +202,9 @@ def _text(where: str, fields: Fields, has_system: bool = False) -> Record | None
 def _prompt(where: str, fields: Fields) -> Record | None:
     name = next((name for name in ("prompt", "messages", "conversations") if name in fields), "")
     if isinstance(prompt := fields.get(name), str):
-        turns = _opening(fields, _said("user", prompt))
+        turns = _with_system(fields, _message("user", prompt))
     elif name:
-        turns = _opening(fields, as_messages(where, name, prompt))
+        turns = _with_system(fields, as_messages(where, name, prompt))
         prompt = turns = (
             turns[:-1] if name != "prompt" and turns[-1]["role"] == "assistant" else turns
         )
@@ -230,12 +232,12 @@ def _pair(where: str, fields: Fields) -> Record | None:
                 f"{where} has no prompt among {', '.join(fields)}. Name it with --columns, as in "
                 "prompt=question, or have chosen and rejected begin with it."
             )
-        replies = tuple(_said("assistant", text[len(shared) :]) for text in given.values())
+        replies = tuple(_message("assistant", text[len(shared) :]) for text in given.values())
         return Record(
-            where, text=shared, messages=_said("user", shared), pair=True, replies=replies
+            where, text=shared, messages=_message("user", shared), pair=True, replies=replies
         )
     chosen, rejected = (
-        _said("assistant", each)
+        _message("assistant", each)
         if isinstance(each, str)
         else as_messages(where, name, [each] if isinstance(each, Mapping) else each)
         for name, each in given.items()
@@ -245,7 +247,7 @@ def _pair(where: str, fields: Fields) -> Record | None:
     same = [a == b for a, b in zip(chosen[:-1], rejected[:-1], strict=False)]
     if not (count := [*same, False].index(False)):
         raise ValueError(f"{where}: chosen and rejected need a prompt, or to begin with one.")
-    turns, variables = _opening(fields, chosen[:count]), template_variables(where, fields)
+    turns, variables = _with_system(fields, chosen[:count]), template_variables(where, fields)
     return Record(
         where, messages=turns, variables=variables, replies=(chosen[count:], rejected[count:])
     )

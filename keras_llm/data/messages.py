@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_llm.text.chat.conversation import OPTIONS
+from keras_llm.text.chat.messages import function_of
 from keras_llm.text.chat.parts import as_text, is_image, is_text, refuse_other_modalities
-from keras_llm.text.chat_template import function_of
 
 _SPEAKERS = {"human": "user", "observation": "tool", "function_response": "tool"}  # ShareGPT's
 _SPEAKERS |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
 
 
-def _usual(message: Any) -> Any:
+def _normalized(message: Any) -> Any:
     """Normalise a message: drop nulls, convert ShareGPT's `from` and `value`, and join text."""
     if not isinstance(message, Mapping):
         return message
@@ -36,7 +36,7 @@ def _usual(message: Any) -> Any:
 def as_messages(where: str, name: str, messages: Any) -> list[Any]:
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError(f"{where}: {name} must be a list of one or more messages.")
-    messages = list(map(_usual, messages))
+    messages = list(map(_normalized, messages))
     roles = ("system", "developer", "user", "assistant", "tool")
     for index, message in enumerate(messages):
         if (role := message.get("role") if isinstance(message, Mapping) else None) not in roles:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from keras_llm.text.chat_template import function_of, with_function
+from keras_llm.text.chat.messages import function_of, with_function
 
 _MAY_BE_NULL = ("default", "const")  # in a JSON schema
 

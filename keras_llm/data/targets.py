@@ -62,7 +62,7 @@ class Encoder:
 
     def encode(self, record: Record) -> np.ndarray:
         self.problems.update(f"have a column {name}, which is not read" for name in record.unread)
-        self._count_doubts(record, record.messages[record.first_target :])
+        self._count_warnings(record, record.messages[record.first_target :])
         _refuse_unprepared(record)
         ids, learned = self._encode(record)
         tokens = np.array(ids, "int32")
@@ -72,7 +72,7 @@ class Encoder:
         """As the model is given it, to reply to."""
         _refuse_unprepared(record)
         if not record.replies:
-            self._count_doubts(record, [])
+            self._count_warnings(record, [])
         if record.pair and (self._is_raw or record.text):
             return self.codec.encode(record.messages[0]["content"], add_special_tokens=True)[0]
         last = record.messages[-1]
@@ -90,11 +90,11 @@ class Encoder:
             else:
                 chat, text = self._rendered(replace(record, messages=record.messages + reply))
                 rows.append(chat.encode(text)[0])
-        self._count_doubts(record, [reply[-1] for reply in record.replies])
+        self._count_warnings(record, [reply[-1] for reply in record.replies])
         start = min(shared_length(prompt, ids) for ids in rows)
         return [np.array([~i for i in ids[:start]] + ids[start:], "int32") for ids in rows]
 
-    def _count_doubts(self, record: Record, replies: list[Any]) -> None:
+    def _count_warnings(self, record: Record, replies: list[Any]) -> None:
         def has_empty(messages: list[Any], role: str) -> bool:
             said = (m for m in messages if m["role"] == role and not m.get("tool_calls"))
             return any(not str(message["content"]).strip() for message in said)
@@ -156,7 +156,7 @@ class Encoder:
             learned[first:after], said = True, ids[first:after]
             self._within.update(said[:-1])
             self._call_ends.update(said[-1:] if is_call else ())
-        self._count_losses(chat, text, targets)
+        self._count_dropped_content(chat, text, targets)
         if not closings.last and targets[-1:] == [len(chat.messages) - 1]:  # no token ends it
             return ids + self._eos, np.append(learned, np.ones(len(self._eos), bool))
         return ids, learned
@@ -176,7 +176,7 @@ class Encoder:
             self._reply_ends.update(() if closings.last else self._eos)
         return self._closings[chat.template]
 
-    def _count_losses(self, chat: Chat, text: str, targets: list[int]) -> None:
+    def _count_dropped_content(self, chat: Chat, text: str, targets: list[int]) -> None:
         unread = [name for name in chat.unread() if name != "strftime_now"]
         self.problems.update(f"have {n}, which the chat template does not read" for n in unread)
         # Templates drop the reasoning of earlier turns by design.

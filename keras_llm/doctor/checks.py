@@ -29,7 +29,7 @@ TYPICAL = ("qwen3", "qwen3_5_moe")
 _LENGTH, _PROMPTS, _STEPS = 16, (9, 3), 6
 
 
-class Patient:
+class FamilyChecks:
     """One family's tiny model under test. Each public method returns a relative error."""
 
     def __init__(self, name: str, **changes: Any) -> None:
@@ -47,11 +47,11 @@ class Patient:
 
     def logits(self) -> float:
         with backend.exact_products():
-            return _largest(self._plain_logits(self._model()), self._expected_logits)
+            return _max_error(self._plain_logits(self._model()), self._expected_logits)
 
     def generation(self) -> float:
         with backend.exact_products():
-            return _largest(*self._decoded(self._model(), self._expected_logits))
+            return _max_error(*self._decoded(self._model(), self._expected_logits))
 
     def quantized(self) -> float:
         """In the dtype that `auto` gives a bfloat16 checkpoint."""
@@ -59,29 +59,29 @@ class Patient:
         model.quantize("q4")
         rounded = [decoder_of(model).value(weight).astype("float32") for weight in self.table]
         expected = self._on_reference(rounded, self._plain_logits)
-        return _typical(*self._decoded(model, expected, prompts=self.typical))
+        return _median_error(*self._decoded(model, expected, prompts=self.typical))
 
     def training(self) -> float:
         """The loss and the gradients of a step."""
         with backend.exact_products():
             actual = self._step(self._model())
-        return float(np.max([*map(_largest, actual, self._expected_step)]))
+        return float(np.max([*map(_max_error, actual, self._expected_step)]))
 
     def loss(self) -> float:
         """A CPU has no other device to differ from, so its step's loss is held to NumPy's."""
         (loss, gradients), logits = self._expected_step, self._expected_logits.astype("float64")
         chosen = np.take_along_axis(logits, self.tokens[:, 1:, None], -1)[..., 0]
         expected = np.mean(np.log(np.exp(logits).sum(-1)) - chosen)
-        return _largest(loss, expected) if 0 < np.abs(gradients).max() < math.inf else math.nan
+        return _max_error(loss, expected) if 0 < np.abs(gradients).max() < math.inf else math.nan
 
-    def narrow_generation(self) -> float:
-        return _typical(*self._decoded(self._model(self.narrow), self._expected_logits))
+    def generation_16_bit(self) -> float:
+        return _median_error(*self._decoded(self._model(self.narrow), self._expected_logits))
 
-    def narrow_training(self) -> float:
+    def training_16_bit(self) -> float:
         dtype = placement.choose_dtype(placement.TO_TRAIN, self.config, "float32", set())
         # One token that chose another expert would outweigh all rounding, so here each takes all.
         experts = self.config.fields.get("num_experts")
-        patient = Patient(self.name, num_experts_per_tok=experts) if experts else self
+        patient = FamilyChecks(self.name, num_experts_per_tok=experts) if experts else self
         actual, expected = patient._step(patient._model(dtype))[1], patient._expected_step[1]
         return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 
@@ -155,10 +155,10 @@ def _draw(weight: Weight, random: np.random.Generator) -> np.ndarray:
     return random.normal(0, weight.matrix_shape[-1] ** -0.5, weight.shape)
 
 
-def _largest(actual: Any, expected: Any) -> float:
+def _max_error(actual: Any, expected: Any) -> float:
     return float(np.abs(actual - expected).max() / np.abs(expected).max())
 
 
-def _typical(actual: np.ndarray, expected: np.ndarray) -> float:
+def _median_error(actual: np.ndarray, expected: np.ndarray) -> float:
     errors = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
     return float(np.median(errors)) if np.isfinite(errors).all() else math.nan

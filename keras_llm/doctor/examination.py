@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from keras_llm.backends import backend
-from keras_llm.doctor.checks import EXACT, ROUNDED, TYPICAL, Patient
+from keras_llm.doctor.checks import EXACT, ROUNDED, TYPICAL, FamilyChecks
 
-Checks = dict[str, tuple[Callable[[Patient], float], float]]
+Checks = dict[str, tuple[Callable[[FamilyChecks], float], float]]
 _CACHED: Checks = {
-    "generation": (Patient.generation, EXACT),
-    "packed": (Patient.quantized, ROUNDED),
+    "generation": (FamilyChecks.generation, EXACT),
+    "quantized": (FamilyChecks.quantized, ROUNDED),
 }
-_ON_A_CPU: Checks = _CACHED | {"training": (Patient.loss, EXACT)}
-_ELSEWHERE: Checks = {"logits": (Patient.logits, EXACT), **_CACHED}
-_ELSEWHERE["training"] = Patient.training, EXACT
+_ON_A_CPU: Checks = _CACHED | {"training": (FamilyChecks.loss, EXACT)}
+_ELSEWHERE: Checks = {"logits": (FamilyChecks.logits, EXACT), **_CACHED}
+_ELSEWHERE["training"] = FamilyChecks.training, EXACT
 _NARROW: Checks = {
-    "16-bit generation": (Patient.narrow_generation, ROUNDED),
-    "16-bit training": (Patient.narrow_training, ROUNDED),
+    "16-bit generation": (FamilyChecks.generation_16_bit, ROUNDED),
+    "16-bit training": (FamilyChecks.training_16_bit, ROUNDED),
 }
 
 
@@ -48,7 +48,7 @@ def examine(families: Sequence[str]) -> Iterator[list[Finding]]:
 
     def findings(name: str) -> list[Finding]:
         checks = _ON_A_CPU if on_cpu else _ELSEWHERE | (_NARROW if name in TYPICAL else {})
-        patient = Patient(name)
+        patient = FamilyChecks(name)
         return [_run(patient, check, *how) for check, how in checks.items()]
 
     threads = min(os.cpu_count() or 1, 8) if backend.compiles_shapes else 1  # to compile in
@@ -61,7 +61,7 @@ def examine(families: Sequence[str]) -> Iterator[list[Finding]]:
 
 
 def _run(
-    patient: Patient, check: str, measure: Callable[[Patient], float], allowed: float
+    patient: FamilyChecks, check: str, measure: Callable[[FamilyChecks], float], allowed: float
 ) -> Finding:
     try:
         error = measure(patient)

@@ -1,1 +1,1 @@
-"""ONNX with a KV cache, and a chat page that runs it in the browser."""
+"""ONNX with a KV cache, a chat page for it, and `convert` between checkpoint formats."""

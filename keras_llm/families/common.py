@@ -15,7 +15,7 @@ from keras_llm.architecture import (
     Norm,
     Rope,
 )
-from keras_llm.architecture.block import in_turn
+from keras_llm.architecture.block import sequential_stages
 from keras_llm.families.rope import FULL, SLIDING, read_rope, rope_settings
 from keras_llm.utils.fields import MAX_CONTEXT, MAX_EXPERTS, Config
 
@@ -131,7 +131,7 @@ def block(
     **dials: Any,
 ) -> Block:
     """Attention and then an MLP. The norm `before` each is the config's, unless one is given."""
-    return Block(in_turn(attention, mlp, before or norm(config), after, scale), **dials)
+    return Block(sequential_stages(attention, mlp, before or norm(config), after, scale), **dials)
 
 
 def decoder(

@@ -43,17 +43,17 @@ def attention(config: Config, settings: Config | None = None, **dials: Any) -> L
     config.choice("num_key_value_heads", [heads, None])
     settings = settings or rope_settings(config)
     rope = replace(read_rope(settings), interleaved=config.flag("rope_interleave"))
-    content, turned = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
+    content, rope_dim = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
     strength = settings.optional_number("mscale_all_dim", zero=True) or 0.0
     return Latent(
         num_heads=heads,
         kv_rank=config.count("kv_lora_rank"),
         content_dim=content,
-        rope_dim=turned,
+        rope_dim=rope_dim,
         value_dim=config.count("v_head_dim"),
         query_rank=config.optional_count("q_lora_rank"),
         rope=rope,
-        scale=(content + turned) ** -0.5 * yarn_magnitude(rope.factor, strength) ** 2,
+        scale=(content + rope_dim) ** -0.5 * yarn_magnitude(rope.factor, strength) ** 2,
         bias=config.flag("attention_bias"),
         dropout=config.rate("attention_dropout"),
         **dials,

@@ -1,7 +1,7 @@
 """EXAONE 4: norms after the branches, QK-Norm, and beside windows global layers without RoPE."""
 
 from keras_llm.architecture import Architecture, Block
-from keras_llm.architecture.block import in_turn
+from keras_llm.architecture.block import sequential_stages
 from keras_llm.families import common
 from keras_llm.families.family import Family, TensorNames
 from keras_llm.utils.fields import Config
@@ -34,7 +34,9 @@ def read(config: Config) -> Architecture:
         attention = common.attention(
             config, window=window, rope=rope if window == size else None, qk_norm=norm
         )
-        blocks.append(Block(in_turn(attention, common.mlp(config), before=None, after=norm)))
+        blocks.append(
+            Block(sequential_stages(attention, common.mlp(config), before=None, after=norm))
+        )
     return common.decoder(config, blocks)
 
 

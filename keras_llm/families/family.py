@@ -43,7 +43,7 @@ class TensorNames:
     constants: Callable[[Architecture], Mapping[str, np.ndarray]] = lambda architecture: {}
 
 
-def dealt(widths: Iterable[int], groups: int) -> np.ndarray:
+def interleaving(widths: Iterable[int], groups: int) -> np.ndarray:
     """The permutation that interleaves parts of these widths: qqkkvv -> qkvqkv for 2 groups."""
     parts = np.split(np.arange(sum(widths := list(widths))), np.cumsum(widths)[:-1])
     return np.hstack([part.reshape(groups, -1) for part in parts]).ravel()

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from keras_llm import architecture as dials
-from keras_llm.architecture.block import in_turn
+from keras_llm.architecture.block import sequential_stages
 from keras_llm.families import common, gemma, gemma4
 from keras_llm.families.common import FULL, SLIDING
 from keras_llm.families.family import Family
@@ -78,7 +78,7 @@ def read(config: Config) -> dials.Architecture:
             values="projected" if lender is None else "borrowed",
             **common.attention_bias(config),
         )
-        first, second = in_turn(attention, mlp, norm, norm)
+        first, second = sequential_stages(attention, mlp, norm, norm)
         blocks.append(dials.Block(((*first, laurel), second), borrows_from=lender))
     count = config.count("altup_num_inputs", least=2, most=16)
     streams = dials.Streams(

@@ -1,9 +1,9 @@
 """GPT-NeoX and Pythia: GPT-2's norms and MLP beside attention, with RoPE on part of a head."""
 
 from keras_llm.architecture import Architecture, Attention, Block, FeedForward, Norm
-from keras_llm.architecture.block import in_turn
+from keras_llm.architecture.block import sequential_stages
 from keras_llm.families import common
-from keras_llm.families.family import PRE_NORM_NAMES, Family, TensorNames, dealt
+from keras_llm.families.family import PRE_NORM_NAMES, Family, TensorNames, interleaving
 from keras_llm.families.rope import given_rope, read_rope, rope_settings
 from keras_llm.utils.fields import Config
 
@@ -27,7 +27,7 @@ TENSORS = TensorNames(
     RENAMES,
     prefix="gpt_neox.",
     head="embed_out.weight",
-    orders=lambda a: {"query_key": dealt([a.hidden_size] * 3, a.first(Attention).num_heads)},
+    orders=lambda a: {"query_key": interleaving([a.hidden_size] * 3, a.first(Attention).num_heads)},
     spare=lambda architecture, names: [r"layers\.\d+\.attention\.(masked_)?bias"],
 )
 
@@ -41,7 +41,7 @@ def read(config: Config) -> Architecture:
     attention = common.attention(config, rope=rope, **common.attention_bias(config))
     mlp = FeedForward(config.count("intermediate_size"), common.activation(config), bias=True)
     norm = Norm(config.number("layer_norm_eps", zero=True), kind="layer")
-    first, second = in_turn(attention, mlp, norm)
+    first, second = sequential_stages(attention, mlp, norm)
     block = Block((first + second,) if config.flag("use_parallel_residual") else (first, second))
     rate, blocks = config.rate("hidden_dropout"), [block for _ in config.layers]
     return common.decoder(config, blocks, rate, norm=norm, embedding_dropout=rate)

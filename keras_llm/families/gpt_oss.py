@@ -2,7 +2,7 @@
 
 from keras_llm.architecture import Architecture, Experts
 from keras_llm.families import common
-from keras_llm.families.family import PRE_NORM_NAMES, Family, TensorNames, dealt
+from keras_llm.families.family import PRE_NORM_NAMES, Family, TensorNames, interleaving
 from keras_llm.families.rope import given_rope, read_rope, rope_settings
 from keras_llm.utils.fields import Config
 
@@ -31,7 +31,9 @@ TENSORS = TensorNames(
     PRE_NORM_NAMES | {r"\.gate\.": ".router."},
     stacked_experts=True,
     experts_by_input=True,
-    orders=lambda a: {"gate_up_proj": dealt([a.first(Experts).width] * 2, a.first(Experts).width)},
+    orders=lambda a: {
+        "gate_up_proj": interleaving([a.first(Experts).width] * 2, a.first(Experts).width)
+    },
 )
 
 

@@ -39,11 +39,11 @@ def read(config: Config) -> Architecture:
     config.choice("mlp_bias", [False, None])
     config.choice("sliding_window", [None])
     # Its configs count RoPE's channels twice: also as a share of the whole head.
-    rope, turned = given_rope(config) or ROPE, config.count("qk_rope_head_dim")
-    settings, head = rope_settings(config, rope), turned + config.count("qk_nope_head_dim")
+    rope, rope_dim = given_rope(config) or ROPE, config.count("qk_rope_head_dim")
+    settings, head = rope_settings(config, rope), rope_dim + config.count("qk_nope_head_dim")
     share = "partial_rotary_factor"
-    if share in settings and int(head * settings.number(share)) != turned:
-        settings.refuse(share, f"qk_rope_head_dim over the whole head, {turned / head:g}")
+    if share in settings and int(head * settings.number(share)) != rope_dim:
+        settings.refuse(share, f"qk_rope_head_dim over the whole head, {rope_dim / head:g}")
     settings = rope_settings(config, rope | {share: 1.0})
     attention = deepseek_v3.attention(config, settings, **ministral3.query_growth(settings))
     return deepseek_v3.decoder(config, attention, scoring="softmax", selection_bias=False)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from keras_llm.architecture import Architecture, Block
-from keras_llm.architecture.block import in_turn
+from keras_llm.architecture.block import sequential_stages
 from keras_llm.families import common
 from keras_llm.families.family import Family, TensorNames
 from keras_llm.utils.fields import Config
@@ -20,7 +20,7 @@ DEFAULTS = common.DEFAULTS | {
 def block(config: Config, **dials: Any) -> Block:
     norm, dials = common.norm(config), dials | common.attention_bias(config)
     attention = common.attention(config, qk_norm=norm, norm_across_heads=True, **dials)
-    return Block(in_turn(attention, common.mlp(config), before=None, after=norm))
+    return Block(sequential_stages(attention, common.mlp(config), before=None, after=norm))
 
 
 def read(config: Config) -> Architecture:

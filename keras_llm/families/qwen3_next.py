@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_llm.architecture import Architecture, DeltaNet
 from keras_llm.families import qwen2_moe, qwen3_5, qwen3_5_moe
-from keras_llm.families.family import Family, dealt
+from keras_llm.families.family import Family, interleaving
 from keras_llm.utils.fields import Config
 
 DEFAULTS = qwen3_5_moe.DEFAULTS | {
@@ -31,8 +31,8 @@ def _orders(architecture: Architecture) -> dict[str, np.ndarray]:
     d = architecture.first(DeltaNet)
     keys, values = d.num_key_heads * d.key_dim, d.num_value_heads * d.value_dim
     return {
-        "in_proj_qkvz": dealt([keys, keys, values, values], d.num_key_heads),
-        "in_proj_ba": dealt([d.num_value_heads] * 2, d.num_key_heads),
+        "in_proj_qkvz": interleaving([keys, keys, values, values], d.num_key_heads),
+        "in_proj_ba": interleaving([d.num_value_heads] * 2, d.num_key_heads),
     }
 
 

@@ -12,7 +12,7 @@ from keras_llm.architecture import (
     IndexedAttention,
     Indexer,
 )
-from keras_llm.architecture.block import in_turn
+from keras_llm.architecture.block import sequential_stages
 from keras_llm.families import common, qwen3_5
 from keras_llm.families.family import Family
 from keras_llm.utils.fields import Config
@@ -55,7 +55,7 @@ def decoder(config: Config, mlp: Body, first: Mapping[int, Branch]) -> Architect
     mixers = qwen3_5.mixers(config, full, "indexed_attention", gate_activation=gate)
     blocks = []
     for index, mixer in enumerate(mixers):
-        stages = in_turn(mixer, mlp, before=None)  # the hyper-connections have the norms
+        stages = sequential_stages(mixer, mlp, before=None)  # the hyper-connections have the norms
         blocks.append(Block(((first[index],), *stages) if index in first else stages))
     return common.decoder(config, blocks, norm=qwen3_5.norm(config), streams=streams(config))
 

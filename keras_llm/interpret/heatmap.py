@@ -129,7 +129,7 @@ def by_layer(title: str, rows: Mapping[Any, Any], name: str, labels: Sequence[An
     return Heatmap(title, values, {"layer": [*rows], name: [*(labels or range(values.shape[1]))]})
 
 
-def spelt(model: Any, token_ids: Any) -> list[str]:
+def token_labels(model: Any, token_ids: Any) -> list[str]:
     """Each token's text, or without a tokenizer its id."""
     tokenizer = model.tokenizer
     return [tokenizer.decode([int(token)]) if tokenizer else str(token) for token in token_ids]

@@ -6,7 +6,7 @@ import numpy as np
 from keras import ops
 
 from keras_llm.backends import backend
-from keras_llm.interpret.heatmap import Heatmap, spelt
+from keras_llm.interpret.heatmap import Heatmap, token_labels
 from keras_llm.layers.context import ForwardContext
 from keras_llm.models import CausalLM
 from keras_llm.models.decoder import decoder_of
@@ -33,8 +33,8 @@ def logit_lens(model: CausalLM, prompt: Any) -> Heatmap:
             logits = decoder.logits(ops.convert_to_tensor(stream), ForwardContext())[0]
             own = backend.to_numpy(ops.softmax(ops.cast(logits, "float32")))
             probabilities.append(own.max(-1))
-            guesses.append(spelt(model, own.argmax(-1)))
-    axes = {"layer": range(len(trace)), "token": spelt(model, trace.token_ids[0])}
+            guesses.append(token_labels(model, own.argmax(-1)))
+    axes = {"layer": range(len(trace)), "token": token_labels(model, trace.token_ids[0])}
     return Heatmap("The likeliest next token", np.stack(probabilities), axes, guesses)
 
 
@@ -53,7 +53,7 @@ def attention_maps(model: CausalLM, prompt: Any, layer: int) -> Heatmap:
         >>> weights = keras_llm.interpret.attention_maps(model, "The river", layer=0).values
     """
     trace = _of_one(model, prompt, name := f"layers.{layer}.attention.weights")
-    weights, tokens = trace[name][0], spelt(model, trace.token_ids[0])
+    weights, tokens = trace[name][0], token_labels(model, trace.token_ids[0])
     axes = {"head": range(len(weights)), "query": tokens, "key": tokens}
     return Heatmap(f"Attention in layer {layer}", weights, axes)
 

@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_llm.backends import Tensor
 from keras_llm.generation.tokens import shared_length
-from keras_llm.interpret.heatmap import Heatmap, by_layer, spelt
+from keras_llm.interpret.heatmap import Heatmap, by_layer, token_labels
 from keras_llm.interpret.replay import tiled
 from keras_llm.interpret.task import Task
 from keras_llm.layers.hooks import HookContext, layer_of
@@ -156,6 +156,6 @@ def _sweep(task: Task, values: Trace, by: By) -> dict[Any, np.ndarray]:
 
 def _restored(task: Task, clean: Trace, changes: dict[Any, Any], gap: float, by: By) -> Heatmap:
     shares = {layer: row / gap for layer, row in changes.items()}
-    tokens = spelt(task.model, clean.token_ids[clean.lengths.argmax()])
+    tokens = token_labels(task.model, clean.token_ids[clean.lengths.argmax()])
     labels = [f"{place}: {token}" for place, token in enumerate(tokens)] if by != "head" else []
     return by_layer(f"Share of the {task.name} that each {by} restores", shares, by, labels)

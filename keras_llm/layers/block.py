@@ -9,7 +9,7 @@ import keras
 
 from keras_llm.architecture import Branch, HyperConnections, Norm, PerLayerInputs, Streams
 from keras_llm.architecture.base import decode, encode
-from keras_llm.architecture.block import check_stages, in_turn
+from keras_llm.architecture.block import check_stages, sequential_stages
 from keras_llm.backends import Tensor
 from keras_llm.layers.base import Layer, built, register
 from keras_llm.layers.context import ForwardContext, call_in
@@ -54,13 +54,13 @@ class DecoderBlock(Layer):
         if [attention, mlp].count(None) != (0 if stages is None else 2):
             raise TypeError("Give DecoderBlock an attention and an mlp, or else stages.")
         if stages is None:
-            stages = in_turn(attention, mlp, norm, norm if output_norms else None)
+            stages = sequential_stages(attention, mlp, norm, norm if output_norms else None)
         check_stages(stages := tuple(map(tuple, stages)))
         # Files know a layer by the first attribute that reaches it, so the branches hold none.
         self.stages = tuple(tuple(replace(b, body=None) for b in stage) for stage in stages)
         first: Any = stages[0][0].before
         extras = per_layer_inputs, output_scalar, dropout, streams, not first
-        self.is_plain = self.stages == in_turn(None, None, first) and not any(extras)
+        self.is_plain = self.stages == sequential_stages(None, None, first) and not any(extras)
         self.per_layer_inputs, self.output_scalar = per_layer_inputs, output_scalar
         self.dropout_rate, self.streams = dropout, streams
         for branch in chain(*stages):

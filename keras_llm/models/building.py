@@ -12,6 +12,7 @@ import keras
 from keras_llm import layers
 from keras_llm.architecture import Branch, HyperConnections, Streams, Weight
 from keras_llm.architecture.parameters import weights
+from keras_llm.architecture.quantization import Quantization
 from keras_llm.backends import backend
 from keras_llm.layers.base import built, make_dropout
 from keras_llm.layers.embeddings import LearnedPositions, OutputHead, TokenEmbedding
@@ -26,7 +27,6 @@ from keras_llm.layers.variants.ngrams import NGramEmbedding, TokenIdsPerBlock
 from keras_llm.layers.variants.per_layer import PerLayerEmbedding
 from keras_llm.layers.variants.streams import StreamProjections
 from keras_llm.quantization import Part
-from keras_llm.sizing.quantized import Quantization
 from keras_llm.utils.context_variables import setting
 
 LAYER_FOR: dict[type, Any] = {

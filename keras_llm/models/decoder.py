@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
+from keras_llm.architecture.quantization import Quantization
 from keras_llm.backends import backend
 from keras_llm.families import ModelConfig
 from keras_llm.families.generation_fields import end_ids_in
@@ -27,7 +28,6 @@ from keras_llm.models.building import coming_quantization, make_head, zero_weigh
 from keras_llm.models.hooks.scope import Site, hooks_of
 from keras_llm.models.provenance import Provenance
 from keras_llm.models.transformer import Transformer
-from keras_llm.sizing.quantized import Quantization
 from keras_llm.text.tokenizer import NO_FILES, Tokenizer
 
 

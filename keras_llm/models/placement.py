@@ -8,11 +8,16 @@ from typing import Any
 import keras
 
 from keras_llm.architecture.parameters import count_parameters, weights
+from keras_llm.architecture.quantization import (
+    MODES,
+    Quantization,
+    choose_quantization,
+    model_bytes,
+)
 from keras_llm.architecture.sharding import held_by_device
 from keras_llm.backends import backend
 from keras_llm.families import ModelConfig
 from keras_llm.models.distribution import Sharded, parts_of_batch
-from keras_llm.sizing.quantized import MODES, Quantization, choose_quantization, model_bytes
 from keras_llm.utils.memory import total_memory
 
 AS_STORED = object()  # the narrowest dtype that holds every tensor exactly, on any device

@@ -46,7 +46,7 @@ def _read(parts: Sequence[StoredPart], matrix: int, start: int, stop: int) -> Qu
     return [np.concatenate(each) for each in zip(*bands, strict=True)] if bands[1:] else bands[0]
 
 
-def picked(read: Callable[[int, int], QuantizedRows], rows: np.ndarray) -> QuantizedRows:
+def gather_rows(read: Callable[[int, int], QuantizedRows], rows: np.ndarray) -> QuantizedRows:
     """Gather `rows`, in that order, with one call of `read(start, stop)`."""
     band = read(first := int(rows.min()), int(rows.max()) + 1)
     return band if (np.diff(rows) == 1).all() else [array[rows - first] for array in band]

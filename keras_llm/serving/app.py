@@ -19,8 +19,8 @@ from keras_llm.serving import limits, page
 from keras_llm.serving.apis import chat, completions, models, retrieval
 from keras_llm.serving.apis.messages import answer as messages
 from keras_llm.serving.apis.responses import answer as responses
-from keras_llm.serving.guard import Access, Guard
-from keras_llm.serving.refusals import Refusal, as_json
+from keras_llm.serving.protocol.guard import Access, Guard
+from keras_llm.serving.protocol.refusals import Refusal, as_json
 from keras_llm.serving.service import Service
 
 _ROUTES = {

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from keras_llm.export.page import SHARED_FILES
-from keras_llm.serving.refusals import as_json
+from keras_llm.serving.protocol.refusals import as_json
 from keras_llm.serving.service import Service
 
 _HOMES = dict.fromkeys(SHARED_FILES, "export") | {"worker.js": "serving"}

@@ -17,7 +17,7 @@ from keras_llm.generation.structured.grammar import DeadEndError
 from keras_llm.generation.transcripts import Piece, Transcript
 from keras_llm.serving.limits import PING_SECONDS, Limits
 from keras_llm.serving.metrics import Metrics
-from keras_llm.serving.refusals import Json, Refusal
+from keras_llm.serving.protocol.refusals import Json, Refusal
 
 
 class Runner:
@@ -106,7 +106,7 @@ class Job:
         while not self._is_cancelled:
             stepped, pieces = self._runner.stepped, []
             for index, transcript in list(unfinished.items()):
-                for event in _news_of(transcript):
+                for event in _new_events(transcript):
                     if event is None:
                         del unfinished[index]
                     else:
@@ -127,7 +127,7 @@ class Job:
         new = sum(len(transcript.events) for transcript in self.transcripts)
         return sum(len(r.params.prompt) for r in firsts), sum(r.reused for r in firsts), new
 
-    def spelt(self, token: int) -> tuple[str, list[int]]:
+    def token_text(self, token: int) -> tuple[str, list[int]]:
         """A part of a character is written in escapes, so that no two tokens look alike."""
         raw = self.vocabulary.decode_bytes([token])
         try:
@@ -139,14 +139,14 @@ class Job:
         """In OpenAI's shape."""
 
         def entry(token: int, logprob: float | None) -> Json:
-            text, raw = self.spelt(token)
+            text, raw = self.token_text(token)
             return {"token": text, "logprob": logprob, "bytes": raw}
 
         top = [entry(*each) for each in (event.top or {}).items()]
         return entry(event.token, event.logprob) | {"top_logprobs": top}
 
 
-def _news_of(transcript: Transcript) -> Iterator[Event | None]:
+def _new_events(transcript: Transcript) -> Iterator[Event | None]:
     try:
         yield from transcript.request.since(len(transcript.events))
     except Exception as error:

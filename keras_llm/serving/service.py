@@ -14,11 +14,11 @@ from keras_llm.generation.calls import Call
 from keras_llm.generation.options import PromptTooLongError
 from keras_llm.generation.structured import grammar
 from keras_llm.serving import limits as fixed
-from keras_llm.serving.bodies import Body
+from keras_llm.serving.conversation.preparing import Preparer
 from keras_llm.serving.limits import Limits
 from keras_llm.serving.metrics import Metrics
-from keras_llm.serving.preparing import Preparer
-from keras_llm.serving.refusals import OVERFLOW, Refusal, TooLong, at_field
+from keras_llm.serving.protocol.bodies import Body
+from keras_llm.serving.protocol.refusals import OVERFLOW, Refusal, TooLong, at_field
 from keras_llm.serving.runner import Job, Runner
 from keras_llm.serving.served import Purpose, Served
 from keras_llm.serving.store import Store

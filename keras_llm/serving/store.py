@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from keras_llm.serving import limits
-from keras_llm.serving.refusals import Json
+from keras_llm.serving.protocol.refusals import Json
 
 
 class Store:

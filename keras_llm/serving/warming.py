@@ -84,7 +84,7 @@ def _usual_steps(model: Served, limits: Limits, draft: Any) -> Iterator[None]:
     model.hidden_states([0])
     grammar.vocabulary_of(caller.codec, caller.vocab_size)
     if caller.codec.templates:
-        caller.codec.mending  # noqa: B018  it is made once
+        caller.codec.without_breaks  # noqa: B018  it is made once
 
 
 @contextlib.contextmanager

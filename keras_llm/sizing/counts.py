@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from keras_llm.architecture import Architecture, Kept, Weight
 from keras_llm.architecture.parameters import count_parameters, weights
-from keras_llm.architecture.vision import Tower
-from keras_llm.sizing.quantized import (
+from keras_llm.architecture.quantization import (
     SCALED,
     choose_quantization,
     model_bytes,
     tower_quantization,
     weight_bytes,
 )
+from keras_llm.architecture.vision import Tower
 from keras_llm.utils.units import size_of
 
 

@@ -8,9 +8,9 @@ from dataclasses import asdict
 from typing import Any, overload
 
 from keras_llm.architecture.parameters import count_parameters
+from keras_llm.architecture.quantization import SCALED
 from keras_llm.sizing import counts, dials, explain
 from keras_llm.sizing.meshes import TrainingPlan, plan_training
-from keras_llm.sizing.quantized import SCALED
 from keras_llm.sizing.reading import Reading, read_source
 from keras_llm.sizing.tables import Displayed, Table
 from keras_llm.sizing.training import LORA_RANK, training_memory

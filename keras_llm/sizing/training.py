@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from keras_llm.architecture import Architecture, Block, Norm
 from keras_llm.architecture.parameters import count_parameters, weights
+from keras_llm.architecture.quantization import SCALED
 from keras_llm.architecture.sharding import BATCH_AXES, Mesh, devices_in, held_by_device
 from keras_llm.checkpoints.table import weight_table
 from keras_llm.families import ModelConfig
 from keras_llm.sizing.counts import stored_bytes
-from keras_llm.sizing.quantized import SCALED
 from keras_llm.utils.units import size_of
 
 LORA_RANK = 16

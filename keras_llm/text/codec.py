@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_llm.text import declared
-from keras_llm.text.control import Controls, mending
+from keras_llm.text.control import Controls, without_breaks
 from keras_llm.utils.files import write_json
 
 GENERIC = "PreTrainedTokenizerFast"  # it makes transformers take the pipeline as it is written
@@ -51,8 +51,8 @@ class Codec:
         return splitting
 
     @functools.cached_property
-    def mending(self) -> Any:
-        return mending(self.pipeline)
+    def without_breaks(self) -> Any:
+        return without_breaks(self.pipeline)
 
     def controls(self, template: str) -> Controls:
         if template not in self._known_controls:

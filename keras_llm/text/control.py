@@ -90,7 +90,7 @@ class Controls:
         return {k: (self.typed if k in _UNTRUSTED else own).broken(v) for k, v in message.items()}
 
 
-def mending(pipeline: Any) -> Any:
+def without_breaks(pipeline: Any) -> Any:
     """A copy of a pipeline that drops `BREAK`, once it has looked for its added tokens."""
     copy = tokenizers.Tokenizer.from_str(pipeline.to_str())
     steps = [normalizers.Replace(BREAK, ""), copy.normalizer]

@@ -37,7 +37,7 @@ def check_callbacks(callbacks: Sequence[Callback]) -> None:
             raise ValueError(f'{name} needs mode="{mode}" to monitor {watched}.')
 
 
-class Guests:
+class UserCallbacks:
     """The user's Keras callbacks. For `EarlyStopping`, every `interval` steps are an epoch."""
 
     def __init__(
@@ -68,9 +68,9 @@ class Guests:
         for stopper in self.stoppers:
             stopper.set_model(step)
             stopper.on_train_begin()
-        return any(self.review(rows, end) for end in range(1, len(rows) + 1))
+        return any(self.should_stop(rows, end) for end in range(1, len(rows) + 1))
 
-    def review(self, rows: Sequence[Row], end: int | None = None) -> bool:
+    def should_stop(self, rows: Sequence[Row], end: int | None = None) -> bool:
         """After the step of `rows[:end][-1]`. True if the run is to stop."""
         end = end or len(rows)
         epoch, rest = divmod(int(rows[end - 1]["step"]), self.interval)

@@ -15,7 +15,7 @@ from keras_llm.layers.padding import take_tokens
 from keras_llm.layers.vision.tower import VisionTower, finish
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.vision.inputs import with_images
-from keras_llm.training.checkpointing import checkpointed
+from keras_llm.training.remat import checkpointed
 from keras_llm.vision.patches import patch_sequence
 from keras_llm.vision.processor import PreparedImage
 from keras_llm.vision.prompts import FIELDS, images_of

@@ -17,7 +17,7 @@ from keras_llm.models.changes import quantizing
 from keras_llm.models.changes.lora import refuse_more
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.pretrained import paths_behind
-from keras_llm.training.output.folder import RunFolder, held
+from keras_llm.training.output.folder import RunFolder, open_run_folder
 from keras_llm.training.settings import Settings, read_settings
 from keras_llm.utils.fields import Config
 from keras_llm.utils.links import place_of
@@ -54,7 +54,7 @@ def opened(
             validation = stack.enter_context(gathered(validation, path, shown))
         inputs = [*inputs, *start, *paths_of(data), *paths_of(validation or ())]
         if not dry_run:
-            folder = stack.enter_context(held(path, inputs, resume, overwrite))
+            folder = stack.enter_context(open_run_folder(path, inputs, resume, overwrite))
         yield data, validation, folder
 
 

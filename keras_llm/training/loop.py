@@ -11,7 +11,7 @@ import keras
 
 from keras_llm.backends import backend
 from keras_llm.training.batches import Batches, of_all_processes
-from keras_llm.training.callbacks import Guests
+from keras_llm.training.callbacks import UserCallbacks
 from keras_llm.training.output.log import Log, Row
 from keras_llm.training.output.state import Progress
 from keras_llm.training.output.state_writer import StateWriter
@@ -31,7 +31,7 @@ class Loop:
     progress: Progress
     log: Log
     utilisation: Utilisation
-    guests: Guests
+    guests: UserCallbacks
     checkpoints: StateWriter
     save_best: Callable[[], None]
 
@@ -74,7 +74,7 @@ class Loop:
                 shown["tokens/s"] = f"{logs['tokens_per_second']:,.0f}"
                 bar.set_postfix(shown | {"MFU": f"{logs['mfu']:.0%}"}, refresh=False)
                 bar.update()
-        self.checkpoints.settle(wait=True)
+        self.checkpoints.commit_if_written(wait=True)
         return logs
 
     def _update(self, callbacks: keras.callbacks.CallbackList) -> Row:
@@ -105,11 +105,11 @@ class Loop:
             row |= self._validate()
         self.log.add(row)
         self.progress.step = step
-        stops = self.guests.review(self.log.rows)
+        stops = self.guests.should_stop(self.log.rows)
         if last or stops or step % settings.checkpoint_every == 0:
             self.checkpoints.save(self.progress)
             self.log.plot()
-        self.checkpoints.settle()
+        self.checkpoints.commit_if_written()
         return row
 
     def _validate(self) -> Row:

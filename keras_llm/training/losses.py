@@ -15,7 +15,7 @@ from keras_llm.sizing.training import LOGITS_AT_ONCE
 
 
 @dataclass(frozen=True)
-class Softmax:
+class ChunkedLogSoftmax:
     """`log softmax(hidden @ head)[target]`, a few positions at a time, so no logits are kept.
 
     Attributes:
@@ -27,7 +27,7 @@ class Softmax:
     head_axes: str
     soft_cap: float | None
     temperature: float
-    trains: int
+    gradient_count: int
 
     def logprobs(self, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
         """[B, T]. Their gradient computes the logits again."""
@@ -46,14 +46,14 @@ class Softmax:
         """`-sum(weights * logprobs)`. A chunk's gradients are taken while its logits exist."""
 
         def forward(hidden: Tensor, head: Tensor) -> Any:
-            labels = (targets, weights) if self.trains else (targets,)
+            labels = (targets, weights) if self.gradient_count else (targets,)
             logprobs, *gradients = self._in_chunks(hidden, head, *labels)
             return -ops.sum(logprobs * weights), lambda scale: [scale * g for g in gradients]
 
         return self._with_gradient(forward, hidden, head)
 
     def _with_gradient(self, forward: Callable[..., Any], hidden: Tensor, head: Tensor) -> Tensor:
-        if not self.trains:
+        if not self.gradient_count:
             return forward(hidden, head)[0]
 
         @ops.custom_gradient
@@ -66,7 +66,7 @@ class Softmax:
 
             return result, backward
 
-        return function(*(hidden, head)[: self.trains])
+        return function(*(hidden, head)[: self.gradient_count])
 
     def _in_chunks(self, hidden: Tensor, head: Tensor, *labels: Tensor) -> list[Tensor]:
         """The log-probabilities. Given weights too, then the cross-entropy's wanted gradients."""
@@ -89,7 +89,7 @@ class Softmax:
             by_token = ops.concatenate([logprobs[..., None], *gradients[:1]], axis=-1)
             return sum(gradients[1:], of_head), by_token
 
-        wanted = self.trains if labels[1:] else 0
+        wanted = self.gradient_count if labels[1:] else 0
         zeros = ops.zeros((hidden.shape[-1], vocabulary) if wanted > 1 else (), "float32")
         of_head, by_token = backend.scan(step, zeros, [chunked(x) for x in (hidden, *labels)])
         width = 1 + hidden.shape[-1] if wanted else 1
@@ -121,7 +121,7 @@ class Softmax:
             head.pulled_back(error) if is_quantized else ops.einsum(f"btv,{axes}->bth", error, head)
         )
         of_hidden = ops.cast(raw, "float32")
-        if self.trains < 2:
+        if self.gradient_count < 2:
             return [logprobs, of_hidden * weights[..., None]]
         unit = ops.maximum(ops.max(ops.abs(weights)), 1e-30)
         weighted = hidden * ops.cast(weights / unit, hidden.dtype)[..., None]

@@ -27,7 +27,7 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class Preference(Objective):
+class DpoLoss(Objective):
     """DPO (Rafailov et al., 2023).
 
     `pairs` numbers each target's pair, and `signs` are 1 in a chosen reply and -1 in a rejected
@@ -50,7 +50,7 @@ class Preference(Objective):
 
 
 @dataclass(frozen=True)
-class Reinforcement(Objective):
+class GrpoLoss(Objective):
     """GRPO (Shao et al., 2024), averaged over a step's tokens.
 
     Replies are learned from once, by the weights that drew them. So `ratio` is 1 and needs no

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_llm.architecture.quantization import model_bytes
 from keras_llm.checkpoints.gguf.source import GgufSource
 from keras_llm.checkpoints.opening import is_keras_or_adapter, open_source
 from keras_llm.checkpoints.quantized.methods import Method
-from keras_llm.data.corpus import Corpus, Layout
+from keras_llm.data.corpus import Corpus, RowFormat
 from keras_llm.data.datafiles import Data
 from keras_llm.families import ModelConfig, read_config
 from keras_llm.families.vision.config import VisionConfig
@@ -23,7 +24,6 @@ from keras_llm.models.changes.quantizing import mode_of
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.io.filling import DEQUANTIZED, quantization_for
 from keras_llm.models.pretrained import load
-from keras_llm.sizing.quantized import model_bytes
 from keras_llm.sizing.training import training_memory
 from keras_llm.text.tokenizer import NO_FILES, Tokenizer
 from keras_llm.training.batches import Split
@@ -85,7 +85,7 @@ def preview(
     tokenizer: Tokenizer | None,
     data: Data,
     validation: Data | None,
-    layout: Layout,
+    layout: RowFormat,
     settings_for: Callable[[int], Settings],
     weights: Weights,
     vision: VisionConfig | None = None,

@@ -17,7 +17,7 @@ from keras_llm.models import CausalLM
 from keras_llm.models.changes import lora, quantizing
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.io.tower import tower_of
-from keras_llm.training.callbacks import Guests
+from keras_llm.training.callbacks import UserCallbacks
 from keras_llm.training.loop import Loop
 from keras_llm.training.objectives import Objective
 from keras_llm.training.optimizer import make_optimizer
@@ -40,7 +40,7 @@ def train(
     verbose: bool = True,
 ) -> CausalLM:
     model, first, decoder = run.model, backend.is_first_process(), decoder_of(run.model)
-    folder.rehearse(decoder, bool(run.lora))
+    folder.check_writable(decoder, bool(run.lora))
     with contextlib.ExitStack() as stack:
         stack.enter_context(decoder.on_its_device())
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -49,7 +49,7 @@ def train(
         progress = folder.saved or state.Progress({})
         if progress.identity and not progress.identity.get(WHOLE):  # it goes on as it began
             run = replace(run, layout=replace(run.layout, longest=None))
-        corpus, settings = _resumed(run, data, folder, place, progress)
+        corpus, settings = _checked_corpus(run, data, folder, place, progress)
         held = None
         if validation is not None:
             same: dict[str, Any] = {"date": corpus.date, "processor": corpus.images.processor}
@@ -57,7 +57,7 @@ def train(
         if progress.identity.setdefault(HELD, digest := held and held.digest) != digest:
             raise folder.other_run(f"{HELD} differs")
         batches = run.method.batches(corpus, held, settings, decoder, verbose and first)
-        guests = Guests(callbacks, settings.eval_every, settings.patience, batches.watched)
+        guests = UserCallbacks(callbacks, settings.eval_every, settings.patience, batches.watched)
         guests.check(batches.validates, resuming=bool(progress.step))
         decoder.stop_also_at(corpus.ends)
         decoder.provenance.tuned_from = progress.identity.get(START)
@@ -100,7 +100,7 @@ def train(
     return model
 
 
-def _resumed(
+def _checked_corpus(
     run: Run, data: Data, folder: RunFolder, place: Path, progress: state.Progress
 ) -> tuple[Corpus, Settings]:
     """If the folder holds another run, nothing in it changes."""

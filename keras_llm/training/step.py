@@ -22,10 +22,10 @@ from keras_llm.models.edits import Edits, edits_of
 from keras_llm.models.hooks.scope import adding, hooks_of
 from keras_llm.models.inputs import IDS, as_tensors
 from keras_llm.models.recompiling import FollowsEdits
-from keras_llm.training.checkpointing import checkpointed
 from keras_llm.training.images import image_fields, trained_tower
-from keras_llm.training.losses import Softmax, balancing_loss, head_matrix
+from keras_llm.training.losses import ChunkedLogSoftmax, balancing_loss, head_matrix
 from keras_llm.training.objectives import Batch, Objective
+from keras_llm.training.remat import checkpointed
 from keras_llm.utils.context_variables import setting
 
 
@@ -81,7 +81,7 @@ class Step(FollowsEdits, keras.Model):
     def _logits_are_hooked(self) -> bool:
         return bool(hooks_of(decoder_of(self.model)).at("logits"))
 
-    def _noting(self, routings: list[Tensor]) -> list[tuple[str, Hook]]:
+    def _router_hooks(self, routings: list[Tensor]) -> list[tuple[str, Hook]]:
         def note(x: Tensor, context: HookContext) -> None:
             if context.name.endswith("logits"):
                 inside = named_layers(decoder_of(self.model).layers[context.layer or 0], "")
@@ -104,7 +104,7 @@ class Step(FollowsEdits, keras.Model):
             own: ForwardContext, block: keras.Layer, x: Tensor
         ) -> tuple[Tensor, list[Tensor]]:
             hooks, found = own.hooks, list[Tensor]()
-            own.hooks = hooks.plus(*self._noting(found))
+            own.hooks = hooks.plus(*self._router_hooks(found))
             y, own.hooks = call_in(own, block, x), hooks
             return y, found
 
@@ -119,14 +119,18 @@ class Step(FollowsEdits, keras.Model):
 
     def _before_softmax(
         self, batch: Batch, training: bool, routings: list[Tensor]
-    ) -> tuple[Softmax, Tensor, Tensor]:
-        """The chunked `Softmax`, the final hidden states and the head's matrix."""
+    ) -> tuple[ChunkedLogSoftmax, Tensor, Tensor]:
+        """The chunked `ChunkedLogSoftmax`, the final hidden states and the head's matrix."""
         decoder, a = decoder_of(self.model), decoder_of(self.model).architecture
         hidden = decoder.final_norm(*self._forward(batch, training, routings))
         hidden = hidden if a.logit_scale == 1 else hidden * a.logit_scale
         axes, head, is_trained = head_matrix(decoder, hidden.dtype)
-        trains = (2 if is_trained else 1) if training else 0
-        return Softmax(axes, a.logit_soft_cap, self.objective.temperature, trains), hidden, head
+        gradient_count = (2 if is_trained else 1) if training else 0
+        return (
+            ChunkedLogSoftmax(axes, a.logit_soft_cap, self.objective.temperature, gradient_count),
+            hidden,
+            head,
+        )
 
     def _of_targets(self, logits: Tensor, targets: Tensor) -> Tensor:
         logprobs = ops.log_softmax(ops.cast(logits, "float32") / self.objective.temperature)
@@ -144,7 +148,7 @@ class Step(FollowsEdits, keras.Model):
         images = {name: ops.reshape(x, (-1, *x.shape[2:])) for name, x in images.items()}
         for own in places:
             tokens, targets = (ops.take(ops.ravel(batch[k]), own) for k in ("tokens", "targets"))
-            noting = adding(decoder_of(self.model), *self._noting(found))
+            noting = adding(decoder_of(self.model), *self._router_hooks(found))
             with noting, setting(in_plain_call, False):
                 given = {name: ops.take(x, own, axis=0)[None] for name, x in images.items()}
                 inputs = {IDS: tokens[None], **given} if given else tokens[None]

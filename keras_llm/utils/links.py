@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 _MOST_LINKS = 40
 
 
-def followed(path: Path) -> Path:
+def write_target(path: Path) -> Path:
     """The file that a write to `path` changes. A link into a cache is itself replaced."""
     own = real = in_real_folder(path)
     for _ in range(_MOST_LINKS):

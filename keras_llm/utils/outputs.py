@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from keras_llm.utils.links import followed, place_of, real_folder
+from keras_llm.utils.links import place_of, real_folder, write_target
 from keras_llm.utils.swap import JOURNAL, SCRATCH, Swap, files_in
 
 Owned = Callable[[Path], Iterable[Path]]  # a folder -> the files of an earlier output in it
@@ -102,7 +102,7 @@ def staged(folder: Path, owned: Owned | None = None, part: str = "") -> Iterator
 @contextlib.contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
     """Yield a path of the same name, whose file then replaces `path`."""
-    real = followed(path)
+    real = write_target(path)
     with staged(real.parent, part=real.name) as new:
         yield new / path.name
         (new / path.name).replace(new / real.name)

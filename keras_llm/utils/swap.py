@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from keras_llm.utils.links import followed, in_real_folder, stays_inside
+from keras_llm.utils.links import in_real_folder, stays_inside, write_target
 
 SCRATCH = ".writing-"
 JOURNAL = "journal"
@@ -79,7 +79,7 @@ class Swap:
 
     def _change(self, new: Path, name: str, written: bool) -> _Change:
         path = self.folder / name
-        target = followed(path) if written else in_real_folder(path)
+        target = write_target(path) if written else in_real_folder(path)
         incoming, backup = new / name, self.scratch / "earlier" / name
         if linked := target != path:  # a rename cannot reach another disk
             incoming, backup = (target.with_name(f"{SCRATCH}{s}-{target.name}") for s in "01")

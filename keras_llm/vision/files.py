@@ -15,7 +15,7 @@ MAX_BYTES, MAX_PIXELS, MAX_SIDE = 2**28, 80_000_000, 2**16 - 1
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
-def held(image: Any) -> bytes | Image.Image:
+def snapshot(image: Any) -> bytes | Image.Image:
     """Snapshot an image: the encoded bytes of a file or a data URL, or else RGB pixels."""
     if isinstance(image, str) and image[:5].lower() == "data:":
         return from_data_url(image)

@@ -66,7 +66,7 @@ class ImageProcessor:
         from keras_llm.vision import files  # text alone does without Pillow
 
         try:
-            pixels = files.decoded(content := files.held(image))
+            pixels = files.decoded(content := files.snapshot(image))
             layout = self.lay_out(pixels.height, pixels.width)
         except ValueError as error:
             is_file = isinstance(image, str | os.PathLike) and os.path.isfile(image)  # noqa: PTH113

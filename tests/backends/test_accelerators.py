@@ -33,6 +33,7 @@ from helpers import (
     thorough,
 )
 from keras_llm import quantization, verify
+from keras_llm.architecture.quantization import choose_quantization
 from keras_llm.backends import backend
 from keras_llm.families import read_config
 from keras_llm.families.tiny import CONFIGS, wide
@@ -44,7 +45,6 @@ from keras_llm.layers.storage.quantized import QuantizedMatrix
 from keras_llm.models import CausalLM
 from keras_llm.models.building import zero_weights
 from keras_llm.models.generation.generators import generator_for
-from keras_llm.sizing.quantized import choose_quantization
 from keras_llm.training.run import compiled_step
 from keras_llm.training.settings import read_settings
 from tiny import FIXTURES

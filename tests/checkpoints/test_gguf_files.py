@@ -39,6 +39,11 @@ def test_a_tag_chooses_one_file(tag, index):
     assert tags.tagged("a/b", NAMES, tag) == NAMES[index]
 
 
+def test_a_hidden_file_or_an_importance_matrix_is_no_model():
+    models = ["imatrix-Q4_K_M.gguf", "m-imatrix-IQ4_XS.gguf", "m.gguf"]
+    assert tags.models_among([*models, "._m.gguf", "imatrix.gguf", "m.imatrix.gguf"]) == models
+
+
 def test_a_tag_that_fits_none_or_several():
     with pytest.raises(FileNotFoundError, match=r"no file in Q4_K\. It has Q8_0, Q6_K, BF16"):
         tags.tagged("a/b", NAMES, "Q4_K")

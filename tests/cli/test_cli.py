@@ -143,6 +143,31 @@ def test_a_dry_run_shows_what_is_learned_and_writes_nothing(command, folder, tmp
 
 
 @pytest.mark.only_on("torch")
+def test_a_dry_run_takes_an_adapter_in_the_home_folder(command, folder, tmp_path, monkeypatch):
+    (model := keras_llm.from_pretrained(folder)).enable_lora(2)
+    model.save_adapter(tmp_path / "adapter")
+    (data := tmp_path / "a.csv").write_text("prompt,completion\nhi,yo\n")
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    flags = "--data", data, "--output", tmp_path / "out", "--dry-run"
+    code, out, err = command("finetune", "~/adapter", *flags)
+    assert code == 0 and "1 example" in out, err
+
+
+@pytest.mark.once
+def test_a_preview_needs_no_keras():
+    result = run("-c", "import sys, keras_llm.export.preview; print('keras' in sys.modules)")
+    assert result.stdout.split() == ["False"], result.stderr
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", ["m.GGUF", "m.Keras", "m.safetensors", "m.h5"])
+def test_convert_makes_no_folder_with_a_files_name(command, folder, tmp_path, name):
+    code, _, err = command("convert", folder, tmp_path / name)
+    assert code == 1 and "not a format to convert to" in err
+
+
+@pytest.mark.only_on("torch")
 def test_dpo_with_a_validation_file_and_patience_then_evaluate(command, folder, tmp_path):
     (data := tmp_path / "a.csv").write_text("prompt,chosen,rejected\nhi,yo,no\n")
     (held := tmp_path / "b.csv").write_text("prompt,chosen,rejected\nhi,no,yo\n")

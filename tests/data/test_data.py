@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import keras_llm
 from helpers import PROSE
-from keras_llm.data.corpus import Corpus, Layout
+from keras_llm.data.corpus import Corpus, RowFormat
 from keras_llm.text.codec import Codec
 from keras_llm.training.batches import Split
 from keras_llm.training.settings import read_settings
@@ -37,7 +37,7 @@ def tokenizer():
 def corpus(tokenizer, tmp_path):
     def make(data, length=200, packed=False, replies_only=True):
         return Corpus(
-            data, tokenizer, Layout(length, 330, packed, replies_only), tmp_path / "tokens"
+            data, tokenizer, RowFormat(length, 330, packed, replies_only), tmp_path / "tokens"
         )
 
     return make
@@ -170,7 +170,7 @@ def test_memory_does_not_grow_with_the_corpus(corpus, tmp_path):
 def test_a_pairs_replies_start_at_the_same_token(corpus, tokenizer, tmp_path):
     """As in TRL. The space and the t are one token with what follows in "the", and not in "tz"."""
     pair = {"chosen": "By morning tz", "rejected": "By morning the"}
-    layout = Layout(99, 330, False, True, kind="pairs")
+    layout = RowFormat(99, 330, False, True, kind="pairs")
     rows = Corpus([pair], tokenizer, layout, tmp_path / "pairs")[0]
     assert [learned(tokenizer, [row]) for row in rows] == [" tz<|im_end|>", " the<|im_end|>"]
 

@@ -185,3 +185,20 @@ def test_the_prompt_of_a_pair_may_be_what_both_replies_begin_with():
         list(read_records([{"chosen": turns("a", "b"), "rejected": turns("x", "c")}], "pairs"))
     with pytest.raises(ValueError, match=r"no prompt among question.*--columns"):
         list(read_records([{"question": "a", "chosen": "The b", "rejected": "The c"}], "pairs"))
+
+
+@pytest.mark.parametrize("cell", ['[{"from": "Seoul", "ok": true}]', '[{"role": "cook"}]'])
+def test_json_in_a_cell_is_text_unless_it_is_messages(cell, tmp_path):
+    with (file := tmp_path / "a.csv").open("w", newline="") as stream:
+        csv.writer(stream).writerows([["text"], [cell]])
+    assert [record.text for record in read_records(file)] == [cell]
+
+
+def test_one_column_of_a_tsv_keeps_its_commas(tmp_path):
+    (file := tmp_path / "a.tsv").write_text("text\nHello, world\n")
+    assert [record.text for record in read_records(file)] == ["Hello, world"]
+
+
+def test_files_with_a_bom_may_be_joined(tmp_path):
+    (file := tmp_path / "a.jsonl").write_bytes(2 * '{"text": "a"}\n'.encode("utf-8-sig"))
+    assert [record.text for record in read_records(file)] == ["a", "a"]

@@ -20,7 +20,7 @@ def doctor(*arguments):
 def test_a_cpu_passes():
     code, report = doctor()
     assert (code, report["passed"], report["device"]["kind"]) == (0, True, "cpu")
-    assert [each["check"] for each in report["checks"]] == ["generation", "packed", "training"]
+    assert [each["check"] for each in report["checks"]] == ["generation", "quantized", "training"]
     assert report["versions"].keys() >= {"keras", "keras_llm", "python"}
 
 
@@ -39,8 +39,8 @@ def test_another_device_is_held_to_the_cpu():
     ("method", "fault", "failing"),
     [
         # An unwritten pool may hold anything, even an earlier run's right values.
-        ("put", lambda array, indices, new: array.zero_(), {"generation", "packed"}),
-        ("multiply_quantized", lambda *_: 1 / 0, {"packed"}),
+        ("put", lambda array, indices, new: array.zero_(), {"generation", "quantized"}),
+        ("multiply_quantized", lambda *_: 1 / 0, {"quantized"}),
     ],
 )
 def test_a_fault_is_named(method, fault, failing):

@@ -333,14 +333,18 @@ def test_a_sweep_compiles_once():
 
 
 def test_threads_have_their_own_hooks():
-    model, together, in_turn = shared_model("llama"), threading.Barrier(3), threading.Lock()
+    model, together, sequential_stages = (
+        shared_model("llama"),
+        threading.Barrier(3),
+        threading.Lock(),
+    )
 
     def work(scale):
         with model.hooks(steering(scale * VECTOR) if scale else {}):
             together.wait()
             new = [model.generate_ids(IDS[:1], **ENDLESS)[0] for _ in range(2)]
             together.wait()
-            with in_turn:  # on JAX, Keras takes a model's weights away while it predicts
+            with sequential_stages:  # on JAX, Keras takes a model's weights away while it predicts
                 return new, logits_of(model, IDS)
 
     with ThreadPoolExecutor(3) as pool:

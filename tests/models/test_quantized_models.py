@@ -30,9 +30,9 @@ from helpers import (
     thorough,
 )
 from keras_llm import verify
+from keras_llm.architecture.quantization import MODES
 from keras_llm.backends import backend
 from keras_llm.families.tiny import CONFIGS, wide
-from keras_llm.sizing.quantized import MODES
 from tiny import FIXTURES, judged_logits, write_checkpoint
 
 a_format = pytest.mark.parametrize("mode", [m if m == "q4" else on_torch(m) for m in MODES])

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import keras_llm
 from helpers import PROSE, assert_close, log_softmax, logits_of, thorough
 from keras_llm.backends.cpu import panels
-from keras_llm.calibration import statistics, texts, widths, workspace
-from keras_llm.calibration.sensitivity import Survey
+from keras_llm.calibration import sensitivity, statistics, texts, widths, workspace
+from keras_llm.calibration.sensitivity import SensitivityEstimator
 from keras_llm.calibration.streaming import StreamedModel
 from keras_llm.checkpoints.gguf.imatrix import read_imatrix
 from keras_llm.checkpoints.opening import open_checkpoint, open_source
@@ -120,7 +120,7 @@ def test_the_harm_that_is_measured_is_the_divergence_that_noise_causes(tmp_path)
     """Gemma 4 has keys that later blocks borrow, and an embedding for each block."""
     folder, random = source("gemma4_text", tmp_path), np.random.default_rng(0)
     opened, rows = open_source(folder), random.integers(3, 259, (6, 48)).astype("int32")
-    survey = Survey(StreamedModel(open_checkpoint(opened, opened.config())))
+    survey = SensitivityEstimator(StreamedModel(open_checkpoint(opened, opened.config())))
     for row in rows:
         survey.add(row[None])
     found, model = survey.result(), judge(folder)
@@ -207,7 +207,7 @@ def test_a_stopped_run_goes_on_to_the_same_bytes(name, tmp_path):
 
 def test_other_settings_start_afresh_and_leave_the_users_files(small, tmp_path):
     with (
-        mock.patch("keras_llm.calibration.judging.compare", side_effect=KeyboardInterrupt),
+        mock.patch("keras_llm.calibration.comparing.compare", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         quantize(small, file := tmp_path / "m.gguf", 5)
@@ -318,3 +318,14 @@ def test_nothing_is_replaced_or_rounded_twice(small, tmp_path):
     with pytest.raises(ValueError, match="q8 already"):
         quantize(file, tmp_path / "other.gguf")
     assert file.read_bytes() == before
+
+
+@pytest.mark.only_on("torch")
+def test_a_stopped_run_of_a_model_in_memory_goes_on(tmp_path):
+    model = keras_llm.from_pretrained(source("mistral", tmp_path / "source"))
+    stopping = mock.patch.object(workspace.Workspace, "save", side_effect=KeyboardInterrupt)
+    with stopping, pytest.raises(KeyboardInterrupt):
+        quantize(model, tmp_path / "m.gguf", 7)
+    with mock.patch.object(sensitivity.SensitivityEstimator, "add") as measuring:
+        assert quantize(model, tmp_path / "m.gguf", 7).path.exists()
+    measuring.assert_not_called()

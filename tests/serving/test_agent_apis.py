@@ -90,6 +90,13 @@ def test_the_three_apis_give_pythons_reply(client, messages):
     assert messages.count_tokens(model="any", **given).input_tokens == tokens
 
 
+def test_a_response_takes_what_other_servers_clients_send(client):
+    extra = {"seed": -1, "logit_bias": {}}
+    assert client.responses.create(
+        model="tiny", input="Hi", max_output_tokens=2, extra_body=extra
+    ).id
+
+
 def test_the_events_of_a_response(client):
     with saying(reply_of("qwen", 2)):
         whole = client.responses.create(input="Hi", tools=FUNCTIONS, **GREEDY)

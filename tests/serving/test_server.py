@@ -14,9 +14,9 @@ from scripted import ARGUMENTS, TOOLS, reply_of, saying, serving, speaking_model
 import keras_llm
 from helpers import HELLO, assert_close, checkpoint, log_softmax, shared_model
 from keras_llm.serving.apis.chat import ChatBody
+from keras_llm.serving.conversation.preparing import Preparer
 from keras_llm.serving.limits import Limits
-from keras_llm.serving.preparing import Preparer
-from keras_llm.serving.refusals import Refusal
+from keras_llm.serving.protocol.refusals import Refusal
 from keras_llm.serving.served import Served
 from tiny import judged_logits
 

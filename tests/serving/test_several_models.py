@@ -15,7 +15,7 @@ from scripted import serving
 
 import keras_llm
 from helpers import HELLO, TEMPLATE, assert_close, edit_json, fresh_model, log_softmax, logits_of
-from keras_llm.cli.serve import _served
+from keras_llm.cli.serve import _named, _served
 from keras_llm.families.tiny import CONFIGS
 from tiny import FIXTURES, write_checkpoint
 
@@ -151,3 +151,19 @@ def test_the_command_serves_each_by_its_name(tmp_path):
 def test_two_models_need_two_names(command, tmp_path):
     code, _, error = command("serve", "a=one", "a=other", "--port", 0)
     assert code == 1 and "Two models are named a" in error
+
+
+def test_a_keras_file_is_served_for_what_it_holds(tmp_path):
+    folder = classifier(tmp_path)
+    keras_llm.Classifier.from_pretrained(folder).save(tmp_path / "rerank.keras")
+    keras_llm.Embedder((model := fresh_model("llama")).backbone).save(tmp_path / "embed.keras")
+    model.save(tmp_path / "generate.keras")
+    for file in tmp_path.glob("*.keras"):
+        assert _served("m", PARAMS | {"source": str(file)}, []).purpose == file.stem
+    assert_close(scores_of(str(tmp_path / "rerank.keras")), scores_of(str(folder)))
+
+
+def test_a_link_is_served_under_its_own_name(tmp_path):
+    (tmp_path / "3f9a1c").touch()
+    (link := tmp_path / "m.gguf").symlink_to("3f9a1c")
+    assert _named(str(link)) == ("m.gguf", str(link))

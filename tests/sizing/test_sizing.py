@@ -168,6 +168,19 @@ def test_sizes_as_people_type_them(text, size):
     assert units.parse_bytes(text, "memory") == size
 
 
+@pytest.mark.parametrize("text", ["400Gbps", "400 Gb/s"])
+def test_a_rate_in_bits_is_not_taken_for_bytes(text):
+    with pytest.raises(ValueError, match="in bits"):
+        units.parse_bytes(text, "bandwidth")
+
+
+def test_a_rope_that_loads_under_another_name_gets_no_note(tmp_path):
+    factors = {"type": "su", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+    fields = {"model_type": "phi3", "max_position_embeddings": 8192, "rope_scaling": factors}
+    (file := tmp_path / "config.json").write_text(json.dumps(fields))
+    assert not any("cannot be loaded" in note for note in keras_llm.inspect(file).notes)
+
+
 @once
 def test_counts_as_people_type_them_and_mistakes():
     texts = ("32k", "32K", "32,768", 32768, " 1m", "1.5k")

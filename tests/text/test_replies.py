@@ -462,3 +462,18 @@ def test_the_chat_command_shows_reasoning_apart(capsys):
     ):
         app(["chat", "a model"], standalone_mode=False)
     assert capsys.readouterr() == ("Yes.\n", "Hm.\n\n")
+
+
+@pytest.mark.parametrize(
+    "arguments", ["a=(1, (2, 3)), b=()", r"""a="it\'s", b='x'""", "a=[(1, 2)], b={'c': (True, 0)}"]
+)
+def test_a_call_in_python_is_read_as_python_reads_it(arguments):
+    text = f"<|tool_call_start|>[f({arguments})]<|tool_call_end|>"
+    as_json = json.loads(json.dumps(eval(f"dict({arguments})")))
+    assert parsed("lfm2", text, tools={"f": {}}) == ("", "", [{"name": "f", "arguments": as_json}])
+
+
+@pytest.mark.parametrize("nothing", ["null", '""', "{}"])
+def test_a_call_without_arguments(nothing):
+    text = f'<tool_call>\n{{"name": "f", "arguments": {nothing}}}\n</tool_call>'
+    assert parsed("qwen", text, tools={"f": {}}) == ("", "", [{"name": "f", "arguments": {}}])

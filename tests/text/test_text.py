@@ -302,3 +302,25 @@ def test_a_variable_or_a_tool_that_would_be_lost_is_named():
         tokenizer.apply_chat_template(HELLO, tools=[print])
     with pytest.raises(ValueError, match=r"'tool_use'.*'default'"):
         tokenizer.apply_chat_template(HELLO, chat_template="tool_use")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{{ m.content }}",
+        "{{ bos_token + m.content }}",
+        "{% if m.content is string %}{{ m.content }}{% endif %}",
+        "{% for part in m.content %}{{ part.text }}{% endfor %}",
+    ],
+)
+def test_parts_of_text_render_as_their_string_does(content):
+    template = f"{{% for m in messages %}}{content};{{% endfor %}}"
+    parts = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
+    for given_as in ("Hi", parts):
+        text = rendered(template, [{"role": "user", "content": given_as}])
+        assert text.removeprefix("<s>") == "Hi;"
+
+
+def test_a_masked_label_is_no_token():
+    with pytest.raises(ValueError, match="-100 is no token id"):
+        Tokenizer.from_folder(FIXTURES / "tokenizer").decode([5, -100])

@@ -25,7 +25,7 @@ def encoded(image, format="PNG", **options):
 
 
 def read(image):
-    return np.asarray(files.decoded(files.held(image)))
+    return np.asarray(files.decoded(files.snapshot(image)))
 
 
 def processor_of(name):

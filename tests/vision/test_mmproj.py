@@ -141,6 +141,8 @@ def test_a_file_that_does_not_fit_leaves_the_text_model(tmp_path):
         ("a.Q4_K_M.gguf", "a.mmproj-f16.gguf", "a.mmproj-f16.gguf"),
         ("a-Q4_K_M.gguf", "b-Q4_K_M.gguf mmproj-F16.gguf", None),
         ("a-Q4_K_M.gguf", "mmproj-b-f16.gguf", None),
+        ("a-Q4_K_M.gguf", "imatrix_b.gguf a.imatrix.gguf mmproj-F16.gguf", "mmproj-F16.gguf"),
+        ("a-Q4_K_M.gguf", "._a-Q4_K_M.gguf ._mmproj-F16.gguf mmproj-F16.gguf", "mmproj-F16.gguf"),
     ],
 )
 def test_which_file_goes_with_a_model(model, others, chosen):

@@ -39,6 +39,6 @@ def generation_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def unsaid_rule(config: Mapping[str, Any]) -> str | None:
+def unsupported_rule(config: Mapping[str, Any]) -> str | None:
     found = (f"its generation config sets {name}" for name in _UNSAID if config.get(name))
     return next(found, None)

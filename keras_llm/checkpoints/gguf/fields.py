@@ -68,7 +68,7 @@ def _usual(file: Described) -> Fields:
     head_dim = settings.optional_count("attention.key_length") or hidden // max(heads, 1)
     context = settings.count("context_length", most=MAX_CONTEXT)
     theta = settings.optional_number("rope.freq_base") or 10_000.0
-    turned = settings.optional_count("rope.dimension_count") or head_dim
+    rope_dim = settings.optional_count("rope.dimension_count") or head_dim
     fields = {
         name: value
         for key, names in _SAME.items()
@@ -87,8 +87,8 @@ def _usual(file: Described) -> Fields:
         fields["sliding_window"] = window
     cap = 30.0 if file.kind.name in _CAPPED else 0.0
     cap = settings.get("final_logit_softcapping") if "final_logit_softcapping" in settings else cap
-    if turned != head_dim:
-        fields["partial_rotary_factor"] = turned / max(head_dim, 1)
+    if rope_dim != head_dim:
+        fields["partial_rotary_factor"] = rope_dim / max(head_dim, 1)
     return fields | {
         "vocab_size": file.rows("token_embd.weight"),
         "hidden_size": hidden,

@@ -145,16 +145,16 @@ def _of_mistral4(file: Described, fields: Fields) -> Fields:
 def _of_latent(file: Described, fields: Fields) -> Fields:
     settings = file.settings
     latent = "_mla" if "attention.key_length_mla" in settings else ""
-    turned = settings.count("rope.dimension_count")
+    rope_dim = settings.count("rope.dimension_count")
     return {
         "q_lora_rank": settings.get("attention.q_lora_rank") or None,
-        "qk_nope_head_dim": settings.count(f"attention.key_length{latent}") - turned,
-        "qk_rope_head_dim": turned,
+        "qk_nope_head_dim": settings.count(f"attention.key_length{latent}") - rope_dim,
+        "qk_rope_head_dim": rope_dim,
         "v_head_dim": settings.count(f"attention.value_length{latent}"),
         "num_key_value_heads": fields["num_attention_heads"],
         "first_k_dense_replace": fields.get("first_k_dense_replace", 0),
         "attention_bias": file.has("attn_kv_a_mqa.bias"),
-        "head_dim": turned,
+        "head_dim": rope_dim,
         "partial_rotary_factor": 1.0,
     }
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import count_parameters
-from keras_llm.checkpoints import prediction
+from keras_llm.checkpoints import mtp
 from keras_llm.checkpoints.base import Checkpoint, Floats, OpenMtp, ReadRows, common_dtype
 from keras_llm.checkpoints.gguf import blocks, rope
 from keras_llm.checkpoints.gguf.header import FLOATS, Tensor
@@ -20,7 +20,7 @@ from keras_llm.checkpoints.gguf.table import Piece, gguf_table, scale_name
 from keras_llm.families import ModelConfig
 from keras_llm.quantization import QuantizedRows
 from keras_llm.quantization.formats import NVFP4
-from keras_llm.quantization.stored import StoredPart, picked
+from keras_llm.quantization.stored import StoredPart, gather_rows
 
 _BAND = 2**20  # weights dequantized at a time
 _DTYPES = {"F32": "float32", "F64": "float32", "F16": "float16"}
@@ -73,7 +73,7 @@ class GgufCheckpoint(Checkpoint):
                 continue
             if found := re.match(r"blk\.(\d{1,6})\.(attn_[kv][._])?", name):
                 layer = int(found[1])  # any past the last block is for multi-token prediction
-                if layer >= len(blocks) and self._guesses(layer):
+                if layer >= len(blocks) and self._is_mtp_layer(layer):
                     continue
                 if layer < len(blocks) and found[2] and blocks[layer].borrows_from is not None:
                     continue
@@ -81,22 +81,22 @@ class GgufCheckpoint(Checkpoint):
                 f"{self.name} holds {name}, for which {self.config.family.name} has no place."
             )
 
-    def _guesses(self, layer: int) -> bool:
+    def _is_mtp_layer(self, layer: int) -> bool:
         return f"blk.{layer}.nextn.eh_proj.weight" in self._tensors
 
     def mtp(self) -> OpenMtp | None:
         depth = len(self.config.architecture.blocks)
-        tensors = prediction.as_a_model(self._tensors, depth, "output_norm")
+        tensors = mtp.mtp_tensors(self._tensors, depth, "output_norm")
         (own := copy.copy(self))._tensors, own._pieces = tensors, {}
         return own._open_mtp if tensors else None
 
     def _open_mtp(self) -> tuple[Checkpoint, list[np.ndarray]]:
-        (own := copy.copy(self)).config = config = prediction.config_of(self.config)
+        (own := copy.copy(self)).config = config = mtp.mtp_config(self.config)
         _, *table = gguf_table(config.architecture, self._kind, self._tensors)
         own._pieces = {weight.path: pieces for weight, pieces in table}
         for piece in itertools.chain(*own._pieces.values()):
             self._checked(piece)
-        *norms, matrix = (self._tensors[name].read() for name in prediction.JOINING)
+        *norms, matrix = (self._tensors[name].read() for name in mtp.JOINING)
         return own, [*(norm - own._pieces["norm.weight"][0].added for norm in norms), matrix]
 
     def files(self) -> set[Path]:
@@ -135,7 +135,7 @@ class GgufCheckpoint(Checkpoint):
 
     def _floats(self, piece: Piece, rows: np.ndarray) -> np.ndarray:
         tensor = self._tensors[piece.name]
-        (band,) = picked(lambda start, stop: [tensor.read_rows(start, stop)], rows)
+        (band,) = gather_rows(lambda start, stop: [tensor.read_rows(start, stop)], rows)
         if tensor.type == "NVFP4":
             band = band * self._row_scales(tensor, rows)
         return band if piece.columns is None else band[:, np.argsort(piece.columns)]
@@ -158,7 +158,7 @@ class GgufCheckpoint(Checkpoint):
 
         def read(matrix: int, start: int, stop: int) -> QuantizedRows:
             rows = places()[start:stop] + matrix * len(piece.rows)
-            (raw,) = picked(lambda start, stop: [tensor.read_bytes(start, stop)], rows)
+            (raw,) = gather_rows(lambda start, stop: [tensor.read_bytes(start, stop)], rows)
             arrays = blocks.from_blocks(raw, format)
             return [*arrays[:-1], self._row_scales(tensor, rows)] if format == NVFP4 else arrays
 

@@ -176,7 +176,7 @@ def gguf_table(
                 shape = (architecture.streams.count - 1, *piece.shape)
                 piece = replace(piece, shape=shape, first=int(stream[1]) * len(own))
             if name == "ssm_out" and kind.name.startswith("qwen35"):
-                columns = _in_turn(np.arange(weight.shape[0]), mixer)
+                columns = _tiled_heads(np.arange(weight.shape[0]), mixer)
                 piece = replace(piece, columns=columns if (np.diff(columns) != 1).any() else None)
             pieces.append(replace(piece, added=float(adds_one and name != "ssm_norm")))
         yield weight, pieces
@@ -240,10 +240,10 @@ def _ordered(leaf: str, rows: np.ndarray, mixer: Any, kind: Kind) -> np.ndarray:
     if not (by_value and kind.name.startswith("qwen35")):
         return rows
     keys = 2 * mixer.num_key_heads * mixer.key_dim if leaf in ("in_proj_qkv", "conv1d") else 0
-    return np.concatenate([rows[:keys], _in_turn(rows[keys:], mixer)])
+    return np.concatenate([rows[:keys], _tiled_heads(rows[keys:], mixer)])
 
 
-def _in_turn(values: np.ndarray, mixer: Any) -> np.ndarray:
+def _tiled_heads(values: np.ndarray, mixer: Any) -> np.ndarray:
     """Our value heads are grouped by their key head, and llama.cpp's take those in turn."""
     shared = mixer.num_value_heads // mixer.num_key_heads
     return values.reshape(mixer.num_key_heads, shared, -1).swapaxes(0, 1).ravel()

@@ -101,7 +101,7 @@ def expect(tensor: Stored, dtypes: Collection[str], shape: tuple[int, ...]) -> S
     return tensor
 
 
-def beside(tensors: Tensors, owner: Stored, name: str, axes: int = 2) -> Stored:
+def pop_companion(tensors: Tensors, owner: Stored, name: str, axes: int = 2) -> Stored:
     """Takes out a tensor that `owner` cannot do without."""
     if not (found := tensors.pop(name, None)) or len(found.shape) != axes or not all(found.shape):
         leaf = name.rpartition(".")[2]

@@ -6,10 +6,10 @@ from keras_llm.checkpoints.quantized.coded import (
     FLOATS,
     Rows,
     Tensors,
-    beside,
     coded,
     expect,
     numbers_in,
+    pop_companion,
     words_for,
 )
 from keras_llm.checkpoints.tensors import SCALE_SUFFIX, Stored
@@ -60,7 +60,7 @@ def _of_integers(tensors: Tensors, name: str, stored: Stored, known: list[Config
     scales, zeros = tensors.pop(f"{name}_scale"), tensors.pop(f"{name}_zero_point", None)
     is_packed, shape, bits = stored.name.endswith("_packed"), stored.shape, 8
     if is_packed:
-        sizes = expect(beside(tensors, stored, f"{name}_shape", 1), ["I64", "I32"], (2,))
+        sizes = expect(pop_companion(tensors, stored, f"{name}_shape", 1), ["I64", "I32"], (2,))
         shape, widths = tuple(sizes.read().tolist()), [s.get("num_bits") or 4 for s in known] or [4]
         bits = next((b for b in widths if (words_for(shape[1], b),) == stored.shape[1:]), widths[0])
         expect(stored, ["I32"], (shape[0], words_for(shape[1], bits)))

@@ -8,10 +8,10 @@ from keras_llm.checkpoints.quantized.coded import (
     FLOATS,
     Rows,
     Tensors,
-    beside,
     coded,
     expect,
     numbers_in,
+    pop_companion,
     words_for,
 )
 from keras_llm.checkpoints.tensors import Stored
@@ -56,7 +56,9 @@ def _stems(tensors: Tensors) -> list[str]:
 
 def _three(tensors: Tensors, stem: str) -> list[Stored]:
     owner = tensors[f"{stem}.qweight"]
-    return [beside(tensors, owner, f"{stem}.{leaf}") for leaf in ("qweight", "qzeros", "scales")]
+    return [
+        pop_companion(tensors, owner, f"{stem}.{leaf}") for leaf in ("qweight", "qzeros", "scales")
+    ]
 
 
 def _group_size(settings: Config, inputs: int, scales: Stored) -> int:

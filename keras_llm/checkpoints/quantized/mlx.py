@@ -10,10 +10,10 @@ from keras_llm.checkpoints.quantized.coded import (
     FLOATS,
     Rows,
     Tensors,
-    beside,
     coded,
     expect,
     numbers_in,
+    pop_companion,
     words_for,
 )
 from keras_llm.checkpoints.quantized.mxfp4 import Mxfp4
@@ -37,14 +37,14 @@ def check(settings: Config) -> None:
 def read(tensors: Tensors, settings: Config) -> Tensors:
     for stem in [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]:
         scales = tensors.pop(f"{stem}.scales")
-        words = beside(tensors, scales, f"{stem}.weight", max(len(scales.shape), 2))
+        words = pop_companion(tensors, scales, f"{stem}.weight", max(len(scales.shape), 2))
         own = settings.get(scales.name.removesuffix(".scales"))  # a layer may have its own
         own = Config(own, settings.fields, settings.prefix) if isinstance(own, dict) else settings
         check(own)
         biases = (
             None
             if scales.dtype == "U8"
-            else beside(tensors, words, f"{stem}.biases", len(words.shape))
+            else pop_companion(tensors, words, f"{stem}.biases", len(words.shape))
         )
         tensors[f"{stem}.weight"] = _matrix(words, scales, biases, own)
     return tensors
@@ -71,11 +71,13 @@ def as_transformers_has_them(tensors: Tensors, config: ModelConfig) -> Tensors:
     """Undo MLX's layout of convolutions, norms and experts. Other tensors pass through."""
     found: Tensors = {}
     convolutions = {name: t.shape for name, t in tensors.items() if ".conv" in name}
-    turned = {name for name, shape in convolutions.items() if shape[2:] == (1,) and shape[1] > 1}
-    has_one = turned and config.architecture.norm.scale == "one_plus_weight"
+    transposed = {
+        name for name, shape in convolutions.items() if shape[2:] == (1,) and shape[1] > 1
+    }
+    has_one = transposed and config.architecture.norm.scale == "one_plus_weight"
     for name, tensor in tensors.items():
         stack = _STACK.search(name)
-        if name in turned:
+        if name in transposed:
             found[name] = replace(tensor, shape=(tensor.shape[0], 1, tensor.shape[1]))
         elif has_one and re.search(r"(?<!linear_attn\.)norm\.weight$", name):
             found[name] = _less_one(tensor)
@@ -88,8 +90,8 @@ def as_transformers_has_them(tensors: Tensors, config: ModelConfig) -> Tensors:
         elif name.endswith(".experts.down_proj.bias"):
             found[name.replace(".bias", "_bias")] = tensor
         elif name.endswith(".experts.gate_proj.bias"):
-            up = beside(dict(tensors), tensor, name.replace("gate_proj", "up_proj"))
-            found[name.replace("gate_proj.", "gate_up_proj_")] = _in_turn(tensor, up)
+            up = pop_companion(dict(tensors), tensor, name.replace("gate_proj", "up_proj"))
+            found[name.replace("gate_proj.", "gate_up_proj_")] = _interleaved(tensor, up)
         elif not name.endswith(".experts.up_proj.bias"):
             found[name] = tensor
     return found
@@ -102,7 +104,7 @@ def _less_one(norm: Stored) -> Stored:
     )
 
 
-def _in_turn(gate: Stored, up: Stored) -> Stored:
+def _interleaved(gate: Stored, up: Stored) -> Stored:
     """Interleave the gate's and the up projection's biases, as gpt-oss stores them."""
     experts, width = expect(gate, [up.dtype], up.shape).shape
 

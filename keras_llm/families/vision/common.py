@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_llm.architecture import Attention, Block, Body, FeedForward, Norm, Rope
-from keras_llm.architecture.block import in_turn
+from keras_llm.architecture.block import sequential_stages
 from keras_llm.architecture.vision import Patches
 from keras_llm.families import common
 from keras_llm.utils.fields import MAX_LAYERS, Config
@@ -74,7 +74,9 @@ def blocks(
     after: Norm | None = None,
     depth: str = "num_hidden_layers",
 ) -> tuple[Block, ...]:
-    return (Block(in_turn(attention, mlp, norm, after)),) * vision.count(depth, most=MAX_LAYERS)
+    return (Block(sequential_stages(attention, mlp, norm, after)),) * vision.count(
+        depth, most=MAX_LAYERS
+    )
 
 
 def siglip(vision: Config) -> tuple[Patches, tuple[Block, ...], Norm]:

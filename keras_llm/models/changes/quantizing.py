@@ -7,13 +7,18 @@ import numpy as np
 from keras import ops
 
 from keras_llm.architecture import Weight
+from keras_llm.architecture.quantization import (
+    MODES,
+    Quantization,
+    choose_quantization,
+    tower_quantization,
+)
 from keras_llm.backends import backend
 from keras_llm.layers.storage.quantized import DAMAGED
 from keras_llm.models.building import make_quantized
 from keras_llm.models.decoder import Decoder
 from keras_llm.quantization import MXFP4, Q4, Format
 from keras_llm.quantization.search import largest_weight
-from keras_llm.sizing.quantized import MODES, Quantization, choose_quantization, tower_quantization
 from keras_llm.utils.progress import if_slow
 
 _KERAS_MODES = {"int8": "q8", "int4": "q4"}

@@ -11,12 +11,12 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_llm.architecture.quantization import Quantization
 from keras_llm.backends import backend
 from keras_llm.checkpoints import weight_cache
 from keras_llm.checkpoints.base import Checkpoint
 from keras_llm.families import FAMILIES
 from keras_llm.models.decoder import Decoder
-from keras_llm.sizing.quantized import Quantization
 from keras_llm.utils.files import source_digest
 
 _OWN_FAMILIES = tuple(FAMILIES.values())  # another's code could change unnoticed

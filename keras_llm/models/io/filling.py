@@ -11,6 +11,13 @@ import keras
 
 from keras_llm.architecture import Weight
 from keras_llm.architecture.parameters import weights
+from keras_llm.architecture.quantization import (
+    MODES,
+    Quantization,
+    choose_quantization,
+    fitting,
+    model_bytes,
+)
 from keras_llm.backends import backend, heap
 from keras_llm.backends.cpu import panels
 from keras_llm.checkpoints import weight_cache
@@ -23,13 +30,6 @@ from keras_llm.models.io import cached_weights
 from keras_llm.models.placement import AS_STORED, choose_dtype
 from keras_llm.quantization import BF16, F32, Format, QuantizedRows
 from keras_llm.quantization.stored import StoredPart, joined
-from keras_llm.sizing.quantized import (
-    MODES,
-    Quantization,
-    choose_quantization,
-    fitting,
-    model_bytes,
-)
 from keras_llm.utils.collector import collector_paused
 from keras_llm.utils.progress import if_slow
 

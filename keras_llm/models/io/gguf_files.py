@@ -13,6 +13,7 @@ import gguf
 import numpy as np
 
 from keras_llm.architecture import Architecture, Attention
+from keras_llm.architecture.quantization import MODES
 from keras_llm.backends import backend
 from keras_llm.checkpoints.gguf import blocks, defaults, rope
 from keras_llm.checkpoints.gguf.embedding import embedding_settings
@@ -28,7 +29,6 @@ from keras_llm.models.decoder import Decoder
 from keras_llm.models.io.gguf_tensors import Planned, Planner
 from keras_llm.models.io.gguf_tower import plan_mmproj
 from keras_llm.quantization import F32
-from keras_llm.sizing.quantized import MODES
 from keras_llm.text.tokenizer import codec_of
 from keras_llm.utils.outputs import staged_file
 from keras_llm.utils.progress import if_slow
@@ -117,7 +117,7 @@ def _write(
 def _text_settings(decoder: Decoder, kind: Kind, name: str, strict: bool) -> dict[str, Any]:
     """The tokenizer and the generation config. If `strict`, they have to come back the same."""
     settings = defaults.generation_settings(decoder.generation_config)
-    problem = defaults.unsaid_rule(decoder.generation_config)
+    problem = defaults.unsupported_rule(decoder.generation_config)
     if not (tokenizer := decoder.tokenizer):
         settings |= {"tokenizer.ggml.model": "none", "general.name": name}
     else:

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from keras_llm.architecture import Weight
+from keras_llm.architecture.quantization import choose_quantization
 from keras_llm.backends.cpu import panels
 from keras_llm.checkpoints.gguf import blocks
 from keras_llm.checkpoints.gguf.table import Piece, scale_name
@@ -17,7 +18,6 @@ from keras_llm.models.decoder import Decoder
 from keras_llm.models.io.saving import fits
 from keras_llm.quantization import BF16, F32, Format, Part
 from keras_llm.quantization.formats import NVFP4
-from keras_llm.sizing.quantized import choose_quantization
 
 
 class Planned(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_llm.architecture import Weight
 from keras_llm.checkpoints.base import ReadRows
-from keras_llm.checkpoints.gguf.mmproj.settings import kind_for, settings_of
+from keras_llm.checkpoints.gguf.mmproj.settings import projector_type, settings_of
 from keras_llm.checkpoints.gguf.mmproj.table import Piece, mmproj_table
 from keras_llm.models.changes import lora
 from keras_llm.models.decoder import Decoder
@@ -29,7 +29,7 @@ def plan_mmproj(
     """
     if not (decoder.tokenizer and (vision := vision_to_save(decoder))):
         return None
-    kind, token_id = kind_for(vision), codec_of(decoder.tokenizer).pipeline.token_to_id
+    kind, token_id = projector_type(vision), codec_of(decoder.tokenizer).pipeline.token_to_id
     table = list(mmproj_table(vision.tower, kind))
     shapes = {piece.name: piece.shape for _, pieces in table for piece in pieces}
     try:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from keras_llm.architecture.quantization import MODES
 from keras_llm.backends import backend
 from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.gguf.source import GgufSource
@@ -32,7 +33,6 @@ from keras_llm.models.io.serialization import REPLACED
 from keras_llm.models.io.tower import drop_tower, find_tower, tower_of
 from keras_llm.models.placement import AS_STORED, CHOICES, check_memory, choose_dtype
 from keras_llm.models.provenance import sample_of
-from keras_llm.sizing.quantized import MODES
 from keras_llm.text.tokenizer import Tokenizer
 from keras_llm.utils.files import read_json, read_optional_json, refuse_lfs_pointer
 

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_llm.architecture.parameters import weights
+from keras_llm.architecture.quantization import Quantization
 from keras_llm.architecture.vision import TOWER
 from keras_llm.families import read_config
 from keras_llm.layers.patches import is_replacement
@@ -17,7 +18,6 @@ from keras_llm.models.changes import replacing
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.io import tower_files
 from keras_llm.quantization import Part
-from keras_llm.sizing.quantized import Quantization
 
 # A file has the lowest version that can hold it, so that an older release opens all that it can.
 PLAIN, QUANTIZED, ADAPTED, BROUGHT, REPLACED, LOW_BITS, VISION = range(1, 8)

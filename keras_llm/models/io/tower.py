@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from keras_llm.architecture.quantization import Quantization, tower_quantization
 from keras_llm.architecture.vision import TOWER
 from keras_llm.backends import backend
 from keras_llm.checkpoints.base import Checkpoint, Floats, Weights
@@ -19,7 +20,6 @@ from keras_llm.models.building import make_quantized
 from keras_llm.models.changes.quantizing import mode_of
 from keras_llm.models.decoder import Decoder
 from keras_llm.models.io.filling import DEQUANTIZED, kept_parts, quantization_of, read_weights
-from keras_llm.sizing.quantized import Quantization, tower_quantization
 from keras_llm.utils.collector import collector_paused
 
 _reading = threading.Lock()

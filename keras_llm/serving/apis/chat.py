@@ -10,11 +10,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from keras_llm.generation.transcripts import Piece, values_of
-from keras_llm.serving import chats, limits
+from keras_llm.serving import limits
 from keras_llm.serving.apis.choices import Answer, Generation
-from keras_llm.serving.bodies import Count, Fields, Many, ToolName
-from keras_llm.serving.chats import ChatRequest, DataUrl
-from keras_llm.serving.refusals import Json, at_field
+from keras_llm.serving.conversation import chats
+from keras_llm.serving.conversation.chats import ChatRequest, DataUrl
+from keras_llm.serving.protocol.bodies import Count, Fields, Many, ToolName
+from keras_llm.serving.protocol.refusals import Json, at_field
 from keras_llm.serving.service import Service
 from keras_llm.text.chat.parts import refuse_other_modalities
 

@@ -11,10 +11,11 @@ from pydantic import Field
 from starlette.responses import Response
 
 from keras_llm.generation.transcripts import Piece
-from keras_llm.serving import limits, streams
-from keras_llm.serving.bodies import Count, Fields, SamplingBody, Stop, Stops, as_list
-from keras_llm.serving.chats import Schema, enforced
-from keras_llm.serving.refusals import Json, Refusal, as_json
+from keras_llm.serving import limits
+from keras_llm.serving.conversation.chats import Schema, enforced
+from keras_llm.serving.protocol import sse
+from keras_llm.serving.protocol.bodies import Count, Fields, SamplingBody, Stop, Stops, as_list
+from keras_llm.serving.protocol.refusals import Json, Refusal, as_json
 from keras_llm.serving.runner import Job
 
 
@@ -90,7 +91,7 @@ class Answer(ABC):
 
     async def response(self) -> Response:
         if self.body.stream:
-            return streams.response(self._events(), ping=lambda: ": ping\n\n")
+            return sse.response(self._events(), ping=lambda: ": ping\n\n")
         async for _ in self.job.steps():
             pass
         choices = [self._choice(i, t.pieces) for i, t in enumerate(self.job.transcripts)]

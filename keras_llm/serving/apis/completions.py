@@ -13,9 +13,9 @@ from keras_llm.generation.requests import Event
 from keras_llm.generation.transcripts import Piece
 from keras_llm.serving import limits
 from keras_llm.serving.apis.choices import Answer, Generation
-from keras_llm.serving.bodies import Prompts, as_list
-from keras_llm.serving.preparing import Preparer
-from keras_llm.serving.refusals import Json
+from keras_llm.serving.conversation.preparing import Preparer
+from keras_llm.serving.protocol.bodies import Prompts, as_list
+from keras_llm.serving.protocol.refusals import Json
 from keras_llm.serving.service import Service
 
 _USUAL_TOKENS = 16  # as at OpenAI
@@ -91,7 +91,7 @@ class TextAnswer(Answer):
 
     def _logprobs(self, events: list[Event], offsets: list[int]) -> Json:
         return {
-            "tokens": [self.job.spelt(event.token)[0] for event in events],
+            "tokens": [self.job.token_text(event.token)[0] for event in events],
             "token_logprobs": [event.logprob for event in events],
             "top_logprobs": list(map(self._top, events)),
             "text_offset": offsets,
@@ -102,7 +102,7 @@ class TextAnswer(Answer):
             return None
         top: dict[str, float] = {}
         for token, logprob in [*(event.top or {}).items(), (event.token, event.logprob)]:
-            top.setdefault(self.job.spelt(token)[0], logprob)
+            top.setdefault(self.job.token_text(token)[0], logprob)
         return top
 
 

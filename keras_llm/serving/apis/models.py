@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from starlette.requests import Request
 from starlette.responses import Response
 
-from keras_llm.serving.refusals import Json, as_json
+from keras_llm.serving.protocol.refusals import Json, as_json
 from keras_llm.serving.service import Service, Target
 
 

@@ -12,8 +12,8 @@ from starlette.responses import Response
 
 from keras_llm.generation.options import PromptTooLongError
 from keras_llm.serving import limits
-from keras_llm.serving.bodies import Body, Fields, Many, Prompts, as_list
-from keras_llm.serving.refusals import Json, as_json, at_field
+from keras_llm.serving.protocol.bodies import Body, Fields, Many, Prompts, as_list
+from keras_llm.serving.protocol.refusals import Json, as_json, at_field
 from keras_llm.serving.service import Service, Target
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from keras_llm.text import chat_template
 from keras_llm.text.chat import parts
-from keras_llm.text.chat_template import function_of, with_function
+from keras_llm.text.chat.messages import checked, function_of, with_function
 from keras_llm.text.codec import Codec
 from keras_llm.text.control import BREAK, Tokens
 from keras_llm.utils.fields import Config
@@ -45,7 +45,7 @@ class Chat:
             self._prompting = bool(given["add_generation_prompt"])
         if self.continues and self._prompting:
             raise ValueError("Choose one of continue_final_message and add_generation_prompt.")
-        self.messages = chat_template.checked(messages)
+        self.messages = checked(messages)
         self.variables = {k: v for k, v in given.items() if k not in OPTIONS}
         if any(map(callable, self.variables.get("tools") or ())):
             raise TypeError(
@@ -94,7 +94,7 @@ class Chat:
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids of a rendered text, and where each lies in it."""
-        pipeline = self.codec.mending if self._broken else self.codec.pipeline
+        pipeline = self.codec.without_breaks if self._broken else self.codec.pipeline
         return self.codec.encode(text, False, pipeline)
 
 
@@ -105,7 +105,7 @@ def with_fitting_arguments(
 
     One that wants the text fails on the value, or prints it as Python does.
     """
-    messages = chat_template.checked(messages)
+    messages = checked(messages)
     values = with_arguments(messages, json.loads) if decode else messages
     texts = with_arguments(messages, _as_json)
     if values != texts:

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from keras_llm.text.chat.conversation import with_arguments, with_fitting_arguments
+from keras_llm.text.chat.messages import checked, function_of
 from keras_llm.text.chat.parts import Message, joined
 from keras_llm.text.chat.replies import ReplyReader
 from keras_llm.text.chat.reply_formats import ReplyFormat, format_of
 from keras_llm.text.chat.schemas import Schema
-from keras_llm.text.chat_template import checked, function_of, variables_of
+from keras_llm.text.chat_template import variables_of
 from keras_llm.text.codec import Codec
 from keras_llm.utils.fields import Config
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from keras_llm.text.chat.conversation import Chat
-from keras_llm.text.chat_template import function_of, with_function
+from keras_llm.text.chat.messages import function_of, with_function
 
 Span = tuple[int, int, bool]  # its start, its end, and whether it ends in a tool call
 Key = tuple[int, int]  # a message, and one of its calls or its `_CONTENT`

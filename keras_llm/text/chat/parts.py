@@ -16,7 +16,7 @@ Message = Mapping[str, Any]
 
 
 def _with_parts(messages: Any, change: Callable[[Mapping[str, Any]], Any]) -> Any:
-    """What is no conversation is left for `chat_template.checked` to refuse."""
+    """What is no conversation is left for `messages.checked` to refuse."""
 
     def changed(message: Any) -> Any:
         parts = message.get("content") if isinstance(message, Mapping) else None

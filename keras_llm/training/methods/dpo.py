@@ -6,13 +6,13 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from keras_llm.data.corpus import Corpus, Layout
+from keras_llm.data.corpus import Corpus, RowFormat
 from keras_llm.data.datafiles import Data
 from keras_llm.models.causal_lm import CausalLM
 from keras_llm.training.batches import Batches, Example
 from keras_llm.training.jobs import PathLike
 from keras_llm.training.methods.tuning import tune
-from keras_llm.training.objectives import Preference
+from keras_llm.training.objectives import DpoLoss
 from keras_llm.training.options import RunSettings, TuningOptions
 from keras_llm.training.output.identity import Method
 from keras_llm.training.settings import Settings
@@ -48,8 +48,8 @@ def dpo(
     """
     beta = Config({"beta": beta}, {}).number("beta")
 
-    def plan(layout: Layout, settings: Settings) -> tuple[Layout, Method]:
-        objective = Preference(beta=beta, count=settings.batch_size)
+    def plan(layout: RowFormat, settings: Settings) -> tuple[RowFormat, Method]:
+        objective = DpoLoss(beta=beta, count=settings.batch_size)
         return layout, Method(objective, Pairs, {"beta": beta})
 
     return tune("pairs", plan, source, pairs, output, **options)

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from keras_llm.backends import backend
-from keras_llm.data.corpus import Corpus, Layout
+from keras_llm.data.corpus import Corpus, RowFormat
 from keras_llm.data.datafiles import Data
 from keras_llm.data.packing import Text, plain_ids
 from keras_llm.models.causal_lm import CausalLM
@@ -17,7 +17,7 @@ from keras_llm.training.batches import Batches, Passes, by_token
 from keras_llm.training.jobs import PathLike
 from keras_llm.training.methods.rewards import Reward, advantages, checked_rewards, total_rewards
 from keras_llm.training.methods.tuning import tune
-from keras_llm.training.objectives import Reinforcement
+from keras_llm.training.objectives import GrpoLoss
 from keras_llm.training.options import RunSettings, TuningOptions
 from keras_llm.training.output.identity import Method
 from keras_llm.training.output.log import Row
@@ -74,7 +74,7 @@ def grpo(
     if options.get("batch_size") is None:
         options["batch_size"] = sampling.generations * 2
 
-    def plan(layout: Layout, settings: Settings) -> tuple[Layout, Method]:
+    def plan(layout: RowFormat, settings: Settings) -> tuple[RowFormat, Method]:
         if settings.batch_size * settings.accumulation % generations:
             raise ValueError(
                 f"batch_size * accumulation must be a multiple of {generations} generations."
@@ -84,7 +84,7 @@ def grpo(
                 f"max_new_tokens leaves no room for a prompt in a context of {context}."
             )
         batches = functools.partial(Rollouts, sampling)
-        method = Method(Reinforcement(temperature, beta), batches, choices, generations)
+        method = Method(GrpoLoss(temperature, beta), batches, choices, generations)
         longest = layout.longest and layout.longest - max_new_tokens
         return replace(layout, length=layout.length - max_new_tokens, longest=longest), method
 

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import keras
 
 from keras_llm.checkpoints.opening import config_fields, gguf_place, open_source
-from keras_llm.data.corpus import Layout
+from keras_llm.data.corpus import RowFormat
 from keras_llm.data.datafiles import Data
 from keras_llm.data.layouts import checked_columns
 from keras_llm.data.tokenizer import train_tokenizer
@@ -104,7 +104,7 @@ def pretrain(
         if not isinstance(model, CausalLM):
             tokenizer = tokenizer or _own_tokenizer(model) or _new_tokenizer(data, config, columns)
         size, context = config.architecture.vocab_size, chosen(0).context
-        layout = Layout(context, size, True, False, sanitize_control_tokens, columns=columns)
+        layout = RowFormat(context, size, True, False, sanitize_control_tokens, columns=columns)
         if not folder:
             return preview(config, tokenizer, data, held, layout, chosen, Weights(dtype))
         if not isinstance(model, CausalLM):

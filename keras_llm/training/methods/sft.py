@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, Unpack
 
-from keras_llm.data.corpus import Layout
+from keras_llm.data.corpus import RowFormat
 from keras_llm.data.datafiles import Data
 from keras_llm.models.causal_lm import CausalLM
 from keras_llm.training.jobs import PathLike
@@ -39,7 +39,7 @@ def finetune(
         >>> tuned = keras_llm.finetune(model, rows, lora_rank=4, steps=1, verbose=False)
     """
 
-    def plan(layout: Layout, settings: Settings) -> tuple[Layout, Method]:
+    def plan(layout: RowFormat, settings: Settings) -> tuple[RowFormat, Method]:
         return replace(layout, replies_only=not all_tokens), Method()
 
     return tune("texts", plan, model, data, output, **options)

@@ -7,7 +7,8 @@ from typing import Any
 import keras
 
 from keras_llm import migrations
-from keras_llm.data.corpus import Layout
+from keras_llm.architecture.quantization import MODES
+from keras_llm.data.corpus import RowFormat
 from keras_llm.data.datafiles import Data
 from keras_llm.data.layouts import checked_columns
 from keras_llm.models.causal_lm import CausalLM
@@ -17,7 +18,6 @@ from keras_llm.models.changes.quantizing import is_quantized_as
 from keras_llm.models.decoder import decoder_of
 from keras_llm.models.io.filling import DEQUANTIZED
 from keras_llm.models.pretrained import load, refresh_graph
-from keras_llm.sizing.quantized import MODES
 from keras_llm.training import jobs
 from keras_llm.training.callbacks import check_callbacks
 from keras_llm.training.jobs import PathLike
@@ -29,7 +29,7 @@ from keras_llm.utils.fields import Config
 
 _DEFAULTS = {"steps": 200, "batch_size": 8, "weight_decay": 0.01}
 _RATES = {"texts": (1e-4, 1e-3), "pairs": (1e-6, 5e-5), "prompts": (1e-6, 1e-4)}  # whole, and LoRA
-Plan = Callable[[Layout, Settings], tuple[Layout, Method]]
+Plan = Callable[[RowFormat, Settings], tuple[RowFormat, Method]]
 
 
 def tune(
@@ -75,7 +75,7 @@ def tune(
         # A quantized model's activations would otherwise take several times what its weights do.
         chosen = jobs.settings_for(settings, defaults | {"remat": bool(quantized)}, config, held)
         size, context = config.architecture.vocab_size, chosen(0).context
-        layout = Layout(context, size, False, True, sanitize_control_tokens, kind, columns, raw)
+        layout = RowFormat(context, size, False, True, sanitize_control_tokens, kind, columns, raw)
         if settings.get("context") is None:
             layout = replace(layout, longest=config.architecture.context)
         layout, method = plan(layout, chosen(0))

@@ -35,7 +35,9 @@ _ASIDE, _KERAS = "unfinished-run", "model.keras"
 
 
 @contextlib.contextmanager
-def held(folder: Path | None, inputs: Inputs, resume: bool, overwrite: bool) -> Iterator[RunFolder]:
+def open_run_folder(
+    folder: Path | None, inputs: Inputs, resume: bool, overwrite: bool
+) -> Iterator[RunFolder]:
     """The first process holds the folder for the whole run. The others only read it.
 
     A run without one keeps only its tokens, in a temporary folder.
@@ -91,7 +93,7 @@ class RunFolder:
                 "or pass --overwrite."
             )
 
-    def rehearse(self, decoder: Decoder, lora: bool) -> None:
+    def check_writable(self, decoder: Decoder, lora: bool) -> None:
         """Check before training that the final save would replace no input or foreign file."""
         if not self._output:
             return

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from keras_llm.backends import backend
-from keras_llm.data.corpus import Layout
+from keras_llm.data.corpus import RowFormat
 from keras_llm.families import read_config
 from keras_llm.models import CausalLM
 from keras_llm.models.changes.quantizing import mode_of
@@ -58,7 +58,7 @@ class Run:
     """
 
     model: CausalLM
-    layout: Layout
+    layout: RowFormat
     settings_for: Callable[[int], Settings]
     lora: Lora | None = None
     tunes: bool = False

@@ -41,7 +41,7 @@ class StateWriter:
 
     def save(self, progress: Progress) -> None:
         """It returns once the tensors are copied or, where a copy would not fit, written."""
-        self.settle(wait=True)
+        self.commit_if_written(wait=True)
         self._progress, files = replace(progress), self._files()
         folder = backend.from_each_process(state.new_shard_folder())[0]
         if self._has_room_for_copy() and self._path and not self._gathers:
@@ -50,7 +50,7 @@ class StateWriter:
             self._writing = Future()
             self._writing.set_result(self._write(folder, files))
 
-    def settle(self, wait: bool = False) -> None:
+    def commit_if_written(self, wait: bool = False) -> None:
         """Commit the pending checkpoint, if every process has written its part."""
         if not self._writing:
             return

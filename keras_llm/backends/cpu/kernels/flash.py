@@ -69,11 +69,13 @@ def attend(dtype: str) -> Callable[..., None]:
         pages = Pages(dtype, table, kv_heads, page, width)
         keys, values = (each + number * pages.head_bytes for each in (keys, values))
         size, row, one = 4 * _TILE, 4 * width, width.like(4)
-        turned, mixed, weights = (stack(size * n) for n in (WIDEST_HEAD, WIDEST_HEAD, BLOCK))
+        transposed, mixed, weights = (stack(size * n) for n in (WIDEST_HEAD, WIDEST_HEAD, BLOCK))
         floats = stack(4 * BLOCK * WIDEST_HEAD)
         for query in loop(0, _TILE):
             for d in loop(0, width):
-                store(turned + d * size + 4 * query, load(queries + query * row + 4 * d, F32, 1))
+                store(
+                    transposed + d * size + 4 * query, load(queries + query * row + 4 * d, F32, 1)
+                )
         clear(mixed, width * _TILE)
         peak, total = before_any_key(sink, _TILE)
         for slot in loop(first, end, BLOCK):
@@ -85,7 +87,7 @@ def attend(dtype: str) -> Callable[..., None]:
                     for pool in (keys, values):
                         pages.prefetch(pool + after + key * pages.entry_bytes, _AT_ONCE, at)
                 sums = [Cell(constant(0, F32, _TILE)) for _ in range(_AT_ONCE)]
-                _add_products(sums, floats + key * row, row, one, turned, width)
+                _add_products(sums, floats + key * row, row, one, transposed, width)
                 for i, cell in enumerate(sums):
                     store(weights + (key + i) * size, cell.value)
             for key in loop(0, count):

@@ -62,8 +62,8 @@ def turn(
 ) -> None:
     channel = tl.arange(0, CHANNELS)
     partner = channel ^ 1 if INTERLEAVED else (channel + width // 2) % width
-    turned = _load(x, channel, width) * _load(cos, channel, width)
-    _store(y, turned + _load(x, partner, width) * _load(sin, channel, width), channel, width)
+    rotated = _load(x, channel, width) * _load(cos, channel, width)
+    _store(y, rotated + _load(x, partner, width) * _load(sin, channel, width), channel, width)
 
 
 @triton.jit

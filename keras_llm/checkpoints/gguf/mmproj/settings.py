@@ -12,7 +12,7 @@ _KINDS = {"smolvlm": "idefics3", "gemma4": "gemma4v", "gemma4_unified": "gemma4u
 _KINDS |= {"mistral3": "pixtral", "qwen2_5_vl": "qwen2.5vl_merger"}
 
 
-def kind_for(vision: VisionConfig) -> str:
+def projector_type(vision: VisionConfig) -> str:
     name = vision.family.model_type
     return _KINDS.get(name, "qwen3vl_merger" if name.startswith("qwen") else name)
 
@@ -21,7 +21,7 @@ def settings_of(
     vision: VisionConfig, shapes: Shapes, text: ModelConfig, token_id: TokenId
 ) -> dict[str, Any]:
     """They are read back, to refuse a tower that llama.cpp would run otherwise than we do."""
-    tower, kind = vision.tower, kind_for(vision)
+    tower, kind = vision.tower, projector_type(vision)
     attention: Any = tower.blocks[0].bodies[0] if tower.blocks else None
     mlp: Any = tower.blocks[0].bodies[1] if tower.blocks else None
     norm: Any = tower.blocks[0].branches[0].before if tower.blocks else tower.projector.norm

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Iterator
 from starlette.requests import Request
 from starlette.responses import Response
 
-from keras_llm.serving import streams
 from keras_llm.serving.apis.messages.request import CountBody, MessagesBody
-from keras_llm.serving.blocks import Block, Change, Reply, sealed
-from keras_llm.serving.refusals import Json, Refusal, as_json
+from keras_llm.serving.conversation.blocks import Block, Change, Reply, encode_reasoning
+from keras_llm.serving.protocol import sse
+from keras_llm.serving.protocol.refusals import Json, Refusal, as_json
 from keras_llm.serving.runner import Job
 from keras_llm.serving.service import Service
 
@@ -34,7 +34,7 @@ async def create(service: Service, request: Request) -> Response:
     job = await target.start(request, body, lambda preparer: preparer.chat(body.chat()))
     answer = _Answer(job, body, target.name)
     if body.stream:
-        return streams.response(answer.events(), ping=lambda: streams.named({"type": "ping"}))
+        return sse.response(answer.events(), ping=lambda: sse.named({"type": "ping"}))
     return as_json(await answer.whole())
 
 
@@ -54,15 +54,15 @@ class _Answer:
     async def events(self) -> AsyncIterator[str]:
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         message = self._head | empty | {"usage": self._usage()}
-        yield streams.named({"type": "message_start", "message": message})
+        yield sse.named({"type": "message_start", "message": message})
         try:
             async for changes in self._reply.changes():
-                yield "".join(streams.named(e) for change in changes for e in self._events(change))
+                yield "".join(sse.named(e) for change in changes for e in self._events(change))
         except Refusal as refusal:
-            yield streams.named(refusal.for_anthropic())
+            yield sse.named(refusal.for_anthropic())
             return
         last = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
-        yield streams.named(last) + streams.named({"type": "message_stop"})
+        yield sse.named(last) + sse.named({"type": "message_stop"})
 
     def _events(self, change: Change) -> Iterator[Json]:
         def event(name: str, **fields: Json) -> Json:
@@ -73,7 +73,7 @@ class _Answer:
             yield event("start", content_block=self._block(block, ""))
         elif change.what == "close":
             if block.kind == "reasoning":
-                delta = {"type": "signature_delta", "signature": sealed(block.text)}
+                delta = {"type": "signature_delta", "signature": encode_reasoning(block.text)}
                 yield event("delta", delta=delta)
             yield event("stop")
         elif not (self._omits and block.kind == "reasoning"):
@@ -86,7 +86,7 @@ class _Answer:
         if block.kind == "content":
             return {"type": "text", "text": text}
         shown = "" if self._omits else text
-        return {"type": "thinking", "thinking": shown, "signature": text and sealed(text)}
+        return {"type": "thinking", "thinking": shown, "signature": text and encode_reasoning(text)}
 
     def _ending(self) -> Json:
         (transcript,) = self._job.transcripts

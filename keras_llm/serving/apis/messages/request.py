@@ -5,9 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from keras_llm.serving import chats, limits
-from keras_llm.serving.blocks import unsealed
-from keras_llm.serving.bodies import (
+from keras_llm.serving import limits
+from keras_llm.serving.conversation import chats
+from keras_llm.serving.conversation.blocks import decode_reasoning
+from keras_llm.serving.conversation.chats import ChatRequest, DataUrl
+from keras_llm.serving.protocol.bodies import (
     BY_TYPE,
     Count,
     Fields,
@@ -16,8 +18,7 @@ from keras_llm.serving.bodies import (
     Stops,
     ToolName,
 )
-from keras_llm.serving.chats import ChatRequest, DataUrl
-from keras_llm.serving.refusals import Json, at_field
+from keras_llm.serving.protocol.refusals import Json, at_field
 
 _ONLY_FOR = {"tool_use": "assistant", "thinking": "assistant", "tool_result": "user"}
 # Claude Code begins its system prompt so. It is for Anthropic, and would spoil the prefix cache.
@@ -108,7 +109,7 @@ class Message(Fields):
                     chats.call(block.id, block.name, block.input)
                 )
             elif isinstance(block, Thinking) and keeps_thinking:
-                text = block.thinking or unsealed(block.signature)
+                text = block.thinking or decode_reasoning(block.signature)
                 own["reasoning_content"] = own.get("reasoning_content", "") + text
         if (parts := _parts(self.content, field)) or self.role == "assistant" or not self.content:
             yield {"role": self.role, "content": chats.content_of(parts), **own}

@@ -10,10 +10,10 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from keras_llm.serving import streams
 from keras_llm.serving.apis.responses.request import Custom, ResponsesBody
-from keras_llm.serving.blocks import Block, Change, Reply, sealed
-from keras_llm.serving.refusals import Json, Refusal, TooLong, as_json
+from keras_llm.serving.conversation.blocks import Block, Change, Reply, encode_reasoning
+from keras_llm.serving.protocol import sse
+from keras_llm.serving.protocol.refusals import Json, Refusal, TooLong, as_json
 from keras_llm.serving.service import Service
 
 # What a response repeats of its request, with the values of those that were omitted.
@@ -43,7 +43,7 @@ async def create(service: Service, request: Request) -> Response:
         raise
     answer.reply = Reply(job)
     if body.stream:
-        return streams.response(answer.events(), ping=answer.ping)
+        return sse.response(answer.events(), ping=answer.ping)
     await answer.reply.finish()
     return as_json(answer.finished())
 
@@ -117,7 +117,7 @@ class _Answer:
 
     def _event(self, name: str, /, **fields: Any) -> str:
         number = next(self._numbers)
-        return streams.named({"type": f"response.{name}", "sequence_number": number, **fields})
+        return sse.named({"type": f"response.{name}", "sequence_number": number, **fields})
 
     def _events(self, change: Change) -> Iterator[str]:
         block, kind = change.block, self._kind(change.block)
@@ -167,7 +167,10 @@ class _Answer:
         if block.kind == "content":
             return item | {"role": "assistant"}
         # Some clients send back only this.
-        return item | {"summary": [], "encrypted_content": sealed(block.text) if is_done else None}
+        return item | {
+            "summary": [],
+            "encrypted_content": encode_reasoning(block.text) if is_done else None,
+        }
 
     def _part(self, block: Block) -> Json:
         if block.kind == "reasoning":

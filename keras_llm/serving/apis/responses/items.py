@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from keras_llm.serving import chats
-from keras_llm.serving.blocks import unsealed
-from keras_llm.serving.bodies import BY_TYPE, Fields, Many
-from keras_llm.serving.chats import DataUrl
-from keras_llm.serving.refusals import Json
+from keras_llm.serving.conversation import chats
+from keras_llm.serving.conversation.blocks import decode_reasoning
+from keras_llm.serving.conversation.chats import DataUrl
+from keras_llm.serving.protocol.bodies import BY_TYPE, Fields, Many
+from keras_llm.serving.protocol.refusals import Json
 
 
 class Text(Fields):
@@ -56,7 +56,7 @@ class Reasoning(Fields):
 
     def text(self) -> str:
         whole, summary = ("\n".join(p.text for p in own) for own in (self.content, self.summary))
-        return whole or unsealed(self.encrypted_content) or summary
+        return whole or decode_reasoning(self.encrypted_content) or summary
 
 
 class FunctionCall(Fields):

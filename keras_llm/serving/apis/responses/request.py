@@ -6,11 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, TypeAdapter
 from starlette.requests import Request
 
-from keras_llm.serving import chats, limits
+from keras_llm.serving import limits
 from keras_llm.serving.apis.responses.items import Item, Reference, full_name, messages_of
-from keras_llm.serving.bodies import BY_TYPE, Count, Fields, Many, SamplingBody, ToolName
-from keras_llm.serving.chats import ChatRequest, Schema
-from keras_llm.serving.refusals import Json, Refusal, at_field
+from keras_llm.serving.conversation import chats
+from keras_llm.serving.conversation.chats import ChatRequest, Schema
+from keras_llm.serving.protocol.bodies import BY_TYPE, Count, Fields, Many, SamplingBody, ToolName
+from keras_llm.serving.protocol.refusals import Json, Refusal, at_field
 from keras_llm.serving.store import Store
 
 _ITEM: TypeAdapter[Any] = TypeAdapter(Item)

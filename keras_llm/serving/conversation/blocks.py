@@ -101,13 +101,13 @@ class Reply:
             yield Change("close", len(self._blocks) - 1, self._blocks[-1])
 
 
-def sealed(reasoning: str) -> str:
+def encode_reasoning(reasoning: str) -> str:
     """Reasoning in base64, for `signature` or `encrypted_content`. It is not encrypted."""
     return _SEAL + base64.b64encode(reasoning.encode()).decode()
 
 
-def unsealed(field: str) -> str:
-    """The reverse of `sealed`. Empty if another server wrote the field."""
+def decode_reasoning(field: str) -> str:
+    """The reverse of `encode_reasoning`. Empty if another server wrote the field."""
     with contextlib.suppress(ValueError):
         return base64.b64decode(field[len(_SEAL) :]).decode() if field.startswith(_SEAL) else ""
     return ""

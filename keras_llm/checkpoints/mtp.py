@@ -24,7 +24,7 @@ _RENAMES = {
 }
 
 
-def as_a_model(tensors: Mapping[str, Tensor], blocks: int, norm: str) -> dict[str, Tensor]:
+def mtp_tensors(tensors: Mapping[str, Tensor], blocks: int, norm: str) -> dict[str, Tensor]:
     """Its tensors, named as if it were the only block. Empty if there is none."""
     if not any(".eh_proj." in name or name == "mtp.fc.weight" for name in tensors):
         return {}
@@ -37,7 +37,7 @@ def as_a_model(tensors: Mapping[str, Tensor], blocks: int, norm: str) -> dict[st
     return found if found.keys() >= {*JOINING} else {}
 
 
-def config_of(config: ModelConfig) -> ModelConfig:
+def mtp_config(config: ModelConfig) -> ModelConfig:
     """Its block is like the last that attends. Nemotron-H has a block of its own for the MLP."""
     blocks = config.architecture.blocks
     own = [b for b in blocks if isinstance(b.bodies[0], Attention | Latent)][-1:]

@@ -13,10 +13,10 @@ from keras_llm.generation.options import PromptTooLongError
 from keras_llm.generation.rules import ReasoningBudget
 from keras_llm.models.generation.calling import Caller
 from keras_llm.models.vision.inputs import preparer
-from keras_llm.serving import turns
-from keras_llm.serving.chats import ChatRequest, DataUrl
+from keras_llm.serving.conversation import roles
+from keras_llm.serving.conversation.chats import ChatRequest, DataUrl
 from keras_llm.serving.limits import IMAGES, Limits
-from keras_llm.serving.refusals import Json, Refusal, at_field
+from keras_llm.serving.protocol.refusals import Json, Refusal, at_field
 from keras_llm.text.chat import conversation, dialogue, parts
 from keras_llm.text.chat_template import variables_of
 
@@ -70,7 +70,7 @@ class Preparer:
             raise Refusal(message, param="chat_template_kwargs")
         template, messages = self.caller.template(adapter, tools or None), request.messages
         if request.fits_roles:
-            messages = turns.fitted(messages, self.caller.codec, template)
+            messages = roles.fitted(messages, self.caller.codec, template)
         told: Json = {"reasoning_effort": request.effort, "verbosity": request.verbosity}
         told |= dict.fromkeys(_REASONING_SWITCHES, request.thinks)
         told = {k: v for k, v in told.items() if v is not None} | request.variables

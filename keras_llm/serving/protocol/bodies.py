@@ -9,8 +9,9 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import ClientDisconnect, Request
 
-from keras_llm.serving import limits, unsupported
-from keras_llm.serving.refusals import Refusal, at_field
+from keras_llm.serving import limits
+from keras_llm.serving.protocol import unknown_fields
+from keras_llm.serving.protocol.refusals import Refusal, at_field
 
 _Item = TypeVar("_Item")
 BY_TYPE = Field(discriminator="type")
@@ -77,7 +78,7 @@ class Body(Fields):
             problem = error["msg"].removeprefix("Value error, ")
             raise at_field(_path_in(value, error), problem) from None
         body._sent = {name: each for name, each in value.items() if each is not None}
-        if found := unsupported.problem_with(body.sent, cls.model_fields):
+        if found := unknown_fields.problem_with(body.sent, cls.model_fields):
             raise at_field(*found)
         return body
 

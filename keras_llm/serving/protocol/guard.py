@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from keras_llm.serving.refusals import Refusal
+from keras_llm.serving.protocol.refusals import Refusal
 
 
 def is_loopback(host: str) -> bool:

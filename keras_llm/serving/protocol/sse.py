@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from starlette.responses import StreamingResponse
 
 from keras_llm.serving import limits
-from keras_llm.serving.refusals import Json
+from keras_llm.serving.protocol.refusals import Json
 
 _HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 

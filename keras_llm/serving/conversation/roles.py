@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from keras_llm.serving.refusals import Json
+from keras_llm.serving.protocol.refusals import Json
 from keras_llm.text.chat.parts import as_parts, for_template
 from keras_llm.text.chat_template import render
 from keras_llm.text.codec import Codec

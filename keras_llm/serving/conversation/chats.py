@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from keras_llm.generation.structured.grammar import enforceable_part
-from keras_llm.serving.bodies import Fields
-from keras_llm.serving.refusals import Json
+from keras_llm.serving.protocol.bodies import Fields
+from keras_llm.serving.protocol.refusals import Json
 
 
 class DataUrl(NamedTuple):

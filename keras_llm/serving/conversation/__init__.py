@@ -1,0 +1,1 @@
+"""What the chat APIs share: one request, its prompt, and its reply in blocks."""

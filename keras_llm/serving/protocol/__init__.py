@@ -1,0 +1,1 @@
+"""HTTP that every API shares: bodies, errors, event streams and who may call."""
