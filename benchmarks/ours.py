@@ -28,7 +28,7 @@ from keras_llm.models.generation.generators import generator_for
 from keras_llm.models.generation.methods import caller_of
 from keras_llm.training.batches import Batches
 from keras_llm.training.methods.dpo import Pairs
-from keras_llm.training.objectives import Objective, Preference
+from keras_llm.training.objectives import DpoLoss, Objective
 from keras_llm.training.run import compiled_step
 from keras_llm.training.settings import read_settings
 
@@ -241,7 +241,7 @@ class Ours(Contestant):
         """Seconds for an epoch, with DPO's reference pass; and for compiling before it."""
         layout = RowFormat(1024, 2**20, False, True, kind="pairs" if pairs else "texts")
         corpus = Corpus(file, self.model.tokenizer, layout, Path(f"{file}.tokens"))
-        method = (Pairs, Preference(count=size)) if pairs else (Batches, Objective())
+        method = (Pairs, DpoLoss(count=size)) if pairs else (Batches, Objective())
         self._prepare(*method, corpus, rank, steps := len(corpus) // size, size, 1024)
         self.batches.prepare(self.step, {})
         every = (self.batches.of_step(number)[0][0] for number in range(steps))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from helpers import PROSE
 from keras_llm import Tokenizer, train_tokenizer
-from keras_llm.data.corpus import Corpus, Layout
+from keras_llm.data.corpus import Corpus, RowFormat
 from keras_llm.data.records import read_records
 from keras_llm.data.targets import Encoder
 
@@ -193,7 +193,7 @@ def test_an_end_that_the_data_has_is_learned_once(template, row):
     ],
 )  # fmt: skip
 def test_a_row_whose_mask_cannot_be_found_is_an_error(each_message, message, tmp_path):
-    layout = Layout(999, 999, packed=False, replies_only=True)
+    layout = RowFormat(999, 999, packed=False, replies_only=True)
     with pytest.raises(ValueError, match=f"Row 0: .*{message}"):
         Corpus([{"messages": CHAT}], tokenizer_for(laid_out(each_message)), layout, tmp_path)
 

@@ -66,7 +66,7 @@ def test_the_other_apis_take_images_too(address):
 
 def test_no_address_is_fetched_and_no_path_opened(address, tmp_path):
     Image.fromarray(PICTURES[0]).save(file := tmp_path / "private.png")
-    with mock.patch("keras_llm.vision.files.held") as held:
+    with mock.patch("keras_llm.vision.files.snapshot") as snapshot:
         for url in (str(file), file.as_uri(), f"{address}/health", ""):
             with pytest.raises(openai.BadRequestError, match="must be a data URL") as refusal:
                 ask(address, image_url(url))
