@@ -124,11 +124,14 @@ class KernelCalls(ABC):
             return None
         *lead, inputs = x.shape
         outputs = kernel.shape[0 if transposed else 1]
-        most = _TRANSPOSED_ROWS if transposed else _FLOAT_ROWS
+        most = self.most_transposed_rows() if transposed else _FLOAT_ROWS
         if math.prod(lead) > most or inputs * outputs < SMALL_KERNEL:
             return None
         call = calls.multiply_floats((*lead,), inputs, outputs, transposed)
         return self._try(call, x, kernel)
+
+    def most_transposed_rows(self) -> int:
+        return _TRANSPOSED_ROWS
 
     def multiply_stacked_floats(
         self, rows: Tensor, kernels: Tensor, groups: Tensor

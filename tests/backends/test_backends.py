@@ -146,3 +146,6 @@ def test_a_product_as_a_convolution_has_a_products_values_and_gradients(monkeypa
     monkeypatch.setattr(torch.nn.functional, "linear", None)
     for found, wanted in zip(results(products.multiply_to_train), expected, strict=True):
         assert (found - wanted).abs().max() < 1e-5 * wanted.abs().max()
+    monkeypatch.setattr(torch, "bmm", None)
+    found = products.multiply_on_cpu(x.detach().transpose(0, 1), weight.detach())
+    assert (found - expected[0]).abs().max() < 1e-5 * expected[0].abs().max()

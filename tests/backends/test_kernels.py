@@ -174,7 +174,7 @@ def test_looking_up_rows(format, inputs, outputs):
     transposed=st.booleans(),
 )
 def test_float_products(rows, inputs, outputs, transposed):
-    transposed = transposed and rows <= 8
+    transposed = transposed and rows <= backend.most_transposed_rows()
     x, kernel = normal(rows, 1, inputs), normal(inputs, outputs) / inputs
     stored = np.ascontiguousarray(kernel.T) if transposed else kernel
     actual = in_a_step(lambda x, k: backend.multiply_floats(x, k, transposed), x, stored)

@@ -74,7 +74,7 @@ def test_no_address_is_fetched_and_no_path_opened(address, tmp_path):
         with pytest.raises(openai.BadRequestError, match=r"messages\.0\.content\.0"):
             ask(address, {"type": "image", "image": str(file)})
         assert ask(address, {"type": "text", "text": "", "path": str(file)}).choices
-    assert not held.called
+    assert not snapshot.called
 
 
 @pytest.mark.parametrize(

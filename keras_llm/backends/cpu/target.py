@@ -64,6 +64,11 @@ class Target:
         return self.lanes > 4 and not self.name.startswith(("znver", "bdver"))
 
     @property
+    def is_wide_zen(self) -> bool:
+        """AMD's, with AVX-512."""
+        return self.lanes == 16 and not self.is_intel
+
+    @property
     def registers(self) -> int:
         return 32 if self.is_arm or self.lanes == 16 else 16
 
@@ -74,7 +79,7 @@ class Target:
     @property
     def has_bfloat16_dot(self) -> bool:
         """Intel's have the instruction too, but it is no quicker there than float32's."""
-        return self.lanes == 16 and not self.is_intel and "+avx512bf16" in self.features.split(",")
+        return self.is_wide_zen and "+avx512bf16" in self.features.split(",")
 
     @functools.cached_property
     def has_amx(self) -> bool:

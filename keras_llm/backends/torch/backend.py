@@ -161,6 +161,12 @@ class Torch(TorchSharding, TritonCalls):
         elif kernel.value.to_local().any():  # so that a seed gives one device's weights
             self.assign(kernel, self.to_numpy(kernel).reshape(kernel.shape[::-1]).T)
 
+    def most_transposed_rows(self) -> int:
+        from keras_llm.backends.cpu.target import target  # LLVM is slow to import
+
+        # There MKL leaves AVX-512 unused, so our kernel is the quicker for a whole chunk.
+        return 256 if target().is_wide_zen else super().most_transposed_rows()
+
     def project(self, x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor:
         weight = kernel if transposed else kernel.T
         if self.is_split(weight):

@@ -28,15 +28,19 @@ from keras_llm.backends.cpu.target import target
 _DEPTH = 32  # the inputs that a tile takes before it stores its sums
 # The outputs of a tile. With only one vector of them, loading the inputs would set its pace.
 _WIDTHS = (2 * LANES, PANEL) if 2 * LANES > PANEL else (PANEL,)
+_HEIGHTS = (3, 1) if target().registers == 32 else (1,)  # the rows that meet a strip at once
 
 
-def dot_strip(strip: Value, x: Value, width: Value) -> Value:
-    """The product of `x` [width] with each row of `strip` [8, width]."""
-    sums = [Cell(constant(0)) for _ in range(STRIP)]
+def dot_strip(strip: Value, xs: list[Value], width: Value) -> list[Value]:
+    """The products of each of `xs` [width] with the rows of `strip` [8, width]."""
+    sums = [[Cell(constant(0)) for _ in range(STRIP)] for _ in xs]
     for at in loop(0, 4 * width, 4 * LANES):
-        for row, cell in enumerate(sums):
-            cell.value = multiply_add(load(strip + 4 * row * width + at), load(x + at), cell.value)
-    return sum_each([cell.value for cell in sums])
+        inputs = [load(x + at) for x in xs]
+        for row in range(STRIP):
+            weights = load(strip + 4 * row * width + at)
+            for own, cells in zip(inputs, sums, strict=True):
+                cells[row].value = multiply_add(weights, own, cells[row].value)
+    return [sum_each([cell.value for cell in cells]) for cells in sums]
 
 
 def add_strip(
@@ -62,9 +66,12 @@ def _dot_band(
     x: Value, matrix: Value, y: Value, rows: Value, inputs: Value, outputs: Value, band: Value
 ) -> None:
     for output in loop(0, band, STRIP):
-        for row in loop(0, rows):
-            sums = dot_strip(matrix + 4 * output * inputs, x + 4 * row * inputs, inputs)
-            store(y + 4 * (row * outputs + output), sums)
+        strip, done = matrix + 4 * output * inputs, rows.like(0)
+        for height in _HEIGHTS:
+            for first in loop(done, done := rows // height * height, height):
+                xs = [x + 4 * (first + row) * inputs for row in range(height)]
+                for row, sums in enumerate(dot_strip(strip, xs, inputs)):
+                    store(y + 4 * ((first + row) * outputs + output), sums)
 
 
 def by_outputs(

@@ -51,8 +51,7 @@ Kernel = Callable[..., None]
 # is bound by memory. Asking gains a tenth on Intel's processors, and slows Zen 3 down. Zen 5 gains
 # as much, if it reads only two panels at once and asks for their fields too.
 _AHEAD, _FIELDS_AHEAD = 4096, 256
-_IS_WIDE_ZEN = LANES == 16 and not target().is_intel
-_JUST_AHEAD = 2048 if _IS_WIDE_ZEN else 1024 * target().is_intel
+_JUST_AHEAD = 2048 if target().is_wide_zen else 1024 * target().is_intel
 _MANY = 16  # rows, from which it pays to unpack the weights into scratch
 _UNPACKED_BYTES = 20 * 2**10  # which stay in the nearest cache
 
@@ -97,7 +96,7 @@ def _tiles(format: Format) -> dict[int, int]:
     sums = target().registers * 3 // 4 if not format.scales else target().registers // 2
     per_panel = PANEL // LANES
     heights = {1, 2, 4, min(sums // per_panel, 8)}
-    widest = 2 if _IS_WIDE_ZEN and format.scales else WIDEST_TILE
+    widest = 2 if target().is_wide_zen and format.scales else WIDEST_TILE
     widths = [width for width in range(1, widest + 1) if WIDEST_TILE % width == 0]
     return {
         rows: max(width for width in widths if width * rows * per_panel <= sums)
@@ -197,7 +196,7 @@ class _Work:
         for column in columns[:: PANEL // LANES] if ahead else ():
             for line in range(0, PANEL * self.format.code_bytes, LINE):
                 prefetch(column.address + (line + ahead))
-            for field in self.format.fields if _IS_WIDE_ZEN else ():
+            for field in self.format.fields if target().is_wide_zen else ():
                 prefetch(column.place(field, 0) + _FIELDS_AHEAD)
 
 

@@ -113,7 +113,7 @@ def attend(dtype: str) -> Callable[..., None]:
                 with when(rows > direct):  # the other queries share the work of dequantizing
                     pages.unpack(strip, STRIP, floats)
                     for row in loop(1, rows):
-                        products = dot_strip(floats, query + 4 * row * width, width)
+                        (products,) = dot_strip(floats, [query + 4 * row * width], width)
                         store(own + row * step + 4 * at, products)
             for token in loop(0, length):
                 lowest, highest = (load(bounds + 4 * i, I32, 1) for i in (token, token + length))

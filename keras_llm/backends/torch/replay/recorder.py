@@ -17,7 +17,7 @@ from torch import fx
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-_PRODUCTS = re.compile("mm$|matmul|linear|einsum|attention|onednn|multiply_groups")
+_PRODUCTS = re.compile("mm$|matmul|linear|conv|einsum|attention|onednn|multiply_groups")
 _LARGE = 2**20  # numbers in and out
 _CHUNK = 2**11  # slots
 # What is done with these is hidden from the recording, which would repeat this run's result.
