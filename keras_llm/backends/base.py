@@ -67,14 +67,14 @@ class Backend(KernelCalls, Sharding):
         return functools.partial(self.to_numpy, tensor)
 
     def wait_for(self, tensor: Tensor) -> None:
-        """Until it is computed, if a step that makes it has been queued on a CPU."""
+        """Block until a tensor is computed, if its step has been queued on a CPU."""
 
     def is_inference(self) -> bool:
         """True if no gradient will be taken of what is computed now."""
         return in_step.get()
 
     def no_gradients(self) -> AbstractContextManager[Any]:
-        """Around eager calls. Only Torch would otherwise keep what a gradient needs."""
+        """`torch.no_grad`. The other backends keep nothing for an eager call's gradient."""
         return nullcontext()
 
     @abstractmethod

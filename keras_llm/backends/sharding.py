@@ -47,7 +47,7 @@ class Sharding:
         return False
 
     def min_over_processes(self, number: Any) -> Any:
-        """One size or seed for all the processes that decide their next step by it."""
+        """So that processes that compute jointly choose the same size or seed."""
         return min(self.from_each_process(number)) if self.computes_jointly() else number
 
     def clock(self) -> float:

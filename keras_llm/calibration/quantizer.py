@@ -129,7 +129,7 @@ def quantize(
     Example:
         >>> made = keras_llm.quantize(model, "small.gguf", bits=6, max_tokens=256, verbose=False)
     """
-    given = Config({"bits": bits, "gigabytes": gigabytes, "max_tokens": max_tokens}, {})
+    given = Config({"bits": bits, "gigabytes": gigabytes, "max_tokens": max_tokens})
     bits, gigabytes = given.optional_number("bits"), given.optional_number("gigabytes")
     tokens, allowed = given.count("max_tokens", least=32), _formats(types)
     if bits and gigabytes:

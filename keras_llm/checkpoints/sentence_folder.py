@@ -44,11 +44,11 @@ def is_for_embedding(source: Source) -> bool:
 
 def reranking_recipe(source: Source) -> dict[str, Any] | None:
     """The arguments of a `Reranker`, for a `CrossEncoder`'s folder or a classifier's."""
-    general = _settings(source, PurePath(_GENERAL)) if source.holds(_MODULES) else Config({}, {})
+    general = _settings(source, PurePath(_GENERAL)) if source.holds(_MODULES) else Config({})
     kind = _class_name(source)
     if general.get("model_type") != "CrossEncoder" and not kind.endswith("SequenceClassification"):
         return None
-    variables = Config(_settings(source, PurePath(_READING)).section("processing_kwargs"), {})
+    variables = Config(_settings(source, PurePath(_READING)).section("processing_kwargs"))
     words = _settings(source, PurePath("1_LogitScore/config.json"))
     answers = [words.get(f"{truth}_token_id") for truth in ("true", "false")]
     return {

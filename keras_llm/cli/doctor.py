@@ -31,9 +31,7 @@ def doctor(
 ) -> None:
     """Describe this machine, and check every family on its device. Exits with 1 on a fault."""
     started = time.monotonic()
-    families = [
-        Config({"family": name}, {}).choice("family", CONFIGS) for name in family or CONFIGS
-    ]
+    families = [Config({"family": name}).choice("family", CONFIGS) for name in family or CONFIGS]
     use_backend(backend)
     # The tiny models run once, so tuning is not worth its time. A GPU's code is optimised as usual.
     quick = "gpu_autotune" if shutil.which("nvidia-smi") else "backend_optimization"

@@ -49,7 +49,7 @@ def train_tokenizer(
     Example:
         >>> tokenizer = keras_llm.train_tokenizer(["The river rose."], vocab_size=300)
     """
-    vocab_size = Config({"vocab_size": vocab_size}, {}).count("vocab_size", least=259, most=2**20)
+    vocab_size = Config({"vocab_size": vocab_size}).count("vocab_size", least=259, most=2**20)
     columns = checked_columns(columns)
     folder = None if output is None else Path(output).expanduser()
     with contextlib.ExitStack() as stack:

@@ -123,7 +123,7 @@ def _parted(fields: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         fields = VISION_FAMILIES[model_type].nested(fields)
     inner = next((f for f in FAMILIES.values() if f.wrapper == model_type), None)
     defaults = {"model_type": inner.model_type, **inner.wrapper_defaults} if inner else {}
-    text = Config(fields, {}).section("text_config")
+    text = Config(fields).section("text_config")
     if not text:
         raise ValueError(f"text_config is missing, and model_type {model_type!r} needs it.")
     outer = {k: v for k, v in fields.items() if _OUTER_FIELDS.fullmatch(k) and v is not None}

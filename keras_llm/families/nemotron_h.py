@@ -68,7 +68,7 @@ def _kinds(config: Config) -> list[str]:
         listed = [each.get(key) for key, each in config.entries(name)]
     if not 0 < len(listed) <= MAX_LAYERS:
         config.refuse(name, f"of 1 to {MAX_LAYERS:,} layers")
-    layers = Config({name: listed, "num_hidden_layers": len(listed)}, {})
+    layers = Config({name: listed, "num_hidden_layers": len(listed)})
     return common.layer_types(layers, name, *KINDS.values()) or []
 
 

@@ -23,7 +23,7 @@ class BaseScheduler(ABC):
         self._most_requests = BATCH_SIZE
 
     def prepare_to_serve(self, slots: int, context: int) -> None:
-        """For batches of so many requests, unless one asks for more, and of that length."""
+        """Expect up to `slots` requests at once, each of up to `context` tokens."""
         self._most_requests = slots
 
     def check_fits(self, prompt: int, new: int) -> None:
@@ -32,7 +32,7 @@ class BaseScheduler(ABC):
             self.budget.check(prompt, new)
 
     def refresh_budget(self) -> None:  # noqa: B027  only a paged cache has one
-        """Before a call's requests are checked."""
+        """Let the budget follow the free memory, before a call's requests are checked."""
 
     def requests(self) -> list[Request]:
         return list(self._requests)
@@ -48,7 +48,7 @@ class BaseScheduler(ABC):
 
     @abstractmethod
     def next(self) -> None:
-        """Run one step. What comes of it is added to each request."""
+        """Run one step, and append its tokens to the requests."""
 
     @abstractmethod
     def free_finished(self) -> None:

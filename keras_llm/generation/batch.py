@@ -18,7 +18,7 @@ Regime = Callable[[int], tuple[int, ...]]
 
 
 def bucket(requests: int) -> int:
-    """1, 2, 3, 4, 6, 8, 12, 16, ..."""
+    """The batch size that is compiled for so many: 1, 2, 3, 4, 6, 8, 12, 16, ..."""
     size = power_of_two(requests, 1)
     return size * 3 // 4 if 4 * requests <= 3 * size else size
 
@@ -76,7 +76,7 @@ class Batch:
         return cache
 
     def reserve(self) -> None:
-        """Room for the widest step, or for the one that runs ahead."""
+        """Allocate KV blocks for the widest step, or for the one that runs ahead."""
         for request, cache in self.caches.items():
             left = request.final_length - cache.length
             cache.reserve(cache.length + max(min(WIDTHS[-1], left), 1))
@@ -189,7 +189,7 @@ class Batch:
         return goes_on and are_plain and self._has_whole_step() and not self._may_draft(requests)
 
     def _may_draft(self, requests: dict[int, Request]) -> bool:
-        """In the next step, to judge by the text as it was before this one's token."""
+        """Whether the next step may speculate, judged before this step's token is known."""
         if not any(request.params.drafter for request in requests.values()):
             return False
         offers = [offer for request in requests.values() if (offer := self._offer(request, 1))]

@@ -45,7 +45,7 @@ class Blockwise:
         )
 
     def prepared_by(self, prepare: Callable[[Step], Step]) -> Self:
-        """For the same blocks."""
+        """A copy for the same blocks, whose programs another function prepares."""
         (other := copy.copy(self))._prepare_with(prepare)
         return other
 

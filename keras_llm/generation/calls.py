@@ -45,7 +45,7 @@ class Prompt(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """All has been checked. Nothing runs until a result is read.
+    """Checked prompts and options. Nothing runs until a result is read.
 
     Attributes:
         text_of: Makes the stream that turns a prompt's new tokens into text, up to a stop string.

@@ -190,7 +190,7 @@ class Engine:
         return chosen | _after_images(caches, width)
 
     def can_decode(self, caches: Caches, may_compile: bool) -> bool:
-        """If not, `extend` by one token: that is slower, but has less to compile."""
+        """Whether to use `decode`. Else `extend` by one token, which has less to compile."""
         is_free = not backend.subroutine or (len(caches) == 1 if self.is_served else may_compile)
         return is_free or self._rows_to_decode(caches)[1] in self._decoded_shapes
 
@@ -199,7 +199,7 @@ class Engine:
         return self.is_served or any(shape[1] == rows for shape in list(self._decoded_shapes))
 
     def _rows_to_decode(self, caches: Caches) -> tuple[Rows, tuple[int, ...]]:
-        """And the sizes that decide which program serves them."""
+        """The rows, and the shapes that decide which compiled program serves them."""
         rows = self._rows(caches, [int(cache is not None) for cache in caches])
         pools = next(filter(None, caches)).tables
         sizes = *rows.tables.shape, *(pool.capacity for pool in pools)

@@ -117,7 +117,7 @@ class Generator:
             self._waiters.discard(waiter)
 
     def _revision(self, is_chat: bool) -> Revision:
-        """The same for calls that find the same weights, if that is worth finding out."""
+        """One object for all calls with unchanged weights, which may then share prefixes."""
         if not (is_chat or backend.revision_is_free):
             return Revision()
         now, known = backend.revision(self.engine.variables), self._weights

@@ -191,7 +191,7 @@ def resolve(
         min_new_tokens=fields.count("min_new_tokens", least=0, most=MAX_CONTEXT),
         presence_penalty=fields.signed_number("presence_penalty"),
         frequency_penalty=fields.signed_number("frequency_penalty"),
-        logit_bias=_logit_bias(Config(given, {}).section("logit_bias"), vocab_size),
+        logit_bias=_logit_bias(Config(given).section("logit_bias"), vocab_size),
         rules=TokenRules.of(fields, frozenset(end_ids), vocab_size),
         constraint=constraint,
         batch_size=fields.count("batch_size", most=4096),

@@ -56,7 +56,7 @@ class Prefill:
         self._loading, self.gives_way = self._prepare(), False
 
     def _planned_snapshots(self, branches: Iterable[int]) -> dict[int, bool]:
-        """Each one's length, and whether it is only for the conversation's next turn."""
+        """The lengths at which to snapshot, and whether each is only for the next turn."""
         request, kept = self.request, self.cache.length
         planned = {}
         if request.params.is_chat_turn or request.stored:  # a template may rewrite the end
@@ -78,7 +78,7 @@ class Prefill:
         return chunk_for(self.remaining)
 
     def loads(self) -> bool:
-        """For a while. False once all is loaded and encoded."""
+        """Load stored blocks and encode images for a while. False once that is done."""
         deadline = backend.clock() + _PAUSE
         return any(backend.clock() > deadline for _ in self._loading)
 

@@ -60,7 +60,7 @@ class PrefixCache:
         return iter(self._kept)
 
     def keep(self, request: Request, cache: KVCache, is_of_its_turn: bool = False) -> None:
-        """A fork of the cache, as it is now."""
+        """Keep a fork of the cache, as it is now."""
         has_ended = request.finished and request.events and request.params.is_chat_turn
         for old in list(self._kept):
             if old.request.revision.is_outdated or (has_ended and old.is_superseded_by(request)):
@@ -81,7 +81,7 @@ class PrefixCache:
             self._drop(old)
 
     def evict(self) -> bool:
-        """Of the oldest prefix, the end if it can do without, or else all."""
+        """Free the end of the oldest prefix, or all of it. False if none is kept."""
         if not self._kept:
             return False
         oldest = self._kept[0]

@@ -116,7 +116,7 @@ class Scheduler(BaseScheduler):
         return min(bucket(len(requests)), most)
 
     def _make_room(self) -> None:
-        """For the batch's next step. Unused prefixes have gone before the cache counts as full."""
+        """Reserve blocks for the next step: evict unused prefixes, and then preempt."""
         while True:
             try:
                 return self._batch.reserve()
@@ -124,7 +124,7 @@ class Scheduler(BaseScheduler):
                 self._preempt_latest(error)
 
     def _preempt_latest(self, error: CacheFullError) -> None:
-        """Unless a draft model's cache can go."""
+        """Free a draft model's cache if there is one, or else preempt the latest request."""
         caches = self._caches()
         *earlier, latest = (request for request in self.requests() if request in caches)
         if drafters := [d for r in caches if (d := r.params.drafter) and d.has_cache]:
@@ -210,7 +210,7 @@ class Scheduler(BaseScheduler):
                     yield request
 
     def _begin(self, request: Request) -> bool:
-        """Give it a cache, if there is room."""
+        """Give a request its KV cache, and start its prefill. False if there is no room."""
         end, running = self._prefill_end(request), self._running_prefixes()
         request.rope_regime = self._rope_regime(end)
         cache = self._prefixes.fork_for(request, running)
@@ -272,7 +272,7 @@ class Scheduler(BaseScheduler):
         return StoredPrefix(files, *own) if revision.key == key else None
 
     def _advance(self, prefill: Prefill, widest: int, is_timed: bool) -> bool:
-        """False if it is the others' turn."""
+        """Prefill one chunk. False if it is now the batch's turn."""
         request = prefill.request
         self._prefills[request] = self._prefills.pop(request)  # two take turns
         try:

@@ -39,7 +39,7 @@ def head_ablation(
     Example:
         >>> harm = keras_llm.interpret.head_ablation(model, "The river", (7, 8)).top(lowest=True)
     """
-    Config({"replacement": replacement}, {}).choice("replacement", ["mean", "zero"])
+    Config({"replacement": replacement}).choice("replacement", ["mean", "zero"])
     task = Task(model, prompts, answers)
     values = model.trace(task.rows, HEADS)
     for x in values.values():
@@ -104,7 +104,7 @@ def _contrast(
     model: CausalLM, clean: Any, corrupted: Any, answers: Any, sites: str, by: By
 ) -> tuple[Task, Trace, float]:
     """The corrupted task, the clean values, and how much higher the clean metric is."""
-    Config({"by": by}, {}).choice("by", ["head", "position"])
+    Config({"by": by}).choice("by", ["head", "position"])
     good, task = Task(model, clean, answers), Task(model, corrupted, answers)
     if not np.array_equal(good.batch.lengths, task.batch.lengths):
         lengths = f"{good.batch.lengths.tolist()} and {task.batch.lengths.tolist()}"

@@ -49,7 +49,7 @@ class ForwardContext(Sites, ImageFields):
     adapters: Tensor | None = None
 
     def for_blocks(self, architecture: Architecture) -> Iterator[ForwardContext]:
-        """Each block's own, with its part of the cache."""
+        """A context for each block, with its part of the cache."""
         blocks = architecture.blocks
         lengths = self.lengths if architecture.needs_lengths else None
         lenders: dict[int | None, Any] = dict.fromkeys(block.borrows_from for block in blocks)
@@ -79,7 +79,7 @@ class ForwardContext(Sites, ImageFields):
 
 
 def context_for(x: Tensor, context: ForwardContext | None) -> ForwardContext:
-    """With positions. A layer that is called alone makes its own."""
+    """A context that has positions. A layer that is called alone makes its own."""
     context = context or ForwardContext()
     context.positions = positions_of(x, context.positions)
     return context

@@ -30,7 +30,7 @@ class RotaryEmbedding(DialledLayer[Rope]):
         self.frequencies = self.by_channel(-inv_freq, inv_freq)
 
     def by_channel(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """From a number for the first of each pair, and one for the second."""
+        """One value for each channel, from those of the first and the second of each pair."""
         return np.stack([first, second], axis=int(self.dials.interleaved)).ravel()
 
     def call(

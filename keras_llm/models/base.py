@@ -23,7 +23,7 @@ from keras_llm.utils.context_variables import setting
 
 
 def _on_kernels(wanted: bool) -> AbstractContextManager[None]:
-    """For quantized weights. The outermost caller decides."""
+    """Whether a plain call multiplies quantized weights on the kernels. The outermost wins."""
     decided = in_plain_call.get()
     return setting(in_plain_call, wanted if decided is None else decided)
 

@@ -66,7 +66,7 @@ def coming_quantization() -> Quantization:
 
 
 def build_layers(model: Any) -> None:
-    """For a `Transformer`. Seeded weights depend on the order."""
+    """Give a `Transformer` its layers. Seeded weights depend on the order."""
     a, options = model.architecture, functools.partial(_options, model)
 
     def with_layer(branch: Branch) -> Branch:

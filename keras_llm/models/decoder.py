@@ -63,7 +63,7 @@ class Decoder(Transformer):
         self.image_encoder: Any = None
 
     def context(self, **fields: Any) -> ForwardContext:
-        """For a forward pass, with the hooks that this thread has on it."""
+        """A `ForwardContext` with the hooks that this thread has on the model."""
         return ForwardContext(**fields, hooks=hooks_of(self))
 
     def on_its_device(self) -> AbstractContextManager[Any]:
@@ -74,7 +74,7 @@ class Decoder(Transformer):
         return [model for view in self.views if (model := view()) is not None]
 
     def changed(self) -> None:
-        """For when its layers have gained or lost variables."""
+        """Drop what was compiled. Call it when layers have gained or lost variables."""
         self.prediction_layer = None  # it shares some
         for model in self.models():
             model.forget_compiled()
@@ -109,7 +109,7 @@ class Decoder(Transformer):
         return list(filter(is_there, weights(self.architecture)))
 
     def table_with_tower(self) -> list[Weight]:
-        """With the vision tower's, if that has been read."""
+        """`table`, and the vision tower's weights if that has been read."""
         return [*self.table(), *(self.vision_tower.dials.weights() if self.vision_tower else ())]
 
     def quantized(self, weight: Weight) -> QuantizedMatrix | None:
@@ -122,7 +122,7 @@ class Decoder(Transformer):
         return {path: tuple(matrix.parts) for path, matrix in matrices.items() if matrix}
 
     def value(self, weight: Weight) -> np.ndarray:
-        """A quantized weight is dequantized, to float32."""
+        """A weight in NumPy. A quantized one is dequantized, to float32."""
         if matrix := self.quantized(weight):
             return matrix.to_numpy().T if weight.transposed else matrix.to_numpy()
         return backend.to_numpy(self.weight(weight.path))
@@ -163,7 +163,7 @@ class Decoder(Transformer):
         return list(dict.fromkeys(int(end) for end in ends if end is not None))
 
     def stop_also_at(self, tokens: Sequence[int]) -> None:
-        """Here and in transformers, which reads only the generation config."""
+        """Add stop tokens to the generation config, the only place where transformers looks."""
         declared = self.generation_config.get("eos_token_id", self.config.get("eos_token_id"))
         if set(tokens) - set(keras.tree.flatten(declared)):
             ends = list(dict.fromkeys([*self.end_ids(), *tokens]))

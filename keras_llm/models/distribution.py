@@ -43,8 +43,8 @@ def distribute(
         ...     keras_llm.distribute()
     """
     given = {"fsdp": fsdp, "experts": experts, "tensor_parallel": tensor_parallel}
-    sizes = [Config(given, {}).count(name) for name in given]
-    copies, shards = Config({"data": data}, {}).optional_count("data"), math.prod(sizes)
+    sizes = [Config(given).count(name) for name in given]
+    copies, shards = Config({"data": data}).optional_count("data"), math.prod(sizes)
     backend.join_processes()
     devices = keras.distribution.list_devices()
     if (copies or len(devices) // shards) * shards != len(devices):

@@ -37,7 +37,7 @@ class Edits:
 
 
 def edits_of(model: keras.Model) -> Edits:
-    """Those of its code, and the hooks that this thread has on it."""
+    """`edits_of_code`, and the hooks that this thread has on the model."""
     edits, scope = edits_of_code(model), scope_of(decoder := decoder_of(model))
     if edits.eager or not (scope and scope.hooks):
         return edits
@@ -66,7 +66,7 @@ def edits_of_code(model: keras.Model) -> Edits:
 
 
 def can_use_cache(decoder: Decoder, edits: Edits) -> bool:
-    """A user's layer may mix tokens and keep nothing, so a block of each class is tried."""
+    """Whether a user's layers work with a KV cache. A block of each class is tried."""
     layers = {type(layer := decoder.layer(path)): (path, layer) for path in edits.own_layers}
     if edits.own_call or any(patches.outside_values(one) is None for _, one in layers.values()):
         return False

@@ -242,7 +242,7 @@ def paths_behind(model: Pretrained | str | os.PathLike[str]) -> list[Path]:
 
 
 def refresh_graph(model: Pretrained) -> None:
-    """If its decoder has other layers at the top now. A Keras graph cannot change."""
+    """Rebuild the Keras graph, which cannot change, if the top layers have been replaced."""
     decoder = decoder_of(model)
     if not set(map(id, decoder.top_layers().values())) <= set(map(id, model.layers)):
         model.__dict__ = model._around(decoder, model.name).__dict__

@@ -86,7 +86,7 @@ def _tower(config: ModelConfig, notes: list[str]) -> Tower | None:
 
 
 def _text_model(fields: dict[str, Any], family: str | None, notes: list[str]) -> dict[str, Any]:
-    outer = Config(fields, {})
+    outer = Config(fields)
     inner = outer.section(outer.spelling("llm_config", "language_config", "text_config"))
     is_flat = fields.get("model_type") == "qwen2_5_vl"  # as it was published
     if (inner or is_flat) and is_multimodal(fields.get("model_type")):
@@ -125,7 +125,7 @@ def _with_any_rope(fields: dict[str, Any], notes: list[str]) -> ModelConfig:
     with contextlib.suppress(ValueError):
         return read_config(fields)
     for name in ("rope_scaling", "rope_parameters"):
-        rope = Config(fields, {}).section(name)
+        rope = Config(fields).section(name)
         kind = rope.get("rope_type", rope.get("type", "default"))
         if kind not in KINDS:
             notes.append(f"{name} is of the type {kind}, which cannot be loaded. No size changes.")

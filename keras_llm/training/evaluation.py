@@ -77,7 +77,7 @@ def evaluate(
     Example:
         >>> bits = keras_llm.evaluate(model, ["The river rose."], verbose=False).bits_per_byte
     """
-    given = Config({"context": context, "max_tokens": max_tokens}, {})
+    given = Config({"context": context, "max_tokens": max_tokens})
     columns, most = checked_columns(columns), given.optional_count("max_tokens", most=2**62)
     with gathered(data, verbose=verbose) as source:
         named = [model] if against is None else [model, against]

@@ -85,9 +85,7 @@ def check_own_dtype(model: CausalLM, dtype: str) -> None:
 
 def training_dtype(dtype: str, frozen: bool = False) -> Any:
     """Small updates vanish in 16 bits, so only frozen weights are kept in them."""
-    Config({"dtype": dtype}, {}).choice(
-        "dtype", [*DTYPES, "bfloat16", "float16"] if frozen else DTYPES
-    )
+    Config({"dtype": dtype}).choice("dtype", [*DTYPES, "bfloat16", "float16"] if frozen else DTYPES)
     if dtype != "auto":
         return dtype
     return placement.TO_ADAPT if frozen else placement.TO_TRAIN

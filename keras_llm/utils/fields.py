@@ -18,7 +18,7 @@ class Config:
     """The fields of a config over a family's defaults. A null is a value, not an omission."""
 
     def __init__(
-        self, fields: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str = ""
+        self, fields: Mapping[str, Any], defaults: Mapping[str, Any] = {}, prefix: str = ""
     ) -> None:
         self.fields, self.defaults, self.prefix = fields, defaults, prefix
         self._known = set(defaults)

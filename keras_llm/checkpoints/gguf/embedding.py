@@ -16,7 +16,7 @@ def recipe_of(own: Config, settings: Mapping[str, Any]) -> dict[str, Any] | None
     """The arguments of an `Embedder`. `own` are the settings under the architecture's name."""
     if not (pooling := _POOLINGS.get(own.choice("pooling_type", [None, *range(5)]))):
         return None
-    stored = Config({_KEY: json.loads(str(settings.get(_KEY, "{}")))}, {}).section(_KEY)
+    stored = Config({_KEY: json.loads(str(settings.get(_KEY, "{}")))}).section(_KEY)
     of_a_request = {name: stored.get(name, usual) for name, usual in _OF_A_REQUEST.items()}
     return of_a_request | {"pooling": pooling}
 

@@ -177,7 +177,7 @@ def _of_olmo(file: Described, fields: Fields) -> Fields:
 
 def _of_granite(file: Described, fields: Fields) -> Fields:
     settings = file.settings
-    usual = Config(fields, {}).count("head_dim") ** -0.5
+    usual = Config(fields).count("head_dim") ** -0.5
     found = {
         "attention_multiplier": settings.get("attention.scale") or usual,
         "embedding_multiplier": settings.get("embedding_scale") or 1.0,

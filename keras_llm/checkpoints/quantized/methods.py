@@ -27,7 +27,7 @@ class Method:
     """
 
     def __init__(self, config: ModelConfig) -> None:
-        fields = Config(config.fields, {})
+        fields = Config(config.fields)
         given = fields.section("quantization") or fields.section("quantization_config")
         self._config, self._settings = config, Config(given, {}, "quantization_config.")
         self.name = str(given.get("quant_method", "mlx")).lower() if given else None

@@ -43,7 +43,7 @@ class VisionConfig:
     @property
     def settings(self) -> Fields:
         """The image processor's. transformers 5 keeps them within the processor's."""
-        within = Config(self.files.get(PROCESSOR, {}), {}).section("image_processor")
+        within = Config(self.files.get(PROCESSOR, {})).section("image_processor")
         return within or dict(self.files.get(IMAGE_PROCESSOR, {}))
 
     def with_settings(self, settings: Mapping[str, Any]) -> VisionConfig:
@@ -56,7 +56,7 @@ class VisionConfig:
 
     def around(self, text: Fields) -> Fields:
         """The whole config.json, for a text model that has these fields now."""
-        tower = Config(self.fields, {}).section("vision_config")
+        tower = Config(self.fields).section("vision_config")
         own = self.fields | {name: text[name] for name in _SHARED if name in text}
         own |= {"architectures": [self.family.transformers_class]}
         own |= {"vision_config": {k: v for k, v in tower.items() if not k.endswith("dtype")}}

@@ -43,11 +43,11 @@ _OF_IMAGES = re.compile(r"(vision|image|video)_.*|model_type|architectures")
 
 
 def nested(model_type: str, fields: Fields) -> Fields:
-    text, (defaults, sections) = Config(fields, {}).section("text_config"), TEXT[model_type]
+    text, (defaults, sections) = Config(fields).section("text_config"), TEXT[model_type]
     if not text:  # Qwen2.5-VL was published with the text model's fields at the top
         text = {name: value for name, value in fields.items() if not _OF_IMAGES.fullmatch(name)}
         fields = {name: value for name, value in fields.items() if name not in text}
-    given = Config(text, {})
+    given = Config(text)
     name = "rope_scaling" if given.section("rope_scaling") else "rope_parameters"
     rope: dict[str, Any] = {"mrope_section": sections} | given.section(name)
     rope = {key: "default" if value == "mrope" else value for key, value in rope.items()}

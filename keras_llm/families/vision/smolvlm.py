@@ -24,7 +24,7 @@ _LEFT_OVER = (
 
 
 def nested(fields: Fields) -> Fields:
-    text = Config(fields, {}).section("text_config")
+    text = Config(fields).section("text_config")
     text = {"model_type": "llama"} | {k: v for k, v in text.items() if k not in _LEFT_OVER}
     return fields | {"text_config": text}
 

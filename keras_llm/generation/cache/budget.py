@@ -9,7 +9,7 @@ _LEAST = 2**25  # by default, so that a short text runs even on a full machine
 
 
 class OverBudgetError(ValueError):
-    """It would not fit even alone."""
+    """A request would not fit in the KV cache even alone."""
 
 
 class Budget:
@@ -28,7 +28,7 @@ class Budget:
         self.bytes, self.tokens = size, self._layout.tokens_in(size)
 
     def refresh(self, taken: int) -> None:
-        """`taken` is what the cache has now."""
+        """Follow the free memory. `taken` is the bytes that the cache has now."""
         if not self.is_fixed:
             self._set(max(_half_of_free(taken), taken))
 

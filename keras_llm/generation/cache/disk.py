@@ -84,7 +84,7 @@ class PromptCache:
         raise DamagedError
 
     def write(self, path: Path, pool: Pool, block: Block, used_at: int) -> bool:
-        """If it is not there yet. False if there is no room. A file cut short costs only time."""
+        """Write a block, if it is new. False if there is no room. A torn file costs only time."""
         with contextlib.suppress(OSError):
             if not path.exists():
                 if not self._make_room(pool.block_bytes + 4, used_at):
@@ -97,7 +97,7 @@ class PromptCache:
         return False
 
     def _make_room(self, needed: int, used_at: int) -> bool:
-        """By removing files that were used before then."""
+        """Evict files that were last used before `used_at`. False if that is not enough."""
         if needed > self._room:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             files = [(path.stat(), path) for path in self.folder.glob(_PATTERN)]
@@ -177,7 +177,7 @@ class StoredPrefix:
         return cache.length
 
     def load(self, cache: KVCache, length: int) -> Iterator[None]:
-        """A block at a time. If this raises, the cache is of no use."""
+        """Read blocks into the cache, pausing after each. An error leaves it unusable."""
         for pool, table in cache.tables.items():
             missing, kept = self._missing(cache, pool, length), pool.kind.span(length, length)
             for number in [n for n in table if n in missing or n not in kept]:

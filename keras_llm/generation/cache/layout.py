@@ -50,7 +50,7 @@ class LayerKind:
         return range(oldest // BLOCK, blocks_for(end))
 
     def most_blocks(self, tokens: int, chunk: int = LONGEST_CHUNK) -> int:
-        """That a sequence holds at once, on its way to so many tokens in such chunks."""
+        """The most blocks that a sequence holds at once, while it is prefilled in chunks."""
         if self.is_state:
             return 1
         in_view = self.window + min(chunk, LONGEST_CHUNK) + BLOCK if self.window else tokens
@@ -58,7 +58,7 @@ class LayerKind:
 
 
 class PoolArray(NamedTuple):
-    """One of a layer's arrays: the index of its kind, and its dtype."""
+    """One cached array of a layer, such as its keys: which pool has it, and in what dtype."""
 
     kept: Kept
     kind: int

@@ -41,14 +41,14 @@ class CacheManager:
         self._pools: dict[CacheLayout, tuple[list[dict[str, Tensor]], list[Pool]]] = {}
 
     def expect(self, sequences: int, length: int) -> None:
-        """Have room for them from the start, so that a pool seldom grows."""
+        """Size the first pools for so many sequences, so that they seldom grow."""
         if self._is_lazy:
             self._first_states, self._first_tokens = 32 * sequences, 2 * sequences * length
         elif backend.device() != "cpu":
             self._first_tokens = power_of_two(sequences * length, _FEWEST_TOKENS)
 
     def anew(self) -> CacheManager:
-        """An empty one, whose pools will have the same shapes."""
+        """An empty manager, whose pools will have the same shapes."""
         new = CacheManager(self.budget)
         new._first_states, new._first_tokens = self._first_states, self._first_tokens
         return new
@@ -127,7 +127,7 @@ class CacheManager:
 
 
 def bytes_of(caches: Iterable[KVCache]) -> int:
-    """A block that they share counts once."""
+    """The memory that these caches hold. A block that they share counts once."""
     held: dict[Pool, set[Block]] = {}
     for cache in caches:
         for pool, table in cache.tables.items():
@@ -197,5 +197,5 @@ class KVCache:
 
     @property
     def forgets(self) -> bool:
-        """Then it can go back only to where it was forked, which is called a snapshot."""
+        """Whether it has a window or a state. It can then rewind only to a snapshot: a fork."""
         return any(pool.kind.forgets for pool in self.tables)

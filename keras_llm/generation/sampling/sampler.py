@@ -43,7 +43,7 @@ class Sampler:
         self._zeros: dict[tuple[int, str], Tensor] = {}
 
     def choose(self, logits: Tensor, points: SamplePoints) -> Tensor:
-        """The tokens stay on the device."""
+        """Sample a token for each row of the logits. They stay on the device."""
         if all(not point or point.known is not None for point in points):
             return np.array([point.known if point else 0 for point in points], "int32")
         settings, widest = np.empty((len(points), len(_GREEDY)), "float32"), 1
@@ -116,7 +116,7 @@ class Sampler:
         wanted: Mapping[int, SamplePoint | None],
         least: int = 1,
     ) -> None:
-        """Choose at these positions, padded to a size that compiles seldom, and deliver."""
+        """`sample` at these positions, padded to a size that compiles seldom."""
         spare = power_of_two(len(wanted), least) - len(wanted)
         logits, points = logits_at([*wanted, *[0] * spare]), [*wanted.values(), *[None] * spare]
         self.sample(logits, points)
@@ -184,7 +184,7 @@ def _change_logits(point: SamplePoint, own: Callable[[str], np.ndarray]) -> None
 
 
 def append_events(points: SamplePoints, events: Sequence[Event]) -> None:
-    """A token after drafts counts only if the model chose those drafts itself."""
+    """Give requests their tokens. One after drafts counts only if those were all accepted."""
     starts = {point.request: len(point.request.token_ids) for point in points if point}
     for point, event in zip(points, events, strict=True):
         if not point or point.request.finished:

@@ -16,7 +16,7 @@ _FADING = 0.92  # of the earlier verdicts, at each new one
 
 
 class _Record:
-    """How often guesses were right, of late."""
+    """An exponential moving average of the acceptance rate."""
 
     def __init__(self, expected: float) -> None:
         self._right, self._tried = 2 * expected, 2.0
@@ -30,7 +30,7 @@ class _Record:
 
 
 class Drafter:
-    """One row's. It keeps a record of how often it is right."""
+    """Proposes tokens for one request, and tracks its acceptance rate."""
 
     source: object = None  # drafters with the same one take the same time for a token
     has_cache = False

@@ -47,7 +47,7 @@ class DraftLengthPolicy:
         return bool(self._plain[batch].value)
 
     def width(self, batch: int, requests: int, offers: Sequence[Offer]) -> int:
-        """For `requests` texts in a batch of that size."""
+        """The tokens per request, drafts included, with which a step gains most."""
         widths = [width for width in WIDTHS if batch * width <= _MOST_TOKENS]
         if not (widths and offers and self.knows(batch) and self._credit > 0):
             return 1

@@ -45,18 +45,18 @@ def definition(given: Mapping[str, Any]) -> str | None:
     if name == "json_schema":
         value = value.model_json_schema() if hasattr(value, "model_json_schema") else value
         if not isinstance(value, Mapping):
-            Config(given, {}).refuse(name, "a dict or a Pydantic class")
+            Config(given).refuse(name, "a dict or a Pydantic class")
         text = llguidance.LLMatcher.grammar_from_json_schema(dict(value), overrides=JSON_OPTIONS)
         check_patterns(patterns_in(value), name)
     elif name == "regex":
         if not isinstance(value, str):
-            Config(given, {}).refuse(name, "a string")
+            Config(given).refuse(name, "a string")
         check_patterns([value], name)
         text = llguidance.LLMatcher.grammar_from_regex(value)
     else:
         listed = isinstance(value, list | tuple) and value
         if not listed or not all(isinstance(choice, str) for choice in value):
-            Config(given, {}).refuse(name, "a list of one or more strings")
+            Config(given).refuse(name, "a list of one or more strings")
         spelt = (json.dumps(choice, ensure_ascii=False) for choice in value)
         text = llguidance.LLMatcher.grammar_from_lark("start: " + " | ".join(spelt))
     check(text, name)

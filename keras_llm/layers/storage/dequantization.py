@@ -191,7 +191,7 @@ def pulled_back(
 
 
 def _after(earlier: Tensor, format: Format, arrays: list[Tensor]) -> Tensor:
-    """A band in floats. A compiler would make all a model's at once, unless each had to wait."""
+    """Dequantize a band only once `earlier` exists, or a compiler would make all at once."""
     if (matrix := backend.dequantize(format, arrays, earlier.dtype)) is not None:
         return matrix
     zero = 0.0 * ops.cast(ops.any(ops.isnan(earlier[..., :1])), "float32")

@@ -47,7 +47,7 @@ def call(layer: Any, x: Tensor, context: ForwardContext, training: bool | None) 
 
 
 def _both_ways(context: ForwardContext, window: int | None) -> ForwardContext:
-    """Padding lies after a row's tokens, and stays unseen."""
+    """A context for bidirectional attention. Padding comes last, and stays unseen."""
     if context.cache is not None:
         raise ValueError("Two-way attention cannot use a KV cache.")
     length = ops.shape(context.positions)[1]

@@ -58,8 +58,8 @@ def enable(
     seed: int | None = None,
     token_ids: Sequence[int] = (),
 ) -> None:
-    """The vectors of `token_ids` are trained too."""
-    given = Config({"rank": rank, "alpha": alpha}, {})
+    """Add LoRA, and freeze the rest. The embeddings of `token_ids` are trained too."""
+    given = Config({"rank": rank, "alpha": alpha})
     rank = given.count("rank", most=4096)
     scale = (given.optional_number("alpha") or 2.0 * rank) / rank
     refuse_more(decoder)
@@ -141,7 +141,7 @@ def remove(decoder: Decoder) -> None:
 
 
 def merge(decoder: Decoder, adapter: Adapter) -> None:
-    """An adapter that treats a tied head and its embedding differently unties them."""
+    """Add an adapter into the weights. One that changes a tied head alone unties it."""
     if quantizing.mode_of(decoder):
         raise ValueError(
             "Merging would round this quantized model again. save_pretrained and save_gguf write "
@@ -158,7 +158,7 @@ def merge(decoder: Decoder, adapter: Adapter) -> None:
 
 
 def _make_room(decoder: Decoder, adapter: Adapter) -> None:
-    """For the tokens that came with an adapter."""
+    """Grow the vocabulary for the tokens that came with an adapter."""
     a, tables = decoder.architecture, vocabulary.tables(decoder)
     names = {HEAD, *(links[0].name for weight, links in _table(decoder) if weight in tables)}
     size = max((adapter[name].height for name in names & adapter.keys()), default=0)
@@ -167,7 +167,7 @@ def _make_room(decoder: Decoder, adapter: Adapter) -> None:
 
 
 def attach(decoder: Decoder, adapter: Adapter) -> None:
-    """Beside the weights, as if it had been trained here."""
+    """Load an adapter without merging it, as if it had been trained here."""
     table = {weight.path: links for weight, links in _table(decoder)}
     projections = {link.name: link for w, links in _table(decoder) if w.adapted for link in links}
     ends = [table[weight.path][0].name for weight in vocabulary.tables(decoder)]

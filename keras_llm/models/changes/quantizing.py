@@ -73,9 +73,9 @@ def refuse_twice(decoder: Decoder, mode: str | None) -> None:
 
 
 def is_rounded(weight: Weight, format: Format) -> bool:
-    """Experts in MXFP4 are not: gpt-oss was trained for it, and has no wider original.
+    """Whether precision was lost. Not in MXFP4 experts: gpt-oss has no wider original.
 
-    Nor is a matrix that a streamed model does not hold.
+    Nor in a matrix that a streamed model does not hold.
     """
     return bool(format.bits) and (weight.role, format) != ("experts", MXFP4)
 
@@ -106,7 +106,7 @@ def mode_of(decoder: Decoder) -> str | None:
 
 
 def cache_dtype_of(decoder: Decoder) -> str:
-    """A float32 model stays exact. A quantized one gets float16, the finer of the 16-bit types."""
+    """Of the KV cache. A float32 model stays exact, and a quantized one gets float16."""
     dtype = decoder.policy.compute_dtype
     usual = "float16" if dtype == "float32" and rounded_parts(decoder) else dtype
     return decoder.cache_settings.kv_cache_dtype or usual

@@ -59,7 +59,7 @@ def put_top_layer(decoder: Decoder, path: str, new: keras.Layer) -> None:
 
 
 def follow_dials(decoder: Decoder) -> None:
-    """A new layer's dials say what it caches, and what weights it has."""
+    """Update the architecture from new layers' dials, which say what they cache and hold."""
 
     def followed(block: Any, layer: keras.Layer) -> Any:
         def own(branch: Any) -> Any:
@@ -73,7 +73,7 @@ def follow_dials(decoder: Decoder) -> None:
 
 
 def _take_weights(old: keras.Layer, new: keras.Layer) -> None:
-    """Those with the same path and shape, as they are held: frozen, quantized or with LoRA."""
+    """Copy the weights whose paths and shapes agree, still frozen, quantized or with LoRA."""
     theirs = {path: layer for path, layer, _ in named_layers(old)}
     pairs = {path: (theirs[path], layer) for path, layer, _ in named_layers(new) if path in theirs}
 

@@ -40,7 +40,7 @@ CONTINUATION_TOKENS, REPLY_TOKENS = 256, 1024
 
 @dataclass(frozen=True)
 class Caller:
-    """One model's. The option `draft` is one of `DRAFTS`, or another model's caller.
+    """Makes one model's `Call`s. The option `draft` is one of `DRAFTS`, or another's caller.
 
     `as_openai` takes that API's defaults: no `top_k`, and a tool is strict only if it says so.
     """
@@ -134,7 +134,7 @@ class Caller:
         return Call(self._generator_for(prompts, 0), prompts, options, logprobs=0)
 
     def _generator_for(self, prompts: Sequence[Prompt], least: int, asked: int = 0) -> Generator:
-        """If each prompt fits in its KV cache with `least` new tokens.
+        """The generator, once each prompt is seen to fit its KV cache with `least` new tokens.
 
         A user who has chosen the budget is also held to the most that they `asked` for.
         """
@@ -189,7 +189,7 @@ class Caller:
             )
 
     def template(self, adapter: NamedAdapter | None, tools: Any) -> str:
-        """An adapter may have been trained with one of its own."""
+        """The chat template. An adapter may have been trained with one of its own."""
         own = adapter.templates if adapter else {}
         for_tools = None if tools is None else own.get("tool_use")
         return self.codec.template_for(for_tools or own.get("default"), tools)

@@ -79,7 +79,7 @@ def generator_for(model: keras.Model, scope: Scope | None = None) -> Generator:
 
 
 def _prompt_cache(decoder: Decoder, engine: Engine) -> PromptCache | None:
-    """Another process could have other code under the name of a user's layer or family."""
+    """None with a user's layers: another process could have other code under their names."""
     if not (settings := decoder.cache_settings).prompt_cache:
         return None
     layers = [layer for _, layer, _ in decoder.all_layers()]

@@ -182,7 +182,7 @@ class Generating:
         Example:
             >>> first, second = model.complete("The river", n=2, temperature=1, max_new_tokens=8)
         """
-        given = Config({"n": n, "logprobs": logprobs}, {})
+        given = Config({"n": n, "logprobs": logprobs})
         size = self._decoder.architecture.vocab_size
         n, logprobs = given.count("n"), given.count("logprobs", least=0, most=size)
         call = self._text_call([prompt], options, chat=not isinstance(prompt, str))
@@ -227,7 +227,7 @@ class Generating:
 
 
 def caller_of(model: Any) -> Caller:
-    """It keeps the hooks that this thread has now, whichever thread uses it."""
+    """The model's `Caller`. It keeps this thread's present hooks, whichever thread uses it."""
     decoder = model._decoder
     return Caller(decoder, functools.partial(generator_for, model, scope_of(decoder)))
 

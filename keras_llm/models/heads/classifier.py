@@ -55,7 +55,7 @@ class Classifier(Task):
     ) -> None:
         super().__init__(backbone, max_length, **kwargs)
         given = {"num_labels": len(labels) if labels and num_labels is None else num_labels}
-        fields = Config(given | {"problem_type": problem_type}, {})
+        fields = Config(given | {"problem_type": problem_type})
         self.num_labels = count = fields.count("num_labels")
         self.labels = tuple(labels or (f"LABEL_{index}" for index in range(count)))
         if len(self.labels) != count or not all(isinstance(name, str) for name in self.labels):
@@ -244,7 +244,7 @@ def _pad_token(decoder: Decoder) -> int | None:
 
 
 def _described(fields: dict[str, Any], count: int) -> dict[str, Any]:
-    names = Config(fields, {}).section("id2label")
+    names = Config(fields).section("id2label")
     labels = [str(names.get(str(index), f"LABEL_{index}")) for index in range(count)]
     own = {name: fields.get(name) for name in ("problem_type", "pad_token_id")}
     return own | {"num_labels": count, "labels": labels}

@@ -75,7 +75,7 @@ class Embedder(Task):
     ) -> None:
         super().__init__(backbone, max_length, **kwargs)
         modes = [pooling] if isinstance(pooling, str) else list[Any](pooling) or [None]
-        self.pooling = tuple(Config({"pooling": m}, {}).choice("pooling", POOLINGS) for m in modes)
+        self.pooling = tuple(Config({"pooling": m}).choice("pooling", POOLINGS) for m in modes)
         self.normalize, self.include_prompt, self.lower_case = normalize, include_prompt, lower_case
         self.prompts, self.default_prompt_name = dict(prompts or {}), default_prompt_name
         self.as_messages, self.template_variables = as_messages, dict(template_variables or {})
@@ -175,13 +175,13 @@ class Embedder(Task):
             >>> vectors = keras_llm.Embedder(model.backbone).encode(["A cat.", "A dog."])
         """
         given = Config(
-            {"batch_size": batch_size, "truncate_dim": truncate_dim or self.truncate_dim}, {}
+            {"batch_size": batch_size, "truncate_dim": truncate_dim or self.truncate_dim}
         )
         size, kept = given.count("batch_size"), given.optional_count("truncate_dim")
         if prompt is not None and prompt_name is not None:
             raise ValueError("Choose one of prompt and prompt_name.")
         if prompt is None and (name := prompt_name or self.default_prompt_name):
-            name = Config({"prompt_name": name}, {}).choice("prompt_name", [None, *self.prompts])
+            name = Config({"prompt_name": name}).choice("prompt_name", [None, *self.prompts])
             prompt = self.prompts[name]
         items = [texts] if isinstance(texts, str) else feeding.as_items(list(texts))
         rows, skipped = self._rows(items or [], prompt=prompt or ""), self._prompt_length(prompt)

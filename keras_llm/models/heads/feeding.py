@@ -35,7 +35,7 @@ def as_items(x: Any) -> list[Any] | None:
 
 
 def padded(rows: Rows, longest: int) -> dict[str, np.ndarray]:
-    """To few lengths, where each new one would be compiled."""
+    """Ids and a padding mask. Where shapes are compiled, the length is a power of two."""
     length = max(1, *map(len, rows))
     if backend.compiles_shapes:
         length = min(power_of_two(length, _SHORTEST), max(longest, length))

@@ -34,7 +34,7 @@ class Task(DecoderModel, keras.Model):
         self.backbone, self.max_length = backbone, max_length
         self._view(decoder_of(backbone))
         context = self._decoder.architecture.context
-        Config({"max_length": max_length}, {}).optional_count("max_length", most=context)
+        Config({"max_length": max_length}).optional_count("max_length", most=context)
         self.built = True
 
     @classmethod

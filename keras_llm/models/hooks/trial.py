@@ -23,7 +23,7 @@ _FAR = 2**17  # padding has positions too, beyond any table in which a hook look
 
 
 def compilable(scope: Scope) -> Frozen | None:
-    """Its hooks as they are now, if they pass."""
+    """The scope's hooks, frozen as they are now. None if they have to run eagerly."""
     for numbers_vary in (True, False):  # as in `if scale > 0`, a number may have to be known
         try:
             frozen = freeze(scope.hooks, numbers_vary)
@@ -89,7 +89,7 @@ def _passes(scope: Scope, integers: Set[int], numbers_vary: bool) -> bool:
 
 
 def _leave_their_tensors(copies: Hooks, samples: list[_Sample]) -> bool:
-    """On Torch, a hook can keep a total in one."""
+    """Whether hooks leave the tensors that they read unchanged. On Torch they need not."""
     before = [backend.to_numpy(tensor).tobytes() for tensor in copies.tensors]
     for sample in samples:
         sample.under(copies)

@@ -50,7 +50,7 @@ class Hookable:
             >>> stream = model.trace("The river", ["layers.*.output"])["layers.0.output"]
         """
         rows, patterns = traces.rows_of(self, inputs), as_patterns(sites)
-        size = Config({"batch_size": batch_size}, {}).optional_count("batch_size")
+        size = Config({"batch_size": batch_size}).optional_count("batch_size")
         found = traces.trace(self, rows, patterns, size or len(rows))
         for pattern in patterns:
             if not any(matches(pattern, name) for name in found):

@@ -25,7 +25,7 @@ _OWN_FAMILIES = tuple(FAMILIES.values())  # another's code could change unnotice
 def entry_for(
     checkpoint: Checkpoint, quantization: Quantization, dtype: Any
 ) -> weight_cache.Entry | None:
-    """None if such a model is not kept."""
+    """The model's entry in the weight cache. None if such a model is not kept."""
     is_own = any(checkpoint.config.family is family for family in _OWN_FAMILIES)
     is_on_cpu = backend.device() == "cpu" and not keras.distribution.distribution()
     if not (quantization and is_own and is_on_cpu and weight_cache.limit()):
@@ -61,7 +61,7 @@ def _sizes(decoder: Decoder) -> list[int]:
 
 
 def take(decoder: Decoder, arrays: list[np.ndarray] | None) -> bool:
-    """False if they are not its weights."""
+    """Give the decoder these arrays as its weights. False if they do not fit it."""
     if arrays is None or [*map(len, arrays)] != _sizes(decoder):
         return False
     for (variable, is_quantized), array in zip(_variables(decoder), arrays, strict=True):

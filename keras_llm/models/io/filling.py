@@ -47,7 +47,7 @@ def quantization_for(config: ModelConfig, quantize: Any) -> Quantization:
 def from_checkpoint(
     checkpoint: Checkpoint, dtype: Any, quantize: Any, cached: bool = True
 ) -> Decoder:
-    """If it is `cached`, it goes through the weight cache."""
+    """A decoder with the checkpoint's weights. If `cached`, they go through the weight cache."""
     config, table = checkpoint.config, list(weights(checkpoint.config.architecture))
     kept = kept_parts(checkpoint, table, quantize)
     if (kept or quantize in MODES) and backend.device() == "mps":

@@ -102,7 +102,7 @@ def required_vision(decoder: Decoder) -> VisionConfig:
 
 
 def vision_to_save(decoder: Decoder) -> VisionConfig | None:
-    """With its tower read. If that is gone, what was learned is still to be saved."""
+    """The vision config, once the tower is read. If its files are gone, None and a warning."""
     try:
         return decoder.vision if decoder.vision and tower_of(decoder) else None
     except FileNotFoundError as error:
@@ -115,7 +115,7 @@ def _random(decoder: Decoder) -> None:
 
 
 def build_tower(decoder: Decoder, quantization: Quantization, is_blank: bool) -> None:
-    """It starts frozen."""
+    """Make the tower's layers. They start frozen."""
     dials = required_vision(decoder).tower
     initializer = (Blank if is_blank else keras.initializers.RandomNormal)(stddev=0.02)
     options = {"name": TOWER, "dtype": decoder.policy, "kernel_initializer": initializer}

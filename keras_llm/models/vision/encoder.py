@@ -34,7 +34,7 @@ def key_of(tower: VisionTower) -> list[Any] | None:
 
 
 class ImageEncoder:
-    """For a tower as it is now.
+    """Encodes images with a tower as it is now, and caches their features.
 
     Args:
         is_rough: Inputs may be rounded to bfloat16 where the weights are, as in a prefill.
@@ -67,7 +67,7 @@ class ImageEncoder:
         return self._weights[1]
 
     def digest(self) -> bytes:
-        """Of the tower, for another process."""
+        """A hash of the tower's weights, for the prompt cache."""
         if (revision := self._weights[1]) not in self._digests:
             digest = hashlib.sha256(repr(self.dials).encode())
             for variable in self._variables:

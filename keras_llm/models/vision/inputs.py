@@ -23,7 +23,7 @@ _making = threading.Lock()
 
 
 def encoder_of(decoder: Decoder) -> ImageEncoder:
-    """Whoever keeps the KV cache in float32 wants exact results."""
+    """The cached `ImageEncoder`. It is exact if the KV cache is in float32."""
     tower, may_round_inputs = tower_of(decoder), cache_dtype_of(decoder) != "float32"
     with _making:
         known, key = decoder.image_encoder, key_of(tower)

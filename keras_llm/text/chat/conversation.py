@@ -36,7 +36,7 @@ class Chat:
     def __init__(
         self, codec: Codec, messages: Sequence[Mapping[str, Any]], given: dict[str, Any]
     ) -> None:
-        options = Config({k: v for k, v in given.items() if v is not None}, {})
+        options = Config({k: v for k, v in given.items() if v is not None})
         self.codec = codec
         self.template = codec.template_for(given.get("chat_template"), given.get("tools"))
         self.continues = options.flag("continue_final_message")

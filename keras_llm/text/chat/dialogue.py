@@ -78,7 +78,7 @@ class Dialogue:
             self.tools = {name: self.tools[name]}
         else:
             choices = [None, "auto", "none"] + (["required"] if self.tools else [])
-            Config({"tool_choice": choice}, {}).choice("tool_choice", choices)
+            Config({"tool_choice": choice}).choice("tool_choice", choices)
         self.tools = {} if choice == "none" else self.tools
         self.must_call = choice not in (None, "auto", "none")
         usual = self.must_call and strict_unless_told

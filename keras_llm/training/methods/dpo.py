@@ -46,7 +46,7 @@ def dpo(
         >>> pairs = [{"prompt": "Hello!", "chosen": "Good day.", "rejected": "What?"}]
         >>> tuned = keras_llm.dpo(model, pairs, steps=1, verbose=False)
     """
-    beta = Config({"beta": beta}, {}).number("beta")
+    beta = Config({"beta": beta}).number("beta")
 
     def plan(layout: RowFormat, settings: Settings) -> tuple[RowFormat, Method]:
         objective = DpoLoss(beta=beta, count=settings.batch_size)

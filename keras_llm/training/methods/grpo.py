@@ -63,7 +63,7 @@ def grpo(
     """
     choices: dict[str, Any] = {"generations": generations, "max_new_tokens": max_new_tokens}
     choices |= {"temperature": temperature, "beta": beta}
-    given = Config(choices, {})
+    given = Config(choices)
     sampling = Sampling(
         checked_rewards(reward),
         given.count("generations", least=2),

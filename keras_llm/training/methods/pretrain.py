@@ -151,7 +151,7 @@ def _fresh_model(
             f"{config.architecture.vocab_size:,}. Train a smaller one, or raise vocab_size."
         )
     if dropout is not None:
-        rate = Config({"dropout": dropout}, {}).rate("dropout")
+        rate = Config({"dropout": dropout}).rate("dropout")
         fields |= dict.fromkeys(config.family.dropout_fields, rate)
     fields |= {"dtype": dtype, "tokenizer": tokenizer}
     return CausalLM.class_for(config)(**fields)

@@ -96,7 +96,7 @@ def tune(
 
 def _lora(rank: Any, alpha: Any, targets: Any, quantize: Any) -> Lora | None:
     given = {"lora_alpha": alpha, "lora_targets": targets, "quantize": quantize}
-    checked = Config(given | {"lora_rank": rank}, {})
+    checked = Config(given | {"lora_rank": rank})
     checked.choice("quantize", [None, *MODES])
     rank, alpha = (
         checked.optional_count("lora_rank", most=4096),

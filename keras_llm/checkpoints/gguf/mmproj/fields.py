@@ -35,7 +35,7 @@ _TOKENS = {
 
 
 def kind_of(settings: Mapping[str, Any]) -> str:
-    given = Config(settings, {})
+    given = Config(settings)
     return given.choice(
         given.spelling("clip.vision.projector_type", "clip.projector_type"), OWN_NAMES
     )
