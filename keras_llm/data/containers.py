@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from keras_llm.data.datafiles import DataFile
+from keras_llm.data.filetypes import DataFile
 from keras_llm.data.nulls import as_written
 from keras_llm.utils import extras
 from keras_llm.utils.files import MAX_TEXT_BYTES, refuse_lfs_pointer

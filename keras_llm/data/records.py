@@ -10,7 +10,8 @@ from typing import Any
 
 from keras_llm.data import nulls
 from keras_llm.data.containers import lines, rows_of
-from keras_llm.data.datafiles import Data, DataFile, gathered, starts_as_rows
+from keras_llm.data.datafiles import Data, gathered
+from keras_llm.data.filetypes import DataFile, starts_as_rows
 from keras_llm.data.layouts import Record, record_of
 
 PIECE = 2**14  # characters of a text file in one record

@@ -14,7 +14,7 @@ from keras_llm.checkpoints import adapters
 from keras_llm.checkpoints.tensors import SINGLE
 from keras_llm.checkpoints.writer import checkpoint_files
 from keras_llm.data import token_files
-from keras_llm.data.datafiles import is_log
+from keras_llm.data.folders import is_log
 from keras_llm.models.causal_lm import CausalLM
 from keras_llm.models.changes.quantizing import mode_of
 from keras_llm.models.changes.replacing import replaced_paths

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_llm.data.datafiles import LOG_COLUMNS, is_log
+from keras_llm.data.folders import LOG_COLUMNS, is_log
 from keras_llm.utils.outputs import staged_file
 from keras_llm.utils.plots import figure
 
