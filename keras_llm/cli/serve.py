@@ -161,8 +161,8 @@ def _kind_of(params: dict[str, Any]) -> tuple[Any, Any]:
     from keras_llm.models import Classifier, Embedder
     from keras_llm.models.heads.saved import saved_head
 
-    if params["source"].endswith(".keras"):
-        return saved_head(Path(params["source"]).expanduser()), None
+    if (path := Path(params["source"]).expanduser()).suffix == ".keras":
+        return saved_head(path), None
     try:
         source = open_source(params["source"], params["revision"], params["token"])
         if not (recipe := reranking_recipe(source)):

@@ -229,7 +229,7 @@ def test_configs_that_cannot_be_loaded_are_counted(wrap, tmp_path):
 def test_explanations_plots_and_notebooks(tmp_path):
     window = {"sliding_window": 4096, "use_sliding_window": False, "<b>": 1}
     sizes = inspected(tmp_path, presets.preset("qwen2.5-72b") | window, explain=True)
-    for trap in ("not the tokenizer's", "needs YaRN", "sliding_window is 4096, but it is off"):
+    for trap in ("not the tokenizer's", "such as YaRN", "sliding_window is 4096, but it is off"):
         assert trap in str(sizes)
     assert "&lt;b&gt;" in sizes._repr_html_() and "<b>" not in sizes._repr_html_()
     assert "stretches 40 times, to 163,840" in str(keras_llm.inspect("deepseek-v3", explain=True))

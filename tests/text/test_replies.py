@@ -458,7 +458,7 @@ def test_the_chat_command_shows_reasoning_apart(capsys):
     with (
         saying("<think>Hm.</think>\n\nYes."),
         mock.patch("keras_llm.cli.text.steered_model", return_value=nullcontext(speaking_model())),
-        mock.patch("keras_llm.cli.text._user_lines", return_value=["hi"]),
+        mock.patch("keras_llm.cli.conversation._user_lines", return_value=["hi"]),
     ):
         app(["chat", "a model"], standalone_mode=False)
     assert capsys.readouterr() == ("Yes.\n", "Hm.\n\n")
