@@ -23,10 +23,11 @@ from keras_llm.training.objectives import Objective
 from keras_llm.training.optimizer import make_optimizer
 from keras_llm.training.output import state
 from keras_llm.training.output.folder import RunFolder
-from keras_llm.training.output.identity import HELD, START, WHOLE, Identity, Run
+from keras_llm.training.output.identity import HELD, START, WHOLE, Identity, difference, identity_of
 from keras_llm.training.output.log import Log
 from keras_llm.training.output.state_writer import StateWriter
 from keras_llm.training.output.utilisation import Utilisation
+from keras_llm.training.plan import Run
 from keras_llm.training.settings import Settings
 from keras_llm.training.step import Step
 
@@ -104,11 +105,11 @@ def _checked_corpus(
     run: Run, data: Data, folder: RunFolder, place: Path, progress: state.Progress
 ) -> tuple[Corpus, Settings]:
     """If the folder holds another run, nothing in it changes."""
-    settings, identity = run.settings_for(0), run.identity()
+    settings, identity = run.settings_for(0), identity_of(run)
 
     def check(now: Identity) -> None:
-        if difference := run.difference(progress.identity, now):
-            raise folder.other_run(difference)
+        if differs := difference(run, progress.identity, now):
+            raise folder.other_run(differs)
 
     later = ("steps", "warmup_steps") if settings.epochs else ()  # they depend on the data
     check(identity | {name: progress.identity.get(name) for name in later})

@@ -14,7 +14,7 @@ from keras_llm.training.jobs import PathLike
 from keras_llm.training.methods.tuning import tune
 from keras_llm.training.objectives import DpoLoss
 from keras_llm.training.options import RunSettings, TuningOptions
-from keras_llm.training.output.identity import Method
+from keras_llm.training.plan import Method
 from keras_llm.training.settings import Settings
 from keras_llm.training.step import Scorer, Step
 from keras_llm.utils.fields import Config

@@ -19,8 +19,8 @@ from keras_llm.training.methods.rewards import Reward, advantages, checked_rewar
 from keras_llm.training.methods.tuning import tune
 from keras_llm.training.objectives import GrpoLoss
 from keras_llm.training.options import RunSettings, TuningOptions
-from keras_llm.training.output.identity import Method
 from keras_llm.training.output.log import Row
+from keras_llm.training.plan import Method
 from keras_llm.training.settings import Settings
 from keras_llm.training.step import Step
 from keras_llm.utils.fields import Config

@@ -21,7 +21,7 @@ from keras_llm.training import jobs
 from keras_llm.training.callbacks import check_callbacks
 from keras_llm.training.jobs import PathLike
 from keras_llm.training.options import RunSettings
-from keras_llm.training.output.identity import Run
+from keras_llm.training.plan import Run
 from keras_llm.training.preview import Weights, preview
 from keras_llm.training.run import train
 from keras_llm.utils.fields import Config

@@ -9,7 +9,7 @@ from keras_llm.models.causal_lm import CausalLM
 from keras_llm.training.jobs import PathLike
 from keras_llm.training.methods.tuning import tune
 from keras_llm.training.options import RunSettings, TuningOptions
-from keras_llm.training.output.identity import Method
+from keras_llm.training.plan import Method
 from keras_llm.training.settings import Settings
 from keras_llm.utils.keywords import with_keywords
 

@@ -21,7 +21,7 @@ from keras_llm.models.pretrained import load, refresh_graph
 from keras_llm.training import jobs
 from keras_llm.training.callbacks import check_callbacks
 from keras_llm.training.jobs import PathLike
-from keras_llm.training.output.identity import Lora, Method, Run
+from keras_llm.training.plan import Lora, Method, Run
 from keras_llm.training.preview import Weights, described, preview
 from keras_llm.training.run import train
 from keras_llm.training.settings import Settings
