@@ -27,7 +27,11 @@ def theirs_from(folder, **options):
 
     options |= {"attn_implementation": "eager", "experts_implementation": "eager"}
     auto = transformers.AutoModelForSequenceClassification
-    return auto.from_pretrained(folder, dtype="float32", **options).eval()
+    model = auto.from_pretrained(folder, dtype="float32", **options).eval()
+    # A mapped weight is aligned as its file has it, and Torch's products round by alignment.
+    for weight in model.parameters():
+        weight.data = weight.data.clone()
+    return model
 
 
 def judged(model, rows):
@@ -46,6 +50,9 @@ def with_tokenizer(name, folder):
 
 @pytest.mark.parametrize("name", [n if n == "gpt2" else on_torch(n) for n in IN_TRANSFORMERS])
 def test_transformers_folders_go_both_ways(name, tmp_path):
+    import torch
+
+    torch.manual_seed(0)
     theirs = theirs_from(checkpoint(name), id2label={0: "no", 1: "so so", 2: "yes"}, pad_token_id=4)
     theirs.score.weight.data.normal_(std=0.5)
     theirs.save_pretrained(tmp_path / "theirs")
