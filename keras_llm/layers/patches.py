@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import uuid
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType
 from typing import Any
 
@@ -76,13 +76,22 @@ def blueprint(value: Any) -> object:
     if isinstance(value, keras.Initializer):
         return None
     if not isinstance(value, keras.Layer):
-        return value if isinstance(value, Hashable) else id(value)
+        return value if _can_hash(value) else id(value)
     if not type(value).__module__.startswith(("keras.", "keras_llm.")):
         return id(value)
     if isinstance(value, keras.layers.Dropout):  # each has its own seed, and is idle here
         return type(value)
     fields = {k: v for k, v in vars(value).items() if not k.startswith(_NO_EFFECT_ON_A_CALL)}
     return type(value), value.dtype_policy.name, blueprint([*fields.items(), value.weights])
+
+
+def _can_hash(value: Any) -> bool:
+    """`Hashable` takes a type's word for it, and TensorFlow's tensors do not keep theirs."""
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
 
 
 def is_users(layer: keras.Layer) -> bool:
@@ -162,7 +171,7 @@ def outside_values(layer: keras.Layer) -> list[Any] | None:
             return id(value) in weights
         if isinstance(value, keras.Layer):
             return any(value is child for child in backend.children(layer).values())
-        is_fixed = isinstance(value, Hashable) and _is_of_a_library(value)
+        is_fixed = _can_hash(value) and _is_of_a_library(value)
         return isinstance(value, _PLAIN) or is_fixed or any(value is kind for kind in kinds)
 
     if isinstance(layer, keras.layers.Lambda) or not all(map(is_known, values)):
