@@ -105,6 +105,7 @@ def test_weights_that_change_within_a_reply_spoil_no_file(folder):
     assert list(stream) and set(folder.iterdir()) == before
 
 
+@pytest.mark.further("tensorflow")
 def test_nor_do_weights_that_change_back(folder):
     model = fresh_model("llama", prompt_cache=folder)
     next(stream := model.stream("a" * 40, max_new_tokens=80, stop_token_ids=[]))
@@ -115,6 +116,7 @@ def test_nor_do_weights_that_change_back(folder):
     assert list(stream) and set(folder.iterdir()) == before
 
 
+@pytest.mark.further("tensorflow")
 @pytest.mark.parametrize("kind", [np.float32, keras.ops.convert_to_tensor])
 def test_a_setting_counts_whatever_its_type(kind, folder):
     model = fresh_model("llama", prompt_cache=folder)

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import os
 import shutil
+import sys
 import time
 import zlib
 from collections.abc import Iterator, Sequence
@@ -141,6 +142,9 @@ class StoredPrefix:
         self.files, self._token_ids, self._revision = files, token_ids, files.revision()
         self._hashes = [files.model_key() + repr(variant).encode()]
         self._saved, self._began, self._saves = 0, time.time_ns(), True
+        # A checksum misses a change that is undone between two looks, so it vouches only for a
+        # prompt, which is looked at after each step.
+        self._most = sys.maxsize if backend.revision_is_free else len(token_ids)
 
     def _path(self, pool: Pool, number: int, length: int) -> Path:
         """A state goes by the last block of the `length` tokens that made it."""
@@ -194,7 +198,7 @@ class StoredPrefix:
 
         It stops for good once the weights have changed, or there is no room.
         """
-        numbers = range(self._saved, min(cache.length, len(self._token_ids)) // BLOCK)
+        numbers = range(self._saved, min(cache.length, len(self._token_ids), self._most) // BLOCK)
         with_state = with_state and cache.length == numbers.stop * BLOCK
         if not (self._saves and (numbers or with_state)):
             return
