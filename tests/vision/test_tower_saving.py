@@ -39,8 +39,9 @@ def assert_as_recorded(model, name, tolerance=1e-4):
 
 
 def nudge(model):
+    """With more noise, the weights' last bit alone moves Gemma 4's logits by nearly 1e-4."""
     for number, weight in enumerate(model.vision_tower.weights[:6]):
-        noise = np.random.default_rng(number).normal(0, 0.05, weight.shape)
+        noise = np.random.default_rng(number).normal(0, 0.02, weight.shape)
         weight.assign(backend.to_numpy(weight) + noise)
     return model
 
